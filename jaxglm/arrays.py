@@ -1,0 +1,50 @@
+"""What lets one piece of code run both on NumPy arrays, eagerly, and on JAX arrays, traced."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any  # NumPy's or JAX's
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def namespace(*arrays: object) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray | np.generic | float) and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b in full precision: by default a GPU rounds float32 factors to TF32."""
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+
+
+def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond` for a JAX condition, a plain `if` for any other."""
+    if namespace(condition) is np:
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, if_true, if_false)
+
+
+def choose(condition: Array, if_true: T, if_false: T) -> T:
+    """Pick one of two pytrees by a scalar condition."""
+    if namespace(condition) is np:
+        return if_true if condition else if_false
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Give one value per row the trailing axes that it needs to broadcast against `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def as_float(array: Any) -> jax.Array:
+    """A JAX array that keeps a floating dtype, and turns any other into JAX's default one."""
+    array = jnp.asarray(array)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)

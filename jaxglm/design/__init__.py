@@ -1,0 +1,1 @@
+"""How X is stored."""

@@ -1,0 +1,108 @@
+"""The interface between the data and everything that is computed from it."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxglm.arrays import Array, PyTree, namespace
+from jaxglm.design.threads import WORKERS, in_parallel
+from jaxglm.families.rows import even_slices
+
+T = TypeVar("T")
+
+
+def add(a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: x + y, a, b)
+
+
+class Design(ABC):
+    """A matrix X of n rows and p columns, however it is stored.
+
+    Callers use `reduce`, `map`, `take_rows` and `take_columns`. The first two hand a function one block of
+    rows at a time. A block is a design too, ready for arithmetic: `dot`, `transpose_dot`, `gram` and
+    `to_array` are only ever called on blocks.
+    """
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def take_rows(self, rows: slice | np.ndarray) -> "Design": ...
+
+    @abstractmethod
+    def take_columns(self, columns: np.ndarray) -> "Design": ...
+
+    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
+        """Combine `function(block, *the same rows of each array)` over all blocks. An array may be None.
+
+        Blocks are combined in a fixed order, so the result does not depend on how threads are scheduled.
+        """
+        blocks = even_slices(self.shape[0], self.block_rows)
+        if len(blocks) == 1:
+            with np.errstate(all="ignore"):
+                return function(self.block(blocks[0]), *row_arrays)
+
+        def run(group: slice) -> T:
+            return functools.reduce(combine, (self._apply(function, rows, row_arrays) for rows in blocks[group]))
+
+        # Several runs of blocks for each worker, so that a slow core does not hold the others up.
+        groups = even_slices(len(blocks), -(-len(blocks) // (4 * WORKERS)))
+        return functools.reduce(combine, in_parallel(run, groups))
+
+    def map(self, function: Callable[..., PyTree], *row_arrays: Array) -> PyTree:
+        """Stack `function(block, *the same rows of each array)`, which gives one result for each row."""
+        parts = self.reduce(lambda *block: [function(*block)], *row_arrays, combine=list.__add__)
+        if len(parts) == 1:
+            return parts[0]
+        return jax.tree.map(lambda *leaves: namespace(*leaves).concatenate(leaves), *parts)
+
+    def _apply(self, function: Callable[..., T], rows: slice, row_arrays: tuple[Array, ...]) -> T:
+        return function(self.block(rows), *(None if array is None else array[rows] for array in row_arrays))
+
+    def block(self, rows: slice) -> "Design":
+        return self.take_rows(rows)
+
+    @property
+    def block_rows(self) -> int:
+        """The most rows in a block."""
+        return 65536
+
+    @property
+    def on_host(self) -> bool:
+        """Whether blocks compute in NumPy, as opposed to JAX."""
+        return True
+
+    @property
+    def gram_cost(self) -> float:
+        """Roughly how many passes of `dot` and `transpose_dot` a pass of `gram` is worth."""
+        return 1 + self.shape[1] / 50
+
+    @property
+    def rounding(self) -> float:
+        """The relative precision to which the entries were stored."""
+        return float(np.finfo(np.float64).eps)
+
+    def centred(self) -> tuple["Design", np.ndarray]:
+        """(X − shift, shift), for a shift that keeps a large mean from hiding a column's spread."""
+        return self, np.zeros(self.shape[1])
+
+    def dot(self, w: Array) -> Array:
+        """Xw, for w of shape (p,) or (p, k)."""
+        raise NotImplementedError
+
+    def transpose_dot(self, r: Array) -> Array:
+        """Xᵀr, for r of shape (n,) or (n, k)."""
+        raise NotImplementedError
+
+    def gram(self, h: Array | None) -> Array:
+        """Xᵀdiag(h)X as a new dense array, or XᵀX without h. Entries of h may be negative."""
+        raise NotImplementedError
+
+    def to_array(self) -> Any:
+        """X as a dense array."""
+        raise NotImplementedError

@@ -1,0 +1,56 @@
+"""The library's exceptions and warnings."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import FrameType
+
+
+class Error(Exception):
+    """Base of every exception that jaxglm raises."""
+
+
+class InputError(Error, ValueError):
+    """The data or the options cannot be used."""
+
+
+class OptionError(InputError, TypeError):
+    """A keyword that the function does not take."""
+
+
+class ConvergenceError(Error):
+    """The solver stopped short of the optimum."""
+
+
+class SeparationError(Error):
+    """The outcome is perfectly predictable, so no finite estimate exists."""
+
+
+class FitWarning(UserWarning):
+    """The result is valid, but something about it needs attention."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the caller's line outside this package."""
+    package = str(Path(__file__).parent)
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def listing(items: Sequence[object], limit: int = 12) -> str:
+    """Quote some names, and count the rest."""
+    shown = ", ".join(repr(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def unknown(kind: str, name: object, known: Iterable[str], error: type[InputError] = InputError) -> InputError:
+    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    choices = {str(choice).lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {choices[nearest[0]]!r}?" if nearest else ""
+    return error(f"Unknown {kind} {name!r}.{hint} Choose from {listing(list(choices.values()), 20)}.")

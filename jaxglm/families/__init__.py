@@ -1,0 +1,1 @@
+"""What one row costs: losses, links and valid responses."""

@@ -1,0 +1,87 @@
+"""Links between the mean μ and the linear predictor η.
+
+Losses are written in log μ and log(1 − μ). These are arranged so that their first and second derivatives, as
+JAX takes them, stay accurate in both tails. A branch that is not taken gets a harmless argument, because
+`where` masks a value but not its NaN derivative.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+
+from jaxglm.arrays import Array
+
+Function = Callable[[Array], Array]
+
+
+class Link(NamedTuple):
+    mean: Function
+    predictor: Function  # the inverse of `mean`, in NumPy
+    log_mean: Function
+    log_complement: Function = jnp.zeros_like  # only probabilities have one
+
+
+def _logistic_tail(z: Array) -> Array:
+    # One mask picks both this sign and the linear term. `abs` and `maximum` give the wrong slope at 0.
+    return jnp.log1p(jnp.exp(jnp.where(z > 0, -z, z)))
+
+
+def log_sigmoid(z: Array) -> Array:
+    return jnp.where(z > 0, 0, z) - _logistic_tail(z)
+
+
+def softplus(z: Array) -> Array:
+    return jnp.where(z > 0, z, 0) + _logistic_tail(z)
+
+
+# Φ(z) = φ(z)/|z| · (1 − 1/z² + 3/z⁴ − ...). Fifteen terms are good to 1e-11 from |z| = 8 on.
+_MILLS_SERIES = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in reversed(range(15))]
+
+
+def _log_normal_cdf(z: Array) -> Array:
+    far, upper = z < -8, z > 0
+    near_z, far_z = jnp.where(far, 0, z), jnp.where(far, -z, 8)
+    tail = jax.scipy.special.erfc(jnp.where(upper, near_z, -near_z) / math.sqrt(2)) / 2
+    series = 0
+    for coefficient in _MILLS_SERIES:
+        series = series * far_z**-2 + coefficient
+    return jnp.where(
+        far,
+        jnp.log(series / far_z) - far_z**2 / 2 - math.log(2 * math.pi) / 2,
+        jnp.where(upper, jnp.log1p(-tail), jnp.log(jnp.where(upper, 1, tail))),
+    )
+
+
+def _normal_quantile(p: Array) -> Array:
+    from scipy.special import ndtri
+
+    return ndtri(p)
+
+
+def _log_gumbel_cdf(z: Array) -> Array:
+    """log(1 − exp(−eᶻ))."""
+    low = z < -4
+    t = jnp.exp(jnp.where(z > 7, 7, z))  # beyond 7 the result has underflowed to 0
+    series = z - t / 2 + t**2 / 24 - t**4 / 2880 + t**6 / 181440
+    return jnp.where(low, series, jnp.log1p(-jnp.exp(-jnp.where(low, 1, t))))
+
+
+LINKS = {
+    "identity": Link(lambda eta: eta, lambda mu: mu, jnp.log),
+    "log": Link(jnp.exp, np.log, lambda eta: eta),
+    "inverse": Link(lambda eta: 1 / eta, lambda mu: 1 / mu, lambda eta: -jnp.log(eta)),
+    "inverse_squared": Link(lambda eta: eta**-0.5, lambda mu: mu**-2.0, lambda eta: -jnp.log(eta) / 2),
+    "logit": Link(jax.nn.sigmoid, lambda p: np.log(p / (1 - p)), log_sigmoid, lambda eta: -softplus(eta)),
+    "probit": Link(jax.scipy.special.ndtr, _normal_quantile, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta)),
+    "cloglog": Link(
+        lambda eta: -jnp.expm1(-jnp.exp(eta)),
+        lambda p: np.log(-np.log1p(-p)),
+        _log_gumbel_cdf,
+        # Finite beyond overflow, so that a row with y = 1 can multiply it by zero.
+        lambda eta: -jnp.exp(jnp.minimum(eta, 0.99 * math.log(jnp.finfo(jnp.result_type(eta)).max))),
+    ),
+}

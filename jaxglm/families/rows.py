@@ -1,0 +1,123 @@
+"""Derivatives of the per-row loss, and how a function of one row runs over many."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.arrays import Array, namespace
+from jaxglm.families.base import Family
+
+RowFunction = Callable[..., tuple[Array, ...]]
+
+# NumPy rows are padded to a power of two in this range, so that few shapes are ever compiled.
+_FEWEST_ROWS, _MOST_ROWS = 1024, 65536
+
+
+def slope(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """(wℓ, wℓ′)"""
+    return weighted(weight, *jax.value_and_grad(family.row_loss)(eta, y))
+
+
+def observed(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """(wℓ, wℓ′, wℓ″)"""
+    return *slope(family, eta, y, weight), *weighted(weight, jax.hessian(family.row_loss)(eta, y))
+
+
+def expected(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """(wℓ, wℓ′, w·E[ℓ″]). In an exponential family ℓ″ is linear in y, so its mean is ℓ″ at the mean of y."""
+    assert family.mean is not None
+    curvature = jax.hessian(family.row_loss)(eta, family.mean(eta))
+    return *slope(family, eta, y, weight), *weighted(weight, curvature)
+
+
+def cheapest(family: Family) -> RowFunction:
+    """For (wℓ, wℓ′, ...). A scalar ℓ″ is nearly free, and sharing its kernel saves a compilation."""
+    return slope if family.is_multinomial else observed
+
+
+def information(family: Family) -> RowFunction:
+    """`expected` where that exists and differs from `observed`."""
+    return observed if family.canonical or family.mean is None else expected
+
+
+def mean(family: Family, eta: Array) -> tuple[Array, ...]:
+    """(μ,), or (η,) for a loss without a mean."""
+    return (eta if family.mean is None else family.mean(eta),)
+
+
+def weighted(weight: Array, *values: Array) -> tuple[Array, ...]:
+    """A row of weight zero counts for nothing, even where its loss overflows."""
+    return tuple(jnp.where(weight == 0, 0, weight * value) for value in values)
+
+
+def over_rows(function: RowFunction, family: Family, eta: Array, *columns: Array) -> tuple[Array, ...]:
+    """Apply `function(family, η, ...)` to every row: JAX arrays in, JAX out; NumPy in, float64 NumPy out.
+
+    `eta` is (n,) or (n, k). Each further column is (n,), or None for ones. `function` keys the cache of
+    compiled code, so it must be the same object at every call.
+    """
+    if namespace(eta, *columns) is not np:
+        filled = [jnp.ones(len(eta), eta.dtype) if c is None else jnp.asarray(c, eta.dtype) for c in columns]
+        return jax.vmap(partial(function, family))(eta, *filled)
+    if len(eta) <= _MOST_ROWS:
+        return _over_padded_rows(function, family, eta, columns)
+    chunks = [
+        _over_padded_rows(function, family, eta[rows], [None if c is None else c[rows] for c in columns])
+        for rows in even_slices(len(eta), _MOST_ROWS)
+    ]
+    return tuple(np.concatenate(parts) for parts in zip(*chunks, strict=True))
+
+
+def even_slices(n: int, most: int) -> list[slice]:
+    """The fewest slices of at most `most` rows that cover n rows, all of nearly the same length."""
+    count = max(1, -(-n // most))
+    return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]
+
+
+def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns: Any) -> tuple[Array, ...]:
+    # One array in and one out: each further one costs as much as the arithmetic on a thousand rows.
+    n, width = len(eta), math.prod(eta.shape[1:])
+    packed = np.empty((width + len(columns), max(_FEWEST_ROWS, 1 << (n - 1).bit_length())))
+    packed[:, n:] = 1
+    packed[:width, :n] = eta.T
+    for channel, column in enumerate(columns, width):
+        packed[channel, :n] = 1 if column is None else column
+    kernel, shapes = _kernel(function, jax.tree.structure(family), eta.shape[1:])
+    with jax.enable_x64(True):
+        result = np.asarray(kernel(packed, *family.arguments))
+    outputs, start = [], 0
+    for shape in shapes:
+        stop = start + math.prod(shape)
+        outputs.append(result[start:stop, :n].T.reshape(n, *shape) if shape else result[start, :n])
+        start = stop
+    return tuple(outputs)
+
+
+@lru_cache(maxsize=256)
+def _kernel(
+    function: RowFunction, family: Any, eta_shape: tuple[int, ...]
+) -> tuple[Callable[..., Array], list[tuple[int, ...]]]:
+    """The compiled form of `function` on packed rows, and the shapes of its outputs for one row."""
+    width = math.prod(eta_shape)
+    shapes: list[tuple[int, ...]] = []  # known once the kernel is traced
+
+    def one_row(row: Array, *parameter: Array) -> tuple[Array, ...]:
+        return function(jax.tree.unflatten(family, parameter), row[:width].reshape(eta_shape), *row[width:])
+
+    @jax.jit
+    def kernel(packed: Array, *parameter: Array) -> Array:
+        outputs = jax.vmap(lambda row: one_row(row, *parameter), in_axes=1, out_axes=-1)(packed)
+        shapes[:] = [output.shape[:-1] for output in outputs]
+        channels = [output.reshape(-1, packed.shape[1]) for output in outputs]
+        # XLA vectorises updates in place, but not a concatenation.
+        result, start = jnp.zeros((sum(map(len, channels)), packed.shape[1])), 0
+        for channel in channels:
+            result, start = jax.lax.dynamic_update_slice(result, channel, (start, 0)), start + len(channel)
+        return result
+
+    return kernel, shapes

@@ -1,0 +1,1 @@
+"""Rank, separation, covariance and tests."""

@@ -1,0 +1,54 @@
+"""Arrays and nested lists as input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from jaxglm.design.base import Design
+from jaxglm.design.dense import Dense
+from jaxglm.errors import InputError
+from jaxglm.inputs.problem import Encoder, Problem, Rows
+from jaxglm.inputs.vectors import as_numbers, as_vector, declared_order, row_columns
+
+
+@dataclass(frozen=True)
+class MatrixEncoder(Encoder):
+    """Columns are known by their position."""
+
+    n_columns: int
+
+    @cached_property
+    def terms(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(f"x{column}" for column in range(self.n_columns))
+
+    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
+        design = as_design(new, flat_is_row=self.n_columns > 1)
+        if design.shape[1] != self.n_columns:
+            raise InputError(
+                f"The new data have {design.shape[1]} columns, but the model was fitted on {self.n_columns}. "
+                "Pass the same columns in the same order, without a column of ones."
+            )
+        return Rows(design, row_columns(columns, design.shape[0]))
+
+
+def matrix_problem(X: Any, y: Any, columns: Mapping[str, Any], intercept: bool) -> Problem:
+    design = as_design(X)
+    n, p = design.shape
+    response = as_vector(y, "y", n)
+    return Problem(design, MatrixEncoder(p), response, row_columns(columns, n), intercept, "y", declared_order(y))
+
+
+def as_design(X: Any, flat_is_row: bool = False) -> Design:
+    """X without a copy wherever it is an array of numbers already. A flat X is one column, or one row."""
+    if isinstance(X, Design):
+        return X
+    on_accelerator = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
+    values = X if on_accelerator else as_numbers(X, "X")
+    if values.ndim > 2:
+        raise InputError(f"X has shape {values.shape}, but must be rows × columns. Flatten each row first.")
+    if values.ndim < 2:
+        values = values.reshape((1, -1) if flat_is_row else (-1, 1))
+    return Dense(values)

@@ -1,0 +1,74 @@
+"""What every kind of input becomes, and how a model remembers to read new rows the same way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.design.base import Design
+from jaxglm.errors import InputError
+
+INTERCEPT = "Intercept"
+
+
+class Rows(NamedTuple):
+    """New data, encoded. `complete` marks the given rows that these are; None means all of them."""
+
+    design: Design
+    columns: dict[str, np.ndarray]  # offset and exposure, where given
+    complete: np.ndarray | None = None
+
+    def spread(self, values: np.ndarray, missing: Any = np.nan) -> np.ndarray:
+        """One value for each given row, from one for each complete row."""
+        if self.complete is None or self.complete.all():
+            return values
+        dtype = values.dtype if values.dtype.kind == "f" else object
+        spread = np.full((len(self.complete), *values.shape[1:]), missing, dtype)
+        spread[self.complete] = values
+        return spread
+
+
+class Encoder(ABC):
+    """Turns new data into a design with the columns of the fitted one."""
+
+    terms: tuple[str, ...]  # the columns' names, without the intercept
+    formula: str | None = None
+
+    @abstractmethod
+    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
+        """`columns` holds row options, each as values or, for a table, as the name of one of its columns."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    design: Design  # without a column of ones
+    encoder: Encoder
+    response: np.ndarray  # numbers or labels, as given
+    columns: dict[str, np.ndarray]  # those of weights, offset, exposure, trials and cluster that were given
+    intercept: bool = True  # False if the caller or the formula said so
+    response_name: str = "y"
+    declared_classes: tuple[Any, ...] | None = None  # the order of a categorical response
+    sources: dict[str, str] = field(default_factory=dict)  # the row options that were given by column name
+    n_dropped: int = 0  # rows of a table with missing values
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return (INTERCEPT, *self.encoder.terms) if self.intercept else self.encoder.terms
+
+
+def require_finite(design: Design, terms: tuple[str, ...]) -> None:
+    """Name the first NaN or infinity in X. This scans all of X, so call it once a result shows there is one."""
+    bad_rows = np.flatnonzero(~np.isfinite(design.map(lambda block: block.dot(np.full(len(terms), 1e-200)))))
+    if len(bad_rows):
+        row = np.asarray(design.take_rows(bad_rows[:1]).map(lambda block: block.to_array()))[0]
+        column = int(np.argmin(np.isfinite(row)))
+        raise InputError(
+            f"X has {spelled(row[column])} at row {bad_rows[0]}, column {column} ({terms[column]}); "
+            f"{len(bad_rows):,} of its rows are not finite. Drop those rows or fill the values in."
+        )
+
+
+def spelled(value: Any) -> str:
+    return "NaN" if value != value else repr(value.item() if isinstance(value, np.generic) else value)

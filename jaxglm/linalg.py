@@ -1,0 +1,56 @@
+"""Factorisations of small symmetric matrices, on NumPy or JAX arrays."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+import scipy.linalg
+from scipy.linalg import lapack
+
+Array = Any
+
+
+def cholesky(matrix: Array) -> Array:
+    """The upper triangular R with RᵀR = matrix, or NaN where there is none."""
+    if not isinstance(matrix, np.ndarray):
+        return jnp.linalg.cholesky(matrix, upper=True)
+    # LAPACK directly: the wrappers' checks cost more than a small factorisation.
+    factor, failed = lapack.dpotrf(matrix.T)
+    if failed:
+        factor.fill(np.nan)
+    return factor
+
+
+def cholesky_solve(factor: Array, right: Array) -> Array:
+    """Solve RᵀR x = right."""
+    if not isinstance(factor, np.ndarray):
+        return jax.scipy.linalg.cho_solve((factor, False), right)
+    return lapack.dpotrs(factor, right)[0] if factor.size else right
+
+
+def triangular_inverse(factor: np.ndarray) -> np.ndarray:
+    """R⁻¹ for an upper triangular R."""
+    return lapack.dtrtri(factor)[0] if factor.size else factor
+
+
+def square_root(matrix: np.ndarray) -> np.ndarray:
+    """An F with F Fᵀ = matrix, for a positive semidefinite matrix whose rows may differ in units."""
+    factor = cholesky(matrix)
+    if np.isfinite(factor).all():
+        return factor.T
+    scale = diagonal_scale(matrix)
+    eigenvalues, vectors = scipy.linalg.eigh(matrix / np.outer(scale, scale))
+    return scale[:, None] * vectors * np.sqrt(np.maximum(eigenvalues, 0))
+
+
+def diagonal_scale(matrix: Array) -> Array:
+    """√|diagonal|, or 1 where that is 0. Dividing rows and columns by it removes their units."""
+    diagonal = abs(matrix.diagonal())
+    return (diagonal + (diagonal == 0)) ** 0.5
+
+
+def variance_inflation(factor: np.ndarray, diagonal: np.ndarray) -> float:
+    """The largest 1/(1 − R²) of one column on the others, from a Gram matrix's Cholesky factor and diagonal."""
+    inverse = triangular_inverse(factor)
+    return float((np.einsum("ij,ij->i", inverse, inverse) * diagonal).max(initial=1))

@@ -1,0 +1,123 @@
+"""`fit`: from the user's data to a fitted model."""
+
+import inspect
+import math
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.errors import InputError, OptionError, unknown
+from jaxglm.families.interning import interned
+from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.inference import covariance as covariances
+from jaxglm.inputs.intake import intake
+from jaxglm.inputs.problem import require_finite
+from jaxglm.inputs.vectors import as_numbers
+from jaxglm.models.assembly import assemble
+from jaxglm.models.estimation import Options, estimate
+from jaxglm.models.glm import GLM
+from jaxglm.models.optimum import NonFiniteStart
+from jaxglm.models.setup import Setup, prepare
+
+_MAX_STEPS = {"newton": 200, "gradient_descent": 20_000}
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    family: FamilyLike,
+    link: str | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    trials: Any = None,
+    l2: float = 0.0,
+    intercept: bool = True,
+    power: float | None = None,
+    theta: float | None = None,
+    threshold: float | None = None,
+    firth: bool = False,
+    solver: str = "newton",
+    start: Any = None,
+    max_steps: int | None = None,
+    covariance: str | None = "auto",
+    cluster: Any = None,
+    **mistyped: Any,
+) -> GLM:
+    """Minimise the weighted mean loss + l2/2·‖w‖² in float64, for `(X, y)` or `(formula, data)`.
+
+    `family` is a name, a function `loss(eta, y)` or a `Family`. `power`, `theta` and `threshold` belong to
+    the Tweedie, negative binomial and Huber families; the last two are estimated unless given. `exposure`
+    adds its logarithm to the offset. With `trials`, a binomial y counts successes. `start` has the layout of
+    `coef`. `covariance` is "classical", "HC0" to "HC3" or None; "auto" clusters if `cluster` is given, gives
+    none for a penalised fit and HC0 for a loss that is no likelihood, and is otherwise classical.
+
+    >>> model = fit([0, 0, 0, 0, 1, 1, 1, 1], [1, 0, 0, 0, 1, 1, 1, 0], family="binomial")
+    >>> model.coef.round(4).tolist(), model.predict([0, 1]).round(4).tolist()
+    ([-1.0986, 2.1972], [0.25, 0.75])
+    """
+    for option in mistyped:
+        raise unknown("option", option, list(inspect.signature(fit).parameters)[2:-1], OptionError)
+    if solver not in _MAX_STEPS:
+        raise unknown("solver", solver, _MAX_STEPS)
+    require_penalty("l2", l2)
+    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
+    problem = intake(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        offset=offset,
+        exposure=exposure,
+        trials=trials,
+        cluster=cluster,
+    )
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        setup = prepare(problem, interned(resolved))
+        options = Options(
+            l2=float(l2),
+            firth=firth,
+            solver=solver,
+            start=None if start is None else _checked_start(start, setup),
+            max_steps=_MAX_STEPS[solver] if max_steps is None else max_steps,
+            covariance=_covariance_kind(covariance, setup, penalised=l2 > 0),
+        )
+        try:
+            return assemble(setup, estimate(setup, options), options)
+        except NonFiniteStart:
+            require_finite(problem.design, problem.encoder.terms)
+            raise
+
+
+def require_penalty(name: str, strength: Any) -> None:
+    if not (isinstance(strength, Real) and 0 <= float(strength) < math.inf):
+        raise InputError(f"{name}={strength!r} must be a finite number that is zero or positive.")
+
+
+def _checked_start(start: Any, setup: Setup) -> np.ndarray:
+    values = as_numbers(start, "start").astype(np.float64)
+    if values.shape != setup.shape or not np.isfinite(values).all():
+        first = ", the intercept first" if setup.f.intercept else ""
+        raise InputError(f"start must be finite and of shape {setup.shape}{first}, but has shape {values.shape}.")
+    return setup.from_user(values.ravel())
+
+
+def _covariance_kind(asked: str | None, setup: Setup, penalised: bool) -> str | None:
+    clustered = "cluster" in setup.problem.columns
+    if asked is not None and asked not in covariances.KINDS:
+        raise unknown("covariance", asked, covariances.KINDS)
+    if clustered != (asked == "cluster") and asked != "auto":
+        raise InputError(f"covariance={asked!r} does not go with cluster=. Give cluster=, and leave covariance out.")
+    if asked == "classical" and setup.f.family.mean is None:
+        raise InputError(
+            "Classical standard errors need a likelihood, and this loss has no mean. Use covariance='HC0', "
+            "or jaxglm.Family(loss, mean=...) if it is one."
+        )
+    if asked != "auto":
+        return asked
+    if clustered:
+        return "cluster"
+    return None if penalised else "HC0" if setup.f.family.mean is None else "classical"

@@ -1,0 +1,87 @@
+"""From a checked problem to the objective that is solved, and from its solution back to the user's units."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxglm.design.base import Design
+from jaxglm.design.dense import Dense
+from jaxglm.design.views import WithIntercept
+from jaxglm.errors import InputError
+from jaxglm.families.base import Family
+from jaxglm.inference.likelihood import null_predictor
+from jaxglm.inputs.problem import Problem
+from jaxglm.inputs.responses import response_for
+from jaxglm.objectives import Objective
+
+# So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
+_SMALL_DESIGN = 2**16
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`f` is the summed loss on shifted columns. Only the intercept tells its parameters from the user's."""
+
+    problem: Problem
+    f: Objective
+    shift: np.ndarray  # one for each term
+    classes: np.ndarray | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.f.family.is_multinomial:
+            assert self.classes is not None
+            return len(self.shift), len(self.classes)
+        return (len(self.shift),)
+
+    @cached_property
+    def n_rows(self) -> int:
+        """Those that count."""
+        return len(self.f.y) if self.f.weights is None else int(np.count_nonzero(self.f.weights))
+
+    @cached_property
+    def null_intercept(self) -> np.ndarray:
+        return null_predictor(self.f, self.shape)
+
+    def free(self, penalised: bool) -> np.ndarray:
+        """The flat parameters to solve for. Multinomial ones are only determined up to the first class's."""
+        free = np.ones(self.shape, bool)
+        if self.f.family.is_multinomial:
+            free[: int(self.f.intercept) if penalised else None, 0] = False
+        return free.ravel()
+
+    def to_user(self, params: np.ndarray) -> np.ndarray:
+        """Flat parameters, or columns of them, for the columns as they were given."""
+        return self._move_intercept(params, -self.shift)
+
+    def from_user(self, params: np.ndarray) -> np.ndarray:
+        return self._move_intercept(params, self.shift)
+
+    def _move_intercept(self, params: np.ndarray, by: np.ndarray) -> np.ndarray:
+        if not by.any():
+            return params
+        moved = params.reshape(len(by), -1).copy()
+        moved[0] += by @ moved
+        return moved.reshape(params.shape)
+
+
+def prepare(problem: Problem, family: Family) -> Setup:
+    y, weights, offset, classes = response_for(problem, family)
+    design, shift = with_intercept(problem.design) if problem.intercept else (problem.design, None)
+    if design.shape[1] == 0:
+        raise InputError("The model has no columns and no intercept, so there is nothing to fit.")
+    f = Objective(design, y, family, weights, offset, intercept=problem.intercept, reduction="sum")
+    return Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, classes)
+
+
+def with_intercept(design: Design) -> tuple[Design, np.ndarray]:
+    """A column of ones beside the shifted columns, and the shift of each."""
+    n, p = design.shape
+    centred, shift = design.centred()
+    shift = np.concatenate([[0.0], shift])
+    if not (isinstance(design, Dense) and design.on_host and n * p <= _SMALL_DESIGN):
+        return WithIntercept(centred), shift
+    values = np.ones((n, p + 1), order="F")
+    values[:, 1:] = centred.block(slice(None)).to_array()
+    return Dense(values, stored_as=design.values.dtype), shift

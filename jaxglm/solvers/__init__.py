@@ -1,0 +1,1 @@
+"""Gradient descent, Newton's method and least squares."""

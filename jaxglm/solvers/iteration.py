@@ -1,0 +1,108 @@
+"""Newton's iteration: a line search and a stopping rule around a direction that a provider supplies.
+
+`init` and `step` are pure, and run on JAX arrays in `lax.while_loop` or on NumPy arrays in a Python loop.
+Each evaluates the data once; a trial that the line search rejects is just another step.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxglm.arrays import Array, branch, choose, matmul, namespace
+from jaxglm.solvers.solution import Status
+
+
+class Probe(NamedTuple):
+    """What a provider finds at one point. The last four numbers are in the units of `value`."""
+
+    params: Array  # flat
+    value: Array
+    gradient: Array
+    direction: Array
+    decrement: Array  # −gradient·direction: twice the decrease that the direction promises
+    tolerance: Array  # a decrement this small is convergence
+    acceptable: Array  # and so is one this small, once it has stopped shrinking
+    noise: Array  # a change of value this small may be rounding
+    memory: Any = None  # the provider's own
+
+
+# (point, the last accepted probe or None) -> probe
+Provider: TypeAlias = Callable[[Array, Probe | None], Probe]
+
+
+class State(NamedTuple):
+    at: Probe
+    length: Array  # of the next trial, as a fraction of the direction
+    rejections: Array  # in a row
+    receding: Array  # steps in a row that look like a minimum at infinity
+    steps: Array
+    status: Array  # MAX_STEPS while it runs
+
+    @property
+    def params(self) -> Array:
+        """The best point known. After convergence, the last direction squares the error for free."""
+        at = self.at
+        return choose(self.status == _CONVERGED, at.params + at.direction, at.params)
+
+
+_CONVERGED, _RUNNING, _STALLED, _NON_FINITE = map(int, Status)
+_ARMIJO = 1e-4
+
+
+def init(at: Probe) -> State:
+    status = choose(_is_finite(at), choose(at.decrement <= at.tolerance, _CONVERGED, _RUNNING), _NON_FINITE)
+    return State(at, namespace(at.value).ones_like(at.value)[()], 0, 0, 0, status)
+
+
+def step(provider: Provider, state: State) -> State:
+    at = state.at
+    trial = provider(at.params + state.length * at.direction, at)
+    promised = state.length * at.decrement
+    lower = trial.value <= at.value - _ARMIJO * promised
+    # Where rounding hides the decrease, the slope still shows whether the step overshot.
+    hidden = (promised <= at.noise) & (trial.value <= at.value + at.noise)
+    overshot = matmul(trial.gradient, at.direction) > 0.8 * at.decrement
+    accepted = _is_finite(trial) & (lower | (hidden & ~overshot))
+    return branch(accepted, lambda: _accept(state, trial), lambda: _reject(state, trial))
+
+
+def is_running(state: State, max_steps: Array) -> Array:
+    return (state.status == _RUNNING) & (state.steps < max_steps)
+
+
+def iterate(provider: Provider, first: Probe, max_steps: int) -> Iterator[State]:
+    """Run eagerly from the provider's first probe, and yield every state."""
+    state = init(first)
+    yield state
+    while is_running(state, max_steps):
+        with np.errstate(all="ignore"):
+            state = step(provider, state)
+        yield state
+
+
+def _accept(state: State, trial: Probe) -> State:
+    at = state.at
+    ratio = trial.decrement / at.decrement
+    # Towards an asymptote the decrement falls by a steady factor near 1/e while the steps do not shrink.
+    steady = matmul(trial.direction, at.direction) > 0.85 * matmul(at.direction, at.direction)
+    receding = choose(steady & (ratio > 0.15) & (ratio < 0.6), state.receding + 1, 0)
+    at_infinity = (receding >= 5) & (trial.decrement <= 1000 * trial.acceptable)
+    converged = (trial.decrement <= trial.tolerance) | ((trial.decrement <= trial.acceptable) & (ratio > 0.9))
+    status = choose(at_infinity, _STALLED, choose(converged, _CONVERGED, _RUNNING))
+    # After a shortened step, the next may promise only four times as much.
+    trusted = 4 * state.length / ratio
+    length = choose((state.length < 1) & (trusted < 1), trusted, 1.0)
+    return State(trial, length, 0, receding, state.steps + 1, status)
+
+
+def _reject(state: State, trial: Probe) -> State:
+    at, rejections = state.at, state.rejections + 1
+    at_floor = (at.decrement <= at.acceptable) & (rejections >= 2)
+    status = choose(at_floor, _CONVERGED, choose((trial.params == at.params).all(), _STALLED, _RUNNING))
+    # Ever larger cuts, because a nearly flat Hessian can overshoot by hundreds of orders of magnitude.
+    return State(at, state.length * 0.5**rejections, rejections, state.receding, state.steps + 1, status)
+
+
+def _is_finite(probe: Probe) -> Array:
+    return namespace(probe.value).isfinite(probe.value + probe.decrement)
