@@ -18,8 +18,17 @@ _EXPORTS = {
     "solvers.linear": ["least_squares"],
     "models.fitting": ["fit"],
     "models.glm": ["GLM"],
+    "analysis.sweeps": ["sweep"],
+    "analysis.convexity": ["check_convexity"],
+    "analysis.definiteness": ["is_psd"],
+    "models.generative": ["naive_bayes"],
+    "models.neighbors": ["nearest_neighbors"],
+    "models.storage": ["load"],
+    "models.paths": ["fit_path"],
+    "models.resampling": ["bootstrap"],
+    "models.batches": ["fit_many"],
 }
-_SUBMODULES = ["estimators", "margins", "plots"]
+_SUBMODULES = ["bayes", "estimators", "features", "margins", "plots"]
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = sorted(_HOME)

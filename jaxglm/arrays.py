@@ -11,11 +11,13 @@ Array: TypeAlias = Any  # NumPy's or JAX's
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
+_NOT_JAX = (np.ndarray, np.generic, float, int, type(None))  # far quicker to test for than `jax.Array`
+
 
 def namespace(*arrays: object) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
     for array in arrays:
-        if not isinstance(array, np.ndarray | np.generic | float) and isinstance(array, jax.Array):
+        if not isinstance(array, _NOT_JAX) and isinstance(array, jax.Array):
             return jnp
     return np
 

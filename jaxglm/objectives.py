@@ -1,12 +1,14 @@
 """A family, a design and a penalty, as a function of the coefficients."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, as_float, namespace, per_row
 from jaxglm.design.base import Design
@@ -72,9 +74,11 @@ class Objective:
             with jax.enable_x64(True):
                 return jax.device_get(_derivatives_on_device(self, w, order))
         f = self if namespace(w) is np else self.on_device()
-        value, gradient, hessian, sizes = f.design.reduce(
-            lambda *block: _block_derivatives(f.family, w, order, *block), f.y, f.weights, f.offset
-        )
+        # BLAS forms a wide Hessian in half the time of a compiled loop, because it uses the symmetry.
+        narrow = order is None or (w.size <= 80 and w.ndim == 1)
+        bind = Partial if f.design.shape[0] > 4096 and (narrow or not f.design.on_host) else partial
+        block_derivatives = bind(_block_derivatives, f.family, w, order and bind(order))
+        value, gradient, hessian, sizes = f.design.reduce(block_derivatives, f.y, f.weights, f.offset)
         if f.reduction == "mean":
             scale = 1 / f.divisor
             value, gradient, hessian = (
@@ -144,11 +148,11 @@ def _block_derivatives(
 ) -> tuple[Array, ...]:
     eta = predictor(block, w, offset)
     xp = namespace(eta)
-    loss, slope, *rest = rows.over_rows(order or rows.cheapest(family), family, eta, y, weights)
+    loss, slope, *rest = rows.over_rows(order.func if order else rows.cheapest(family), family, eta, y, weights)
     steepness = abs(slope)
-    scalar_curvature = steepness if family.is_multinomial else abs(rest[0])
-    pearson = xp.nansum(slope**2 / scalar_curvature) if order and family.estimates_dispersion else 0
-    sizes = xp.asarray([abs(loss).sum(), steepness.sum(), scalar_curvature.sum(), (1 / steepness).sum(), pearson])
+    bend = steepness if family.is_multinomial else abs(rest[0])
+    pearson = xp.nansum(slope**2 / bend) if order and family.estimates_dispersion else 0
+    sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
     if order is not None:
         hessian = chain_curvature(block, None if family.is_least_squares and weights is None else rest[0])

@@ -41,11 +41,12 @@ class Design(ABC):
         """Combine `function(block, *the same rows of each array)` over all blocks. An array may be None.
 
         Blocks are combined in a fixed order, so the result does not depend on how threads are scheduled.
+        Pass a `jax.tree_util.Partial` to say that the function can be traced, and the loop may be compiled.
         """
-        blocks = even_slices(self.shape[0], self.block_rows)
-        if len(blocks) == 1:
+        if self.shape[0] <= self.block_rows:
             with np.errstate(all="ignore"):
-                return function(self.block(blocks[0]), *row_arrays)
+                return function(self.block(slice(None)), *row_arrays)
+        blocks = even_slices(self.shape[0], self.block_rows)
 
         def run(group: slice) -> T:
             return functools.reduce(combine, (self._apply(function, rows, row_arrays) for rows in blocks[group]))

@@ -1,17 +1,22 @@
 """A design held in one array."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, as_float, matmul, namespace
-from jaxglm.design.base import Design
+from jaxglm.design import fused
+from jaxglm.design.base import Design, add
 from jaxglm.families.rows import even_slices
 
+T = TypeVar("T")
+
 # A block is read twice, so it should stay in the last-level cache; smaller ones cost more calls into XLA.
-_BLOCK_ENTRIES = 2**19
+_BLOCK_ENTRIES = 2**20
 # The weighted copy that `gram` makes should stay in a core's own cache.
 _GRAM_ENTRIES = 2**16
 # A mean this many times the spread costs the Gram matrix two of its sixteen digits.
@@ -46,6 +51,16 @@ class Dense(Design):
     def rounding(self) -> float:
         single = (self.values.dtype if self.stored_as is None else self.stored_as) == np.float32
         return float(np.finfo(np.float32 if single else np.float64).eps)
+
+    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
+        if not (isinstance(function, Partial) and combine is add):
+            return super().reduce(function, *row_arrays, combine=combine)
+        if not self.on_host:
+            return fused.sum_on_device(Partial(_on_values, function, self.shift), self.values, row_arrays)
+        if not fused.is_worth_fusing(self.values):
+            return super().reduce(function, *row_arrays)
+        total, rest = fused.sum_in_place(Partial(_on_values, function, self.shift), self.values, row_arrays)
+        return add(total, self.take_rows(rest).reduce(function, *(a if a is None else a[rest] for a in row_arrays)))
 
     def take_rows(self, rows: slice | np.ndarray) -> "Dense":
         values = self.values[rows]
@@ -82,16 +97,21 @@ class Dense(Design):
         x = self.values
         if h is None:
             return matmul(x.T, x)
-        if namespace(x, h) is not np:
+        if namespace(x, h) is not np or x.size < _GRAM_ENTRIES // 2:
             return matmul(x.T * h, x)
         # NumPy calls the symmetric product, at half the work, when both factors are the same array.
         symmetric = h.min(initial=0) >= 0
         factor = np.sqrt(h) if symmetric else h
         total: Any = 0
-        for rows in even_slices(len(x), max(1024, _GRAM_ENTRIES // max(1, x.shape[1]))):
+        most = max(1024, _GRAM_ENTRIES // max(1, x.shape[1]))
+        for rows in even_slices(len(x), most):
             scaled = x[rows] * factor[rows, None]
             total += scaled.T @ (scaled if symmetric else x[rows])
         return total
 
     def to_array(self) -> Array:
         return self.values
+
+
+def _on_values(function: Callable[..., T], shift: Array | None, values: Array, *row_arrays: Array) -> T:
+    return function(Dense(values, shift).block(slice(None)), *row_arrays)

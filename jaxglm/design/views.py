@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design, add
@@ -26,10 +28,13 @@ class View(Design):
         """This design's block, from the inner design's."""
 
     def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        return self.inner.reduce(lambda block, *rows: function(self.derive(block), *rows), *row_arrays, combine=combine)
+        if isinstance(function, Partial):
+            hollow = replace(self, inner=None)  # type: ignore[arg-type]
+            return self.inner.reduce(Partial(_on_derived, function, hollow), *row_arrays, combine=combine)
+        return self.inner.reduce(partial(_on_derived, function, self), *row_arrays, combine=combine)
 
     def map(self, function: Callable[..., Any], *row_arrays: Array) -> Any:
-        return self.inner.map(lambda block, *rows: function(self.derive(block), *rows), *row_arrays)
+        return self.inner.map(partial(_on_derived, function, self), *row_arrays)
 
     def take_rows(self, rows: slice | np.ndarray) -> Design:
         return replace(self, inner=self.inner.take_rows(rows))
@@ -45,6 +50,10 @@ class View(Design):
     @property
     def rounding(self) -> float:
         return self.inner.rounding
+
+
+def _on_derived(function: Callable[..., T], view: View, block: Design, *row_arrays: Array) -> T:
+    return function(view.derive(block), *row_arrays)
 
 
 @jax.tree_util.register_dataclass

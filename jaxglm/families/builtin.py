@@ -80,10 +80,10 @@ def gamma(link: Link) -> Family:
 
 def inverse_gaussian(link: Link) -> Family:
     return Family(
-        lambda eta, y: (y * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / (2 * y),
+        lambda eta, y: y * jnp.exp(-2 * link.log_mean(eta)) / 2 - jnp.exp(-link.log_mean(eta)),
         support=POSITIVE,
-        saturated=np.zeros_like,
-        normaliser=lambda y, phi: -(LOG_2PI + namespace(y, phi).log(phi * y**3)) / 2,
+        saturated=lambda y: -0.5 / y,
+        normaliser=lambda y, phi: -(LOG_2PI + namespace(y, phi).log(phi * y**3) + 1 / (phi * y)) / 2,
         estimates_dispersion=True,
     )
 

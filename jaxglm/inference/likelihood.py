@@ -1,15 +1,19 @@
 """The null model, deviance and information criteria, by R's conventions."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxglm.design.dense import Dense
 from jaxglm.families import rows
+from jaxglm.families.base import Family
 from jaxglm.families.builtin import LOG_2PI, log_gamma
 from jaxglm.objectives import Objective
-from jaxglm.solvers.economical import Economical, last, total_weight
+from jaxglm.solvers.economical import Economical, last
 from jaxglm.solvers.iteration import iterate
 from jaxglm.solvers.solution import Status
 
@@ -24,78 +28,114 @@ class Statistics(NamedTuple):
     n_parameters: int | None = None  # as AIC counts them
 
 
-def weighted_sum(f: Objective, values: np.ndarray) -> float:
-    return float(values.sum() if f.weights is None else f.weights @ values)
+@dataclass(frozen=True)
+class NullModel:
+    """What a summed objective's response, weights and offset say without X, and how a fit compares with that."""
 
+    f: Objective
+    shape: tuple[int, ...]  # of the parameters
+    trials: np.ndarray | None = None
 
-def null_predictor(f: Objective, shape: tuple[int, ...]) -> np.ndarray:
-    """The intercept that fits the mean response. It is the null model's unless there is an offset."""
-    family = f.family
-    if family.is_multinomial:
-        counts = np.bincount(f.y.astype(np.intp), f.weights, shape[1])
-        return np.log(counts / counts[0])
-    if family.predictor is None:
-        return np.zeros(())
-    mean = weighted_sum(f, f.y) / total_weight(f)
-    eta = family.predictor(np.float64(mean))
-    if f.offset is not None and family.link == "log":
-        top = f.offset.max()
-        eta -= top + np.log(weighted_sum(f, np.exp(f.offset - top)) / total_weight(f))
-    elif f.offset is not None:
-        eta -= weighted_sum(f, f.offset) / total_weight(f)
-    return np.asarray(eta if np.isfinite(eta) else 0.0)
+    @cached_property
+    def n_rows(self) -> int:
+        """Those that count."""
+        return len(self.f.y) if self.f.weights is None else int(np.count_nonzero(self.f.weights))
 
+    @cached_property
+    def weight(self) -> float:
+        return len(self.f.y) if self.f.weights is None else float(self.f.weights.sum())
 
-def null_loss(f: Objective, shape: tuple[int, ...], intercept: np.ndarray) -> float:
-    """The summed loss of the model with only an intercept, or with nothing if f has none."""
-    n = len(f.y)
-    if f.intercept and f.offset is not None:
-        null = Objective(Dense(np.broadcast_to(1.0, (n, 1))), f.y, f.family, f.weights, f.offset, reduction="sum")
-        provider = Economical(null, (1,), np.ones(1, bool), needs_information=False)
-        state = last(iterate(provider, provider(intercept.reshape(1), None), max_steps=100))
-        return float(state.at.value) if state.status == Status.CONVERGED else math.nan
-    eta = np.broadcast_to(intercept * f.intercept, (n, *shape[1:])) if f.offset is None else f.offset
-    return float(rows.over_rows(rows.cheapest(f.family), f.family, eta, f.y, f.weights)[0].sum())
+    @cached_property
+    def mean(self) -> np.float64:
+        return (self.f.y.sum() if self.f.weights is None else self.f.weights @ self.f.y) / self.weight
 
+    @cached_property
+    def class_weights(self) -> np.ndarray:
+        return np.bincount(self.f.y.astype(np.intp), self.f.weights, self.shape[1])
 
-def likelihood_statistics(
-    f: Objective, loss: float, null: float, pearson: float, n_rows: int, rank: int, trials: np.ndarray | None
-) -> Statistics:
-    """`loss` and `null` are the summed losses of the model and the null model, without any penalty."""
-    family = f.family
-    dispersion = 1.0
-    if family.estimates_dispersion:
-        dispersion = pearson / (n_rows - rank) if n_rows > rank else math.nan
-    if family.saturated is None:
-        return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank)
-    saturated = weighted_sum(f, family.saturated(f.y, *family.arguments))
-    deviance, null_deviance = np.maximum(0, [2 * (loss - saturated), 2 * (null - saturated)]).tolist()
-    log_likelihood = _log_likelihood(f, loss, deviance, n_rows, trials)
-    return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion)
+    def total(self, function: Callable[[np.ndarray], np.ndarray], values: np.ndarray | None = None) -> float:
+        """The weighted sum of `function(y)`, or of `function(values)`."""
 
+        def part(_: object, y: np.ndarray, weights: np.ndarray | None) -> float:
+            if len(y) > 4096 and y[0] % 1 == 0 and y.min() >= 0 and y.max() < 1024:
+                whole = y.astype(np.intp)
+                if (whole == y).all():  # counts and labels repeat, and a logarithm costs more than a tally
+                    tally = np.bincount(whole, weights)
+                    return tally[tally > 0] @ function(np.flatnonzero(tally) * 1.0)
+            return function(y).sum() if weights is None else weights @ function(y)
 
-def _log_likelihood(f: Objective, loss: float, deviance: float, n_rows: int, trials: np.ndarray | None) -> float | None:
-    family, y, weights = f.family, f.y, f.weights
-    if family.normaliser is None:
-        return None
-    if family.estimates_dispersion and deviance == 0:
-        return math.inf
-    if family.name == "gaussian":  # a weight divides the variance, and does not repeat the row
-        precision = 0 if weights is None else np.log(weights[weights > 0]).sum()
-        return float(precision - n_rows * (LOG_2PI + math.log(deviance / n_rows) + 1)) / 2
-    if family.is_binomial:
-        return _log_binomial_coefficients(y, weights, trials) - loss
-    dispersion = deviance / total_weight(f) if family.estimates_dispersion else 1.0
-    return weighted_sum(f, family.normaliser(y, dispersion, *family.arguments)) - loss / dispersion
+        return float(self._ones.reduce(part, self.f.y if values is None else values, self.f.weights))
 
+    @cached_property
+    def _ones(self) -> Dense:
+        return Dense(np.ones((len(self.f.y), 1)) if self.f.offset is not None else np.empty((len(self.f.y), 0)))
 
-def _log_binomial_coefficients(y: np.ndarray, weights: np.ndarray | None, trials: np.ndarray | None) -> float:
-    """Without `trials`, the weight of a proportion is its number of trials."""
-    if weights is None:
-        return 0.0
-    mixed = np.flatnonzero((y > 0) & (y < 1) & (weights > 0))
-    if not len(mixed):
-        return 0.0
-    size = (weights if trials is None else trials)[mixed]
-    terms = log_gamma(size + 1) - log_gamma(size * y[mixed] + 1) - log_gamma(size * (1 - y[mixed]) + 1)
-    return float(weights[mixed] / size @ terms)
+    @cached_property
+    def intercept(self) -> np.ndarray:
+        """The intercept that fits the mean response. It is the null model's unless there is an offset."""
+        family, offset = self.f.family, self.f.offset
+        if family.is_multinomial:
+            return np.log(self.class_weights / self.class_weights[0])
+        if family.predictor is None:
+            return np.zeros(())
+        eta = family.predictor(self.mean)
+        if offset is not None and family.link == "log":
+            top = offset.max()
+            eta -= top + np.log(self.total(lambda values: np.exp(values - top), offset) / self.weight)
+        elif offset is not None:
+            eta -= self.total(np.positive, offset) / self.weight
+        return np.asarray(eta if math.isfinite(eta) else 0.0)
+
+    def loss(self, family: Family) -> float:
+        """The summed loss of the model with only an intercept, or with nothing if this one has none."""
+        f = self.f
+        if not f.intercept:
+            eta = np.zeros((len(f.y), *self.shape[1:])) if f.offset is None else f.offset
+            return float(rows.over_rows(rows.cheapest(family), family, eta, f.y, f.weights)[0].sum())
+        if f.offset is not None:
+            null = Objective(self._ones, f.y, family, f.weights, f.offset, reduction="sum")
+            provider = Economical(null, (1,), np.ones(1, bool), needs_information=False)
+            state = last(iterate(provider, provider(self.intercept.reshape(1), None), max_steps=100))
+            return float(state.at.value) if state.status == Status.CONVERGED else math.nan
+        if family.is_multinomial:
+            return float(self.class_weights @ np.log(self.weight / self.class_weights))
+        if family.name == "gaussian":
+            return self.total(lambda y: (y - self.mean) ** 2) / 2
+        assert family.saturated is not None
+        return float(self.weight * family.saturated(self.mean, *family.arguments))  # the loss is linear in y
+
+    def statistics(self, family: Family, loss: float, pearson: float, rank: int) -> Statistics:
+        """For a fit with this summed loss, without any penalty. `family` has its parameter, if it was estimated."""
+        dispersion = 1.0
+        if family.estimates_dispersion:
+            dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
+        least = family.saturated
+        if least is None:
+            return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank)
+        saturated = 0.0 if least is np.zeros_like else self.total(lambda y: least(y, *family.arguments))
+        deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
+        log_likelihood = self._log_likelihood(family, loss, deviance)
+        return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion)
+
+    def _log_likelihood(self, family: Family, loss: float, deviance: float) -> float | None:
+        normaliser, weights = family.normaliser, self.f.weights
+        if normaliser is None:
+            return None
+        if family.estimates_dispersion and deviance == 0:
+            return math.inf
+        if family.name == "gaussian":  # a weight divides the variance, and does not repeat the row
+            precision = 0 if weights is None else np.log(weights[weights > 0]).sum()
+            return float(precision - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
+        if family.is_binomial:
+            return self._log_binomial_coefficients() - loss
+        dispersion = deviance / self.weight if family.estimates_dispersion else 1.0
+        return self.total(lambda y: normaliser(y, dispersion, *family.arguments)) - loss / dispersion
+
+    def _log_binomial_coefficients(self) -> float:
+        """Without `trials`, the weight of a proportion is its number of trials."""
+        y, weights = self.f.y, self.f.weights
+        if weights is None or not len(mixed := np.flatnonzero((y > 0) & (y < 1) & (weights > 0))):
+            return 0.0
+        size = (weights if self.trials is None else self.trials)[mixed]
+        terms = log_gamma(size + 1) - log_gamma(size * y[mixed] + 1) - log_gamma(size * (1 - y[mixed]) + 1)
+        return float(weights[mixed] / size @ terms)

@@ -45,6 +45,10 @@ def as_design(X: Any, flat_is_row: bool = False) -> Design:
     """X without a copy wherever it is an array of numbers already. A flat X is one column, or one row."""
     if isinstance(X, Design):
         return X
+    if hasattr(X, "tocsr"):
+        from jaxglm.design.sparse import sparse_design
+
+        return sparse_design(X)
     on_accelerator = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
     values = X if on_accelerator else as_numbers(X, "X")
     if values.ndim > 2:

@@ -40,6 +40,10 @@ class Encoder(ABC):
     def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
         """`columns` holds row options, each as values or, for a table, as the name of one of its columns."""
 
+    def recode(self, problem: "Problem") -> Design:
+        """The fitted design, from the training data after a second `intake`."""
+        return problem.design
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -1,13 +1,12 @@
 """From an optimum to the model that the user gets."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
 from jaxglm.errors import warn
 from jaxglm.inference.covariance import sandwich_factor
-from jaxglm.inference.likelihood import Statistics, likelihood_statistics, null_loss
+from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.estimation import Options
@@ -37,7 +36,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         intercept=problem.intercept,
         finite_coef=coef,
         classes=setup.classes,
-        n_rows=setup.n_rows,
+        n_rows=setup.null.n_rows,
         n_dropped=problem.n_dropped,
         response_name=problem.response_name,
         row_options={name: problem.sources.get(name) for name in problem.columns},
@@ -61,9 +60,9 @@ def fingerprint(setup: Setup) -> int:
     """A checksum of the response and weights. Dropping or moving a row shifts the ones that it samples."""
     f = setup.f
     columns = [f.y] if f.weights is None else [f.y, f.weights]
-    checksum = zlib.crc32(np.array([len(f.y), *(column.sum() for column in columns)]).astype(np.float32))
+    checksum = zlib.crc32(np.array([len(f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
     for column in columns:
-        checksum = zlib.crc32(column[:: 1 + len(column) // 16384] + 0.0, checksum)
+        checksum = zlib.crc32(column[:: 1 + len(column) // 16384].tobytes(), checksum)
     return checksum
 
 
@@ -71,10 +70,7 @@ def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> 
     family = optimum.f.family
     if family.mean is None:
         return Statistics()
-    f = setup.f if family is setup.f.family else replace(setup.f, family=family)
-    null = null_loss(f, setup.shape, setup.null_intercept) if family.saturated else np.nan
-    trials = setup.problem.columns.get("trials")
-    statistics = likelihood_statistics(f, optimum.loss, null, optimum.pearson, setup.n_rows, rank, trials)
+    statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter
         return statistics._replace(n_parameters=None)
     if family.name == "negative_binomial" and setup.f.family.parameter is None:
@@ -95,7 +91,7 @@ def _covariance_factor(
         return setup.to_user(optimum.factor * statistics.dispersion**0.5)
     clusters = factorise(setup.problem.columns["cluster"], "cluster").codes if kind == "cluster" else None
     w = optimum.params.reshape(setup.shape)
-    return setup.to_user(sandwich_factor(optimum.f, w, optimum.factor, kind, setup.n_rows, rank, clusters))
+    return setup.to_user(sandwich_factor(optimum.f, w, optimum.factor, kind, setup.null.n_rows, rank, clusters))
 
 
 def _limit(setup: Setup, optimum: Optimum) -> Limit | None:

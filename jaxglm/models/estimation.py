@@ -12,7 +12,7 @@ from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.models.optimum import Optimum, Search, require_converged
 from jaxglm.models.setup import Setup
-from jaxglm.solvers.economical import last, total_weight
+from jaxglm.solvers.economical import last
 from jaxglm.solvers.iteration import iterate
 from jaxglm.solvers.steepest import steepest_provider
 
@@ -35,7 +35,7 @@ class Options:
 
 def estimate(setup: Setup, options: Options) -> Optimum:
     require_room_for_hessian(math.prod(setup.shape))
-    f = replace(setup.f, l2=options.l2 * total_weight(setup.f)) if options.l2 else setup.f
+    f = replace(setup.f, l2=options.l2 * setup.null.weight) if options.l2 else setup.f
     free = setup.free(options.penalised)
     start = _default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
     descending = options.solver == "gradient_descent"
@@ -75,13 +75,13 @@ def _default_start(setup: Setup) -> np.ndarray:
     """The null model or, without an intercept, the nearest thing to it."""
     f, start = setup.f, np.zeros(setup.shape)
     if f.intercept:
-        start[0] = setup.null_intercept
+        start[0] = setup.null.intercept
     elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound):
         # Zero may be far from the data, or outside the link's domain.
         gram, sums = f.design.reduce(lambda block: (block.gram(None), block.transpose_dot(np.ones(block.shape[0]))))
         if np.isfinite(gram).all():
             scale = diagonal_scale(gram)
-            start = setup.null_intercept * np.linalg.lstsq(gram / scale / scale[:, None], sums / scale)[0] / scale
+            start = setup.null.intercept * np.linalg.lstsq(gram / scale / scale[:, None], sums / scale)[0] / scale
     return start.ravel()
 
 

@@ -40,6 +40,7 @@ def fit(
     theta: float | None = None,
     threshold: float | None = None,
     firth: bool = False,
+    features: Any = None,
     solver: str = "newton",
     start: Any = None,
     max_steps: int | None = None,
@@ -76,6 +77,10 @@ def fit(
         cluster=cluster,
     )
     with jax.enable_x64(True), np.errstate(all="ignore"):
+        if features is not None:
+            from jaxglm.features import with_features
+
+            problem = with_features(problem, features)
         setup = prepare(problem, interned(resolved))
         options = Options(
             l2=float(l2),

@@ -290,6 +290,12 @@ class GLM:
             )
         return notes
 
+    def save(self, path: Any) -> None:
+        """Write the model as JSON, for `jaxglm.load`."""
+        from jaxglm.models.storage import save
+
+        save(self, path)
+
     def __repr__(self) -> str:
         from jaxglm.models.summary import as_text
 

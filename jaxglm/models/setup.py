@@ -10,7 +10,7 @@ from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError
 from jaxglm.families.base import Family
-from jaxglm.inference.likelihood import null_predictor
+from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.responses import response_for
 from jaxglm.objectives import Objective
@@ -36,13 +36,8 @@ class Setup:
         return (len(self.shift),)
 
     @cached_property
-    def n_rows(self) -> int:
-        """Those that count."""
-        return len(self.f.y) if self.f.weights is None else int(np.count_nonzero(self.f.weights))
-
-    @cached_property
-    def null_intercept(self) -> np.ndarray:
-        return null_predictor(self.f, self.shape)
+    def null(self) -> NullModel:
+        return NullModel(self.f, self.shape, self.problem.columns.get("trials"))
 
     def free(self, penalised: bool) -> np.ndarray:
         """The flat parameters to solve for. Multinomial ones are only determined up to the first class's."""

@@ -117,7 +117,7 @@ class Economical:
             return self.tolerance
         if self.f.family.is_least_squares and order is not None:
             return 1e100  # one exact step solves a quadratic
-        if self.sample is None or not 0 < decrement < 1e-3 * spread:
+        if self.sample is None or not 0 < decrement < 1e-5 * spread:
             return 1e-16
         # Passes are dear, and the sample shows how far the step moves the row that it moves most. An exact
         # last step squares that distance; any other shrinks it by a factor.

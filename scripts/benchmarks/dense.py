@@ -137,7 +137,8 @@ WORKLOADS = [
         {
             "jaxglm": new_process("import jaxglm", "jaxglm.fit(X, y, family='binomial').coef"),
             "scikit-learn": new_process(
-                "from sklearn.linear_model import LogisticRegression as L; m = L(C=np.inf, solver='newton-cholesky', tol=1e-7)",
+                "from sklearn.linear_model import LogisticRegression as L; "
+                "m = L(C=np.inf, solver='newton-cholesky', tol=1e-7)",
                 "np.append(m.fit(X, y).intercept_, m.coef_)",
             ),
         },
