@@ -194,9 +194,10 @@ def objective(
 ) -> Objective:
     """The function w ↦ weighted mean loss(Xw + offset, y) + l2/2·‖w‖².
 
-    X is (n, p); y, `weights` and `offset` are (n,). w is (p,), or (p, classes) for the multinomial family,
-    whose y holds class indices. With `intercept`, w has one more row, first, which is not penalised.
-    `reduction="sum"` sums the loss. A binomial y of −1 reads as 0; a y outside the family's range gives NaN.
+    X is (n, p), dense or SciPy sparse; y, `weights` and `offset` are (n,). w is (p,), or (p, classes) for the
+    multinomial family, whose y holds class indices. With `intercept`, w has one more row, first, which is not
+    penalised. `reduction="sum"` sums the loss.
+    A binomial y of −1 reads as 0; a y outside the family's range gives NaN.
 
     >>> f = objective([[1.0], [2.0]], [1.0, 3.0], family="gaussian")
     >>> float(f(jnp.ones(1))), float(jax.grad(f)(jnp.ones(1))[0])
@@ -207,7 +208,7 @@ def objective(
         raise InputError(f"family={family!r} needs {parameter_option(resolved)}= here. Only `fit` estimates it.")
     if reduction not in ("mean", "sum"):
         raise unknown("reduction", reduction, ["mean", "sum"])
-    design = X if isinstance(X, Design) else Dense(_as_array(X))
+    design = _as_design(X)
     y, weights, offset = (None if array is None else _as_array(array) for array in (y, weights, offset))
     chex.assert_equal(len(design.shape), 2, custom_message="X must be a matrix of rows × columns")
     for name, array in (("y", y), ("weights", weights), ("offset", offset)):
@@ -216,6 +217,14 @@ def objective(
     design = WithIntercept(design) if intercept else design
     l2 = float(l2) if isinstance(l2, int | float) else _as_array(l2)
     return Objective(design, _in_range(resolved, y), resolved, weights, offset, l2, intercept, reduction)
+
+
+def _as_design(X: Any) -> Design:
+    if hasattr(X, "tocsr"):
+        from jaxglm.design.sparse import sparse_design
+
+        return sparse_design(X)
+    return X if isinstance(X, Design) else Dense(_as_array(X))
 
 
 def _as_array(values: Any) -> Array:
