@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError
+from jaxglm.inputs.places import IN_ORDER, Places
 
 INTERCEPT = "Intercept"
 
@@ -56,6 +57,7 @@ class Problem:
     declared_classes: tuple[Any, ...] | None = None  # the order of a categorical response
     sources: dict[str, str] = field(default_factory=dict)  # the row options that were given by column name
     n_dropped: int = 0  # rows of a table with missing values
+    places: Places = IN_ORDER  # where each row was before that
 
     @property
     def terms(self) -> tuple[str, ...]:

@@ -87,7 +87,7 @@ def response_for(problem: Problem, family: Family) -> Response:
     if family.is_binomial:
         y, weights, classes = _binomial(problem, weights)
         return Response(y, weights, offset, classes)
-    y = numeric_vector(problem.response, name, len(problem.response))
+    y = numeric_vector(problem.response, name, len(problem.response), problem.places)
     remedy = "Correct those rows or choose another family."
     require(
         family.support.contains(y),
@@ -95,6 +95,7 @@ def response_for(problem: Problem, family: Family) -> Response:
         f"For family={family.name!r}, {name}",
         family.support.description,
         remedy,
+        problem.places,
     )
     return Response(y, weights, offset, None)
 
@@ -109,10 +110,10 @@ def _binomial(problem: Problem, weights: np.ndarray | None) -> tuple[np.ndarray,
     values, name = problem.response, problem.response_name
     numeric = values.dtype.kind in "biuf" and problem.declared_classes is None
     if "trials" in problem.columns:
-        trials, successes = problem.columns["trials"], numeric_vector(values, name, len(values))
+        trials, successes = problem.columns["trials"], numeric_vector(values, name, len(values), problem.places)
         valid = (successes >= 0) & (successes <= trials) & (abs(successes - successes.round()) < 1e-6)
         remedy = "For proportions, pass the numbers of trials as weights= instead."
-        require(valid, successes, f"With trials=, {name}", "a count from 0 to the trials", remedy)
+        require(valid, successes, f"With trials=, {name}", "a count from 0 to the trials", remedy, problem.places)
         y, classes = successes / (trials + (trials == 0)), np.array([0, 1])
         weights = trials if weights is None else weights * trials
     elif numeric and values.min() >= 0 and values.max() <= 1:

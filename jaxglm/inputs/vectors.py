@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxglm.errors import InputError
+from jaxglm.inputs.places import IN_ORDER, Places
 from jaxglm.inputs.problem import spelled
 
 
-def as_numbers(values: Any, name: str) -> np.ndarray:
+def as_numbers(values: Any, name: str, places: Places = IN_ORDER) -> np.ndarray:
     """An array of real numbers, in its own dtype if it has one."""
     array = _as_array(values, name)
     if array.dtype.kind in "biuf":
@@ -20,9 +21,9 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
         return array.astype(np.float64)
     except (TypeError, ValueError):
         place = next(index for index in np.ndindex(array.shape) if not _is_number(array[index]))
-    where = ", column ".join(map(str, place))
+    where = ", column ".join([f" at {places.of(place[0])}", *map(str, place[1:])]) if place else ""
     raise InputError(
-        f"{name} has {spelled(array[place])}{f' at row {where}' if place else ''}, which is not a number. "
+        f"{name} has {spelled(array[place])}{where}, which is not a number. "
         "Correct it; or, for a predictor with text levels, pass a data frame."
     )
 
@@ -44,11 +45,11 @@ def as_vector(values: Any, name: str, n_rows: int) -> np.ndarray:
     return array
 
 
-def numeric_vector(values: Any, name: str, n_rows: int) -> np.ndarray:
-    return as_vector(as_numbers(values, name), name, n_rows).astype(np.float64, copy=False)
+def numeric_vector(values: Any, name: str, n_rows: int, places: Places = IN_ORDER) -> np.ndarray:
+    return as_vector(as_numbers(values, name, places), name, n_rows).astype(np.float64, copy=False)
 
 
-def row_columns(options: Mapping[str, Any], n_rows: int) -> dict[str, np.ndarray]:
+def row_columns(options: Mapping[str, Any], n_rows: int, places: Places = IN_ORDER) -> dict[str, np.ndarray]:
     """The given ones of weights, offset, exposure, trials and cluster, checked."""
     columns = {}
     for name, values in options.items():
@@ -61,21 +62,23 @@ def row_columns(options: Mapping[str, Any], n_rows: int) -> dict[str, np.ndarray
             continue
         column = numeric_vector(np.full(n_rows, values) if np.isscalar(values) else values, name, n_rows)
         if name == "exposure":
-            require(column > 0, column, name, "positive", "Drop rows that were never exposed.")
+            require(column > 0, column, name, "positive", "Drop rows that were never exposed.", places)
         elif name != "offset":
-            require(column >= 0, column, name, "zero or positive", "Use 0 to leave a row out.")
+            require(column >= 0, column, name, "zero or positive", "Use 0 to leave a row out.", places)
             if n_rows and not column.any():
                 raise InputError(f"All {name} are zero, so there is nothing to fit. Make some of them positive.")
         columns[name] = column
     return columns
 
 
-def require(valid: np.ndarray, values: np.ndarray, name: str, rule: str, remedy: str) -> None:
+def require(
+    valid: np.ndarray, values: np.ndarray, name: str, rule: str, remedy: str, places: Places = IN_ORDER
+) -> None:
     """Refuse `values` unless all are valid, naming the first that is not."""
     if not valid.all():
         row = int(np.argmin(valid))
         raise InputError(
-            f"{name} must be {rule}, but is {spelled(values[row])} at row {row} "
+            f"{name} must be {rule}, but is {spelled(values[row])} at {places.of(row)} "
             f"({np.count_nonzero(~valid):,} of {len(valid):,} rows break the rule). {remedy}"
         )
 

@@ -1,0 +1,166 @@
+"""A design of numeric columns beside categorical terms, which stay as codes."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxglm.arrays import Array, per_row
+from jaxglm.design.base import Design
+from jaxglm.design.dense import Dense
+
+# Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
+_MOST_CELLS = 40_000
+
+
+class Coded(NamedTuple):
+    """At most one entry in each row. No two of these share a column."""
+
+    columns: np.ndarray  # the entry's column for each cell, or the design's width where there is none
+    values: np.ndarray | None = None  # the entry for each row, or None for 1
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Design):
+    """Rows with the same levels share a cell. Sums go to the cells first, and from there to the columns."""
+
+    numbers: Dense
+    positions: np.ndarray  # the column that each of `numbers` is
+    coded: tuple[Coded, ...]
+    width: int
+    cells: np.ndarray | None = None  # each row's cell; None if every row is its own
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.numbers.shape[0], self.width
+
+    @property
+    def block_rows(self) -> int:
+        # Each block makes a whole Gram matrix, which should not cost more than its rows do.
+        return max(self.numbers.block_rows, self.width**2 // 2)
+
+    @property
+    def gram_cost(self) -> float:
+        # A wide Hessian is cheap to form, but not to factor.
+        return len(self.positions) / 50 + len(self.coded) / 10 + self.width**3 / 4000 / max(1, self.shape[0])
+
+    def take_rows(self, rows: slice | np.ndarray) -> "Table":
+        cells = None if self.cells is None else self.cells[rows]
+        chosen: slice | np.ndarray = rows if cells is None else slice(None)
+        if cells is not None and len(cells) < self._n_cells:
+            chosen, cells = cells, None
+        coded = tuple(Coded(columns[chosen], None if v is None else v[rows]) for columns, v in self.coded)
+        return Table(self.numbers.take_rows(rows), self.positions, coded, self.width, cells)
+
+    def take_columns(self, columns: np.ndarray) -> "Table":
+        moved = np.full(self.width + 1, len(columns))
+        moved[:-1][columns] = np.arange(len(columns))
+        kept = np.flatnonzero(moved[self.positions] < len(columns))
+        coded = tuple(Coded(moved[part.columns], part.values) for part in self.coded)
+        return Table(self.numbers.take_columns(kept), moved[self.positions[kept]], coded, len(columns), self.cells)
+
+    def block(self, rows: slice) -> "Table":
+        return replace(self.take_rows(rows), numbers=self.numbers.block(rows))
+
+    def centred(self) -> tuple[Design, np.ndarray]:
+        shift = np.zeros(self.width)
+        numbers, shift[self.positions] = self.numbers.centred()
+        assert isinstance(numbers, Dense)
+        return replace(self, numbers=numbers), shift
+
+    def dot(self, w: Array) -> Array:
+        w = np.concatenate([w, np.zeros((1, *w.shape[1:]))])
+        product = self.numbers.dot(w[self.positions])
+        if indicators := [w.take(columns, axis=0) for columns, values in self.coded if values is None]:
+            product += self._to_rows(sum(indicators[1:], indicators[0]))
+        for columns, values in self.coded:
+            if values is not None:
+                product += self._to_rows(w.take(columns, axis=0)) * per_row(values, product)
+        return product
+
+    def transpose_dot(self, r: Array) -> Array:
+        if r.ndim == 2:
+            return np.column_stack([self.transpose_dot(column) for column in r.T])
+        product = self._coded_transpose_dot(r)
+        product[self.positions] = self.numbers.transpose_dot(r)
+        return product
+
+    def gram(self, h: Array | None) -> Array:
+        h = np.ones(self.shape[0]) if h is None else h
+        size, plain = self.width + 1, self._to_cells(h)
+        gram = np.zeros((size, size))
+
+        def weights(a: Coded, b: Coded) -> np.ndarray:
+            if a.values is None and b.values is None:
+                return plain
+            return self._to_cells(h * (1 if a.values is None else a.values) * (1 if b.values is None else b.values))
+
+        # Transposing a wide matrix costs more than adding every entry a second time.
+        both_halves = self._n_cells < size**2
+        for a, b in (itertools.permutations if both_halves else itertools.combinations)(self.coded, 2):
+            np.add.at(gram.ravel(), a.columns * size + b.columns, weights(a, b))
+        if not both_halves:
+            gram += gram.T
+        np.fill_diagonal(gram, sum(np.bincount(a.columns, weights(a, a), size) for a in self.coded))
+        gram = gram[:-1, :-1]
+        for position, column in zip(self.positions, self.numbers.values.T, strict=True):
+            gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
+        gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
+        return gram
+
+    def to_array(self) -> np.ndarray:
+        array, rows = np.zeros((self.shape[0], self.width + 1), order="F"), np.arange(self.shape[0])
+        array[:, self.positions] = self.numbers.to_array()
+        for columns, values in self.coded:
+            array[rows, self._to_rows(columns)] = 1 if values is None else values
+        return array[:, :-1]
+
+    @property
+    def _n_cells(self) -> int:
+        return len(self.coded[0].columns)
+
+    def _to_rows(self, by_cell: np.ndarray) -> np.ndarray:
+        return by_cell if self.cells is None else by_cell.take(self.cells, axis=0)
+
+    def _to_cells(self, by_row: np.ndarray) -> np.ndarray:
+        return by_row if self.cells is None else np.bincount(self.cells, by_row, self._n_cells)
+
+    def _coded_transpose_dot(self, r: np.ndarray) -> np.ndarray:
+        product, plain = np.zeros(self.width + 1), self._to_cells(r)
+        for columns, values in self.coded:
+            product += np.bincount(columns, plain if values is None else self._to_cells(r * values), len(product))
+        return product[:-1]
+
+
+def shared_cells(codes: Sequence[np.ndarray], counts: Sequence[int]) -> tuple[np.ndarray | None, list[np.ndarray]]:
+    """Each row's cell and each factor's code for each cell, or None and the same codes if few rows share one."""
+    n = len(codes[0])
+    if len(codes) == 1 or n < 4096:
+        return None, list(codes)
+    cells, size = codes[0].astype(np.intp), counts[0]
+    for more, count in zip(codes[1:], counts[1:], strict=True):
+        if size * count > 2 * n:
+            cells, size = _renumbered(cells, size)
+        if size * count > 8 * n:
+            return None, list(codes)
+        cells *= count
+        cells += more
+        size *= count
+    cells, size = _renumbered(cells, size)
+    if size > min(_MOST_CELLS, n // 2):
+        return None, list(codes)
+    example = np.empty(size, np.intp)
+    example[cells] = np.arange(n)
+    return cells, [factor[example] for factor in codes]
+
+
+def _renumbered(codes: np.ndarray, size: int) -> tuple[np.ndarray, int]:
+    """The codes without gaps, and how many there are."""
+    present = np.zeros(size, bool)
+    present[codes] = True
+    used = np.flatnonzero(present)
+    numbers = np.empty(size, np.intp)
+    numbers[used] = np.arange(len(used))
+    return numbers.take(codes), len(used)

@@ -1,0 +1,199 @@
+"""CSV, TSV and Parquet files. Arrow reads them; this finds the header and decides what each column holds."""
+
+import csv
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from jaxglm.errors import InputError, unknown
+from jaxglm.inputs.cells import typed
+from jaxglm.inputs.frames import Frame, from_arrow
+from jaxglm.inputs.numerals import PLAIN
+from jaxglm.inputs.places import Places
+
+_DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
+_NOT_READ = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".zip", ".feather", ".dta", ".sav", ".rds", ".pkl", ".npy")
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    text: Mapping[str, Collection[str]] | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> pd.DataFrame:
+    """A CSV, TSV or Parquet file as a pandas data frame, read as `fit` and `predict` read a path.
+
+    `text` names columns to keep as text, each with any spellings, such as "NA", that are levels of it and not
+    missing values. `decimal` is "." or ",", for a file whose numbers do not show which.
+    """
+    frame = open_table(path, text=text, decimal=decimal, encoding=encoding)
+    names = frame.names if columns is None else columns
+    return pd.DataFrame({name: frame.series(name) for name in names}, copy=False)
+
+
+def open_table(
+    path: str | os.PathLike[str],
+    *,
+    text: Mapping[str, Collection[str]] | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Frame:
+    """`read_table`, but a column is converted only when it is asked for."""
+    file = Path(path).expanduser()
+    if decimal not in (None, ".", ","):
+        raise unknown("decimal mark", decimal, ".,")
+    if file.suffix.lower() in _NOT_READ:
+        raise InputError(f"Cannot read {file}: only CSV, TSV and Parquet are supported. Save it as one of those.")
+    with _reading(file):
+        if file.suffix.lower() in (".parquet", ".pq"):
+            return _parquet(file)
+        with file.open("rb") as raw:
+            content = raw.read()
+        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+            return _parquet(file)
+        if file.suffix.lower() in (".gz", ".bz2", ".zst"):
+            content = pa.input_stream(str(file)).read()
+        return _delimited(file, content.decode(encoding), text or {}, decimal)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"There is no file {str(file)!r}. Check the path, which starts from {Path.cwd()}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{file} is not {error.encoding.upper()} text: see line {line}. Save it as 'CSV UTF-8', or name its "
+            "encoding, as in jaxglm.read_table(path, encoding='cp1252')."
+        ) from None
+    except (OSError, LookupError, csv.Error, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {file}: {error}. Check that it is a whole CSV, TSV or Parquet file.") from None
+
+
+def _parquet(file: Path) -> Frame:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(file) as reader:
+        schema, n_rows = reader.schema_arrow, reader.metadata.num_rows
+    names = tuple(name for name in schema.names if not name.startswith("__index_level_"))
+
+    def fetch(position: int) -> pd.Series:
+        with _reading(file), pyarrow.parquet.ParquetFile(file) as reader:
+            column = reader.read([names[position]])[names[position]]
+        return from_arrow(column, keep_order=schema.pandas_metadata is not None)
+
+    return Frame(names, n_rows, fetch)
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    header: list[str]
+    header_row: int  # from 1
+    start: int  # the character at which the rows begin
+    width: int  # how many cells a row has
+    evidence: tuple[bool, float]  # for this delimiter
+
+
+def _layout(sample: str, delimiter: str) -> _Layout:
+    """The header is the first row that fills most of the table's width. Above it are titles and notes."""
+    stream = io.StringIO(sample, newline="")
+    rows = []
+    for number, cells in enumerate(csv.reader(stream, delimiter=delimiter, skipinitialspace=True), 1):
+        if filled := sum(bool(cell.strip()) for cell in cells):
+            rows.append((number, cells, filled, stream.tell()))
+        if len(rows) == _SAMPLE_ROWS:
+            break
+    if not rows:
+        return _Layout(delimiter, [], 0, 0, 0, (False, 0))
+    width, agreeing = Counter(len(cells) for _, cells, _, _ in reversed(rows)).most_common(1)[0]
+    needed = max(filled for _, cells, filled, _ in rows if len(cells) == width) // 2 + 1
+    wide = [row for row in rows if row[2] >= needed and not (row[1][0].startswith("#") and len(row[1]) != width)]
+    exact = [row for row in wide[:3] if len(row[1]) == width and not any(map(_is_number, row[1]))]
+    number, header, _, start = (exact if len(wide[0][1]) != width and exact else wide)[0]
+    splits = width > 1 and not any(map(_is_number, header)) if len(header) == width else False
+    return _Layout(delimiter, header, number, start, width, (width > 1, splits + agreeing / len(rows)))
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(PLAIN, cell.strip().replace(",", ".")) is not None
+
+
+def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], decimal: str | None) -> Frame:
+    sample = content[:_SAMPLE_CHARACTERS]
+    layout = max((_layout(sample, delimiter) for delimiter in _DELIMITERS), key=lambda layout: layout.evidence)
+    if not layout.header:
+        raise InputError(f"{file} is empty. It needs a row of column names, and then the data.")
+    header = [cell.strip() for cell in layout.header]
+    if all(_is_number(cell) for cell in header if cell):
+        raise InputError(f"Row {layout.header_row} of {file} holds numbers, not names. Add a header above it.")
+    cells, numbers = _cells(file, content[layout.start :], layout)
+    if any(header[layout.width :]) or any(pc.any(pc.not_equal(c, "")).as_py() for c in cells[len(header) :]):
+        raise InputError(
+            f"The header at row {layout.header_row} of {file} has {len(header)} cells, but the rows below it have "
+            f"{layout.width}. Name every column, and put quotes around any cell that contains {layout.delimiter!r}, "
+            "such as a number with a decimal comma."
+        )
+    # A column without a name holds row labels, or is what a trailing delimiter leaves.
+    named = [(name, column) for name, column in zip(header, cells, strict=False) if name]
+    places = Places(numbers, file.name)
+    names = tuple(name for name, _ in named)
+
+    def fetch(position: int) -> pd.Series:
+        name, column = named[position]
+        return typed(name, column, text.get(name), decimal, layout.delimiter, cells, places)
+
+    return Frame(names, len(numbers), fetch, places=places)
+
+
+def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+    """Every column as trimmed text, without blank rows, and each row's number in the file."""
+    odd_rows: list[Any] = []
+
+    def note(row: Any) -> str:
+        odd_rows.append(row)
+        return "error" if row.text.strip(layout.delimiter + ' \t"\x1a') else "skip"
+
+    names = [str(position) for position in range(layout.width)]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader((body or "\n").encode()),
+            # Only one thread can number the rows.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        if not odd_rows:
+            raise
+        row = odd_rows[-1]
+        raise InputError(
+            f"Row {layout.header_row + row.number} of {file} has {row.actual_columns} cells, but the others have "
+            f"{layout.width}: {row.text[:80]!r}. Correct or remove it, and put quotes around any cell that contains "
+            f"{layout.delimiter!r}, such as a number with a decimal comma."
+        ) from None
+    numbers = np.delete(np.arange(1, len(table) + len(odd_rows) + 1), [row.number - 1 for row in odd_rows])
+    cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    filled = np.zeros(len(table), bool)
+    for column in cells:
+        filled |= pc.binary_length(column).to_numpy() > 0
+    if not filled.all():
+        cells = [column.filter(filled) for column in cells]
+    return cells, numbers[filled] + layout.header_row
