@@ -26,11 +26,16 @@ FORMAT_VERSION = 1
 # when it is first needed.
 MODELS = {
     "glm": "jaxglm.models.glm.GLM",
+    "nearest_neighbors": "jaxglm.models.neighbors.NearestNeighbors",
 }
 RECORDS = MODELS | {
     "statistics": "jaxglm.inference.likelihood.Statistics",
     "separation_limit": "jaxglm.models.glm.Limit",
     "matrix_encoder": "jaxglm.inputs.matrices.MatrixEncoder",
+    "table_encoder": "jaxglm.inputs.tables.TableEncoder",
+    "variable": "jaxglm.inputs.variables.Variable",
+    "levels": "jaxglm.inputs.levels.Levels",
+    "sparse_rows": "jaxglm.design.entries.SparseRows",
 }
 
 _CODEC = Codec(RECORDS)

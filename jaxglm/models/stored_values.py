@@ -19,6 +19,7 @@ import numpy as np
 from jaxglm.errors import InputError
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import parameter_option, resolve
+from jaxglm.inputs.expressions import require_storable
 from jaxglm.inputs.problem import Encoder
 
 # Above this many entries nobody reads the digits, which take long to write and three times the room.
@@ -36,12 +37,6 @@ class _Kind(NamedTuple):
     home: str
     parts: Callable[[Any], tuple[Any, ...]]
     build: Callable[..., Any] | None = None  # the class itself, unless given
-
-
-def _timestamp(instant: np.datetime64, zone: str | None) -> Any:
-    import pandas as pd
-
-    return pd.Timestamp(instant) if zone is None else pd.Timestamp(instant, tz="UTC").tz_convert(zone)
 
 
 def family_arguments(family: Family) -> tuple[str, str | None, dict[str, float]]:
@@ -73,7 +68,7 @@ _KINDS = {
     "pandas_interval": _Kind("pandas.Interval", lambda value: (value.left, value.right, value.closed)),
     "pandas_period": _Kind("pandas.Period", lambda value: (str(value), value.freqstr)),
     "pandas_timedelta": _Kind("pandas.Timedelta", lambda value: (value.to_timedelta64(),)),
-    "pandas_timestamp": _Kind("pandas.Timestamp", lambda t: (t.to_datetime64(), t.tz and str(t.tz)), _timestamp),
+    "pandas_timestamp": _Kind("pandas.Timestamp", lambda value: (value.isoformat(),)),
 }
 
 
@@ -98,8 +93,8 @@ class Codec:
         name = self._name_of(type(value), place)
         if name in _KINDS:
             return {"@": name, "parts": self.store(_KINDS[name].parts(value), place)}
-        fields = {field: self.store(getattr(value, field), f"{place}.{field}") for field in _fields(type(value))}
         _require_safe(value)
+        fields = {field: self.store(getattr(value, field), f"{place}.{field}") for field in _fields(type(value))}
         return {"@": name, **fields}
 
     def restore(self, stored: Any) -> Any:
@@ -165,9 +160,7 @@ def _fields(cls: Any) -> list[str]:
 
 def _require_safe(record: Any) -> None:
     """A formula's expressions are evaluated as Python when the model predicts."""
-    if isinstance(record, Encoder) and record.formula is not None:
-        from jaxglm.inputs.expressions import require_storable
-
+    if isinstance(record, Encoder):
         require_storable(record)
 
 
