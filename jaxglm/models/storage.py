@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 # when it is first needed.
 MODELS = {
     "glm": "jaxglm.models.glm.GLM",
+    "gaussian_naive_bayes": "jaxglm.models.generative.GaussianNaiveBayes",
     "nearest_neighbors": "jaxglm.models.neighbors.NearestNeighbors",
 }
 RECORDS = MODELS | {
@@ -35,6 +36,11 @@ RECORDS = MODELS | {
     "table_encoder": "jaxglm.inputs.tables.TableEncoder",
     "variable": "jaxglm.inputs.variables.Variable",
     "levels": "jaxglm.inputs.levels.Levels",
+    "feature_encoder": "jaxglm.features.mapping.FeatureEncoder",
+    "monomials": "jaxglm.features.polynomials.Monomials",
+    "kernel": "jaxglm.features.kernels.Kernel",
+    "kernel_map": "jaxglm.features.kernels.KernelMap",
+    "presence": "jaxglm.features.presence.Presence",
     "sparse_rows": "jaxglm.design.entries.SparseRows",
 }
 
