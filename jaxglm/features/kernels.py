@@ -1,0 +1,173 @@
+"""Kernels as features.
+
+With landmarks L and K(L, L) = UΛUᵀ, the map φ(x) = K(x, L) U Λ^(−1/2) has φ(x)·φ(l) = K(x, l). So ‖w‖ is the
+kernel's norm of the fitted function, and with every training row as a landmark the penalised fit is exactly the
+kernel machine. With fewer it is Nyström's approximation.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from jaxglm.analysis.pairs import PairFunction, tabulator
+from jaxglm.design.base import Design
+from jaxglm.design.entries import (
+    Matrix,
+    SparseRows,
+    dense,
+    entries,
+    in_form_of,
+    is_sparse,
+    kept,
+    restored,
+    row_hashes,
+    squared_norms,
+)
+from jaxglm.errors import InputError, unknown
+from jaxglm.features.mapping import FeatureMap, Features
+from jaxglm.inputs.options import refuse_mistyped, require_count, require_size
+
+_OPTIONS = {"linear": (), "polynomial": ("gamma", "degree", "constant"), "rbf": ("gamma",)}
+_MOST_EXACT = 2000  # distinct rows
+_DEFAULT_LANDMARKS = 1000
+_MOST_LANDMARKS = 20_000  # their matrix takes 3 GB, and its decomposition three times that
+_ROUNDING = 1e-8  # asymmetry or a negative eigenvalue beyond this share of the largest is the kernel's fault
+
+
+@dataclass(frozen=True)
+class Kernel(Features):
+    function: str | PairFunction
+    gamma: float | None
+    degree: int
+    constant: float
+    landmarks: int | None
+    seed: int
+
+    def learn(self, design: Design, counted: np.ndarray) -> FeatureMap | None:
+        if self.function == "linear" and self.landmarks is None:
+            return None  # the columns themselves are exact features, for any number of rows
+        landmarks = entries(design.take_rows(self._chosen(design, counted)))
+        settled = self if self.gamma is not None else replace(self, gamma=self._natural_gamma(landmarks))
+        gram = settled.tabulator(design.shape[1])(landmarks, landmarks)
+        return KernelMap(settled, kept(landmarks), _whitening(gram))
+
+    def _chosen(self, design: Design, counted: np.ndarray) -> np.ndarray:
+        """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
+        hashes = design.map(lambda block: row_hashes(entries(block), self.seed))
+        distinct = counted[np.unique(hashes[counted], return_index=True)[1]]
+        chosen = distinct[: self.landmarks or (_MOST_EXACT if len(distinct) <= _MOST_EXACT else _DEFAULT_LANDMARKS)]
+        if len(chosen) > _MOST_LANDMARKS:
+            raise InputError(
+                f"The kernel matrix of {len(chosen):,} landmarks would take {8e-9 * len(chosen) ** 2:.0f} GB. "
+                f"Use landmarks={_MOST_LANDMARKS} at most."
+            )
+        return chosen
+
+    def _natural_gamma(self, landmarks: Matrix) -> float:
+        """1/p on standardised columns, and the same kernel in any other common unit."""
+        if self.function != "rbf":
+            size = squared_norms(landmarks).mean()
+        else:
+            size = _squared_distances(landmarks, landmarks[:_MOST_EXACT]).mean() / 2
+        return float(1 / size) if size > 0 else 1.0
+
+    def tabulator(self, n_columns: int) -> Callable[[Matrix, Matrix], np.ndarray]:
+        return tabulator(self.function, n_columns, "kernel") if callable(self.function) else self._built_in
+
+    def _built_in(self, A: Matrix, B: Matrix) -> np.ndarray:
+        assert self.gamma is not None
+        if self.function == "rbf":
+            return np.exp(-self.gamma * _squared_distances(A, B))
+        products = dense(A @ B.T)
+        return products if self.function == "linear" else (self.gamma * products + self.constant) ** self.degree
+
+
+@dataclass(frozen=True, eq=False)
+class KernelMap(FeatureMap):
+    kernel: Kernel
+    landmarks: np.ndarray | SparseRows
+    whitening: np.ndarray  # landmarks × features
+
+    @property
+    def n_features(self) -> int:
+        return self.whitening.shape[1]
+
+    def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(f"kernel[{index}]" for index in range(self.n_features))
+
+    @cached_property
+    def _tabulate(self) -> Callable[[Matrix, Matrix], np.ndarray]:
+        return self.kernel.tabulator(restored(self.landmarks).shape[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tabulate"}
+
+    def __call__(self, X: Matrix) -> np.ndarray:
+        landmarks = restored(self.landmarks)
+        return self._tabulate(in_form_of(landmarks, X), landmarks) @ self.whitening
+
+
+def _squared_distances(A: Matrix, B: Matrix) -> np.ndarray:
+    if not is_sparse(B):  # the expansion cancels far from the origin
+        A, B = A - B[0], B - B[0]
+    return np.maximum(dense(-2 * A @ B.T) + squared_norms(A)[:, None] + squared_norms(B), 0)
+
+
+def _whitening(gram: np.ndarray) -> np.ndarray:
+    """UΛ^(−1/2), leading directions first, without those that are only rounding."""
+    largest = abs(gram).max()
+    if not 0 < largest < np.inf:
+        raise InputError(f"The kernel's largest value on these data is {largest}. Standardise the columns first.")
+    if abs(gram - gram.T).max() > _ROUNDING * largest:
+        raise InputError("The kernel is not symmetric. Make kernel(a, b) equal kernel(b, a).")
+    values, vectors = scipy.linalg.eigh(gram, driver="evd", check_finite=False)
+    if values[0] < -_ROUNDING * values[-1]:
+        raise InputError(
+            f"The kernel is not positive semidefinite: its matrix has the eigenvalue {values[0]:.3g}. "
+            "A kernel is a similarity; for a Euclidean distance d, try exp(−d)."
+        )
+    real = np.flatnonzero(values > values[-1] * len(gram) ** 0.5 * np.finfo(np.float64).eps)[::-1]
+    return vectors[:, real] / np.sqrt(values[real])
+
+
+def kernel(
+    function: str | PairFunction = "rbf",
+    *,
+    gamma: float | None = None,
+    degree: int | None = None,
+    constant: float | None = None,
+    landmarks: int | None = None,
+    seed: int = 0,
+    **mistyped: Any,
+) -> Features:
+    """Features whose inner products are a kernel's values. Use them with `l2`, which penalises the kernel's norm.
+
+    `function` is "linear", a·b; "polynomial", (γ a·b + constant)^degree, by default with constant 1 and degree 3;
+    "rbf", exp(−γ‖a − b‖²); or a JAX function of two rows, each of shape (p,). The default γ is 1/p on
+    standardised columns and follows their scale. Up to 2,000 distinct rows the fit is exact; above that it uses
+    1,000 of them as landmarks, drawn with `seed`. `landmarks` sets that number.
+
+    >>> import jaxglm
+    >>> corners = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    >>> model = jaxglm.fit(corners, [0, 1, 1, 0], family="binomial", features=kernel("rbf"), l2=1e-3)
+    >>> model.classify(corners).tolist()
+    [0, 1, 1, 0]
+    """
+    refuse_mistyped(mistyped, kernel)
+    if not callable(function) and function not in tuple(_OPTIONS):
+        raise unknown("kernel", function, _OPTIONS)
+    for name, value in {"gamma": gamma, "degree": degree, "constant": constant}.items():
+        if value is not None and (callable(function) or name not in _OPTIONS[function]):
+            raise InputError(f"{name}= does not apply to this kernel. Remove it, or choose the 'polynomial' kernel.")
+    return Kernel(
+        function,
+        None if gamma is None else require_size("gamma", gamma),
+        3 if degree is None else require_count("degree", degree),
+        1.0 if constant is None else require_size("constant", constant, zero=True),
+        None if landmarks is None else require_count("landmarks", landmarks),
+        seed,
+    )

@@ -1,0 +1,94 @@
+"""Products of columns."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, combinations_with_replacement, groupby
+
+import numpy as np
+
+from jaxglm.arrays import Array, namespace
+from jaxglm.design.base import Design
+from jaxglm.design.entries import Matrix, dense
+from jaxglm.errors import InputError
+from jaxglm.features.mapping import FeatureMap, Features
+from jaxglm.inputs.options import require_count
+
+_MOST_TERMS = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class Monomials(FeatureMap):
+    """Each feature is the product of the columns that one tuple lists. It takes NumPy or JAX arrays.
+
+    >>> Monomials(((0,), (0, 0), (0, 1)))(np.array([[2.0, 5.0]])).tolist()
+    [[2.0, 4.0, 10.0]]
+    """
+
+    factors: tuple[tuple[int, ...], ...]
+
+    @property
+    def n_features(self) -> int:
+        return len(self.factors)
+
+    def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
+        def power(column: int, count: int) -> str:
+            return terms[column] if count == 1 else f"{terms[column]}^{count}"
+
+        return tuple(":".join(power(*item) for item in Counter(product).items()) for product in self.factors)
+
+    @cached_property
+    def _by_degree(self) -> list[np.ndarray]:
+        return [np.array(list(products)).T for _, products in groupby(self.factors, len)]
+
+    def __call__(self, X: Matrix) -> Array:
+        xp = namespace(X)
+        X = dense(X) if xp is np else X
+        return xp.concatenate([math.prod(X[:, columns] for columns in table) for table in self._by_degree], axis=1)
+
+
+@dataclass(frozen=True)
+class Polynomial(Features):
+    degree: int
+    interactions_only: bool
+
+    def learn(self, design: Design, counted: np.ndarray) -> FeatureMap | None:
+        p = design.shape[1]
+        degrees = range(1, 1 + (min(p, self.degree) if self.interactions_only else self.degree))
+        count = sum(math.comb(p, d) if self.interactions_only else math.comb(p + d - 1, d) for d in degrees)
+        if self.degree == 1:
+            return None
+        if count > _MOST_TERMS:
+            raise InputError(
+                f"A polynomial of degree {self.degree} in {p:,} columns has {count:,} terms, too many to fit. "
+                f"Use jaxglm.features.kernel('polynomial', degree={self.degree}), which never lists them."
+            )
+        idle = _idle_pairs(design if len(counted) == design.shape[0] else design.take_rows(counted))
+        choose = combinations if self.interactions_only else combinations_with_replacement
+        products = (product for degree in degrees for product in choose(range(p), degree))
+        return Monomials(tuple(c for c in products if not any(idle[pair] for pair in combinations(c, 2))))
+
+
+def _idle_pairs(design: Design) -> np.ndarray:
+    """Which products add nothing: a 0/1 column with itself, or with another that is never 1 in the same row."""
+
+    def tally(block: Design) -> tuple[np.ndarray, np.ndarray]:
+        values = block.to_array()
+        return ((values != 0) & (values != 1)).sum(axis=0), block.gram(None)
+
+    others, together = design.reduce(tally)
+    return np.outer(others == 0, others == 0) & ((together == 0) | np.eye(len(others), dtype=bool))
+
+
+def polynomial(degree: int = 2, *, interactions_only: bool = False) -> Features:
+    """Every product of up to `degree` columns; with `interactions_only`, of different columns.
+
+    Powers of a 0/1 column and products of two levels of one category add nothing, and are left out.
+
+    >>> import jaxglm
+    >>> model = jaxglm.fit([0, 1, 2, 3], [1, 2, 5, 10], family="gaussian", features=polynomial(2))
+    >>> model.terms.tolist(), model.predict([10]).round(6).tolist()
+    (['Intercept', 'x0', 'x0^2'], [101.0])
+    """
+    return Polynomial(require_count("degree", degree), bool(interactions_only))
