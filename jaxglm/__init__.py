@@ -27,6 +27,8 @@ _EXPORTS = {
     "models.paths": ["fit_path"],
     "models.resampling": ["bootstrap"],
     "models.batches": ["fit_many"],
+    "models.hypotheses": ["likelihood_ratio_test"],
+    "sharding": ["shard"],
 }
 _SUBMODULES = ["bayes", "estimators", "features", "margins", "plots"]
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -1,6 +1,9 @@
 import jax
+import matplotlib
 import numpy as np
 import pytest
+
+matplotlib.use("Agg")
 
 
 @pytest.fixture

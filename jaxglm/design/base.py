@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +17,19 @@ T = TypeVar("T")
 
 def add(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x + y, a, b)
+
+
+def rows_of(row_arrays: Sequence[Array], rows: slice | np.ndarray) -> list[Array]:
+    return [None if array is None else array[rows] for array in row_arrays]
+
+
+def split_rows(rows: slice | np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
+    """Rows, which must be in ascending order, as positions within each of the parts between `edges`."""
+    index = np.arange(*rows.indices(edges[-1])) if isinstance(rows, slice) else rows
+    index = np.flatnonzero(index) if index.dtype == bool else index
+    assert len(edges) == 2 or (np.diff(index) >= 0).all()
+    parts = np.split(index, np.searchsorted(index, edges[1:-1]))
+    return [part - start for part, start in zip(parts, edges, strict=False)]
 
 
 class Design(ABC):
@@ -49,7 +62,7 @@ class Design(ABC):
         blocks = even_slices(self.shape[0], self.block_rows)
 
         def run(group: slice) -> T:
-            return functools.reduce(combine, (self._apply(function, rows, row_arrays) for rows in blocks[group]))
+            return functools.reduce(combine, (function(self.block(b), *rows_of(row_arrays, b)) for b in blocks[group]))
 
         # Several runs of blocks for each worker, so that a slow core does not hold the others up.
         groups = even_slices(len(blocks), -(-len(blocks) // (4 * WORKERS)))
@@ -61,9 +74,6 @@ class Design(ABC):
         if len(parts) == 1:
             return parts[0]
         return jax.tree.map(lambda *leaves: namespace(*leaves).concatenate(leaves), *parts)
-
-    def _apply(self, function: Callable[..., T], rows: slice, row_arrays: tuple[Array, ...]) -> T:
-        return function(self.block(rows), *(None if array is None else array[rows] for array in row_arrays))
 
     def block(self, rows: slice) -> "Design":
         return self.take_rows(rows)
@@ -91,6 +101,14 @@ class Design(ABC):
     def centred(self) -> tuple["Design", np.ndarray]:
         """(X − shift, shift), for a shift that keeps a large mean from hiding a column's spread."""
         return self, np.zeros(self.shape[1])
+
+    def shifted(self, shift: np.ndarray) -> "Design":
+        """X − shift, for a shift that `centred` gave for other rows of the same data."""
+        raise NotImplementedError
+
+    def place(self, array: Array) -> Array:
+        """An array with a value for each row, moved to where this design computes."""
+        return array
 
     def dot(self, w: Array) -> Array:
         """Xw, for w of shape (p,) or (p, k)."""

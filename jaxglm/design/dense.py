@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, as_float, matmul, namespace
 from jaxglm.design import fused
-from jaxglm.design.base import Design, add
+from jaxglm.design.base import Design, add, rows_of
 from jaxglm.families.rows import even_slices
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Dense(Design):
         if not fused.is_worth_fusing(self.values):
             return super().reduce(function, *row_arrays)
         total, rest = fused.sum_in_place(Partial(_on_values, function, self.shift), self.values, row_arrays)
-        return add(total, self.take_rows(rest).reduce(function, *(a if a is None else a[rest] for a in row_arrays)))
+        return add(total, self.take_rows(rest).reduce(function, *rows_of(row_arrays, rest)))
 
     def take_rows(self, rows: slice | np.ndarray) -> "Dense":
         values = self.values[rows]
@@ -85,7 +85,10 @@ class Dense(Design):
         )
         far = abs(middle) > _LARGE_MEAN * (high - low)
         shift = np.where(far, middle, 0.0)
-        return (Dense(self.values, shift) if far.any() else self), shift
+        return (self.shifted(shift) if far.any() else self), shift
+
+    def shifted(self, shift: np.ndarray) -> "Dense":
+        return replace(self, shift=shift)
 
     def dot(self, w: Array) -> Array:
         return matmul(self.values, w)

@@ -16,7 +16,7 @@ from jaxglm.design.threads import in_parallel
 _ALIGNMENT = 64
 _CACHED_ENTRIES = 2**17  # a block this size stays in a core's own cache
 _BLOCKS_PER_WINDOW = 32
-_DEVICE_ENTRIES = 2**27  # an accelerator wants large blocks, but each makes a weighted copy of itself
+DEVICE_ENTRIES = 2**27  # an accelerator wants large blocks, but each makes a weighted copy of itself
 
 
 def is_worth_fusing(values: np.ndarray) -> bool:
@@ -52,7 +52,7 @@ def sum_in_place(function: Callable[..., PyTree], values: np.ndarray, row_arrays
 def sum_on_device(function: Callable[..., PyTree], values: jax.Array, row_arrays: Any) -> PyTree:
     """Sum `function(rows of values, *rows of each array)` over blocks that suit the device."""
     n, p = values.shape
-    size = _block_rows(values) if jax.default_backend() == "cpu" else max(1, _DEVICE_ENTRIES // p)
+    size = _block_rows(values) if jax.default_backend() == "cpu" else max(1, DEVICE_ENTRIES // p)
     if n < 4 * size:
         return function(values, *row_arrays)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxglm.arrays import Array, per_row
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.views import WithIntercept
 
 # Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
 _MOST_CELLS = 40_000
@@ -38,13 +39,13 @@ class Table(Design):
 
     @property
     def block_rows(self) -> int:
-        # Each block makes a whole Gram matrix, which should not cost more than its rows do.
-        return max(self.numbers.block_rows, self.width**2 // 2)
+        # Each block visits every cell and makes a whole Gram matrix, which should not cost more than its rows do.
+        rows = self.numbers.block_rows
+        return max(rows if self.cells is None else 8 * min(self._n_cells, rows), rows, self.width**2 // 2)
 
     @property
     def gram_cost(self) -> float:
-        # A wide Hessian is cheap to form, but not to factor.
-        return len(self.positions) / 50 + len(self.coded) / 10 + self.width**3 / 4000 / max(1, self.shape[0])
+        return 0.5 + len(self.positions) / 30
 
     def take_rows(self, rows: slice | np.ndarray) -> "Table":
         cells = None if self.cells is None else self.cells[rows]
@@ -66,9 +67,11 @@ class Table(Design):
 
     def centred(self) -> tuple[Design, np.ndarray]:
         shift = np.zeros(self.width)
-        numbers, shift[self.positions] = self.numbers.centred()
-        assert isinstance(numbers, Dense)
-        return replace(self, numbers=numbers), shift
+        shift[self.positions] = self.numbers.centred()[1]
+        return (self.shifted(shift) if shift.any() else self), shift
+
+    def shifted(self, shift: np.ndarray) -> "Table":
+        return replace(self, numbers=self.numbers.shifted(shift[self.positions]))
 
     def dot(self, w: Array) -> Array:
         w = np.concatenate([w, np.zeros((1, *w.shape[1:]))])
@@ -132,6 +135,21 @@ class Table(Design):
         for columns, values in self.coded:
             product += np.bincount(columns, plain if values is None else self._to_cells(r * values), len(product))
         return product[:-1]
+
+
+def indicator_columns(design: Design) -> np.ndarray | None:
+    """Which columns mark a level with 1 and are otherwise 0, or None for a design without codes."""
+    if isinstance(design, WithIntercept):
+        inner = indicator_columns(design.inner)
+        return None if inner is None else np.append(False, inner)
+    if not isinstance(design, Table):
+        return None
+    marks = np.ones(design.width + 1, bool)
+    marks[design.positions] = False
+    for columns, values in design.coded:
+        if values is not None:
+            marks[columns] = False
+    return marks[:-1]
 
 
 def shared_cells(codes: Sequence[np.ndarray], counts: Sequence[int]) -> tuple[np.ndarray | None, list[np.ndarray]]:

@@ -39,6 +39,9 @@ class View(Design):
     def take_rows(self, rows: slice | np.ndarray) -> Design:
         return replace(self, inner=self.inner.take_rows(rows))
 
+    def place(self, array: Array) -> Array:
+        return self.inner.place(array)
+
     @property
     def on_host(self) -> bool:
         return self.inner.on_host

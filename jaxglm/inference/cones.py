@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 # Each program sees only this many more rows than the last; the others are checked against its answer.
 _ROWS_PER_ROUND = 500
 _ZERO = 1e-9
+_NOT_A_SUM = 1e-7
 
 
 def widest_direction(a: scipy.sparse.csr_array) -> np.ndarray:
@@ -19,7 +20,7 @@ def widest_direction(a: scipy.sparse.csr_array) -> np.ndarray:
     for columns, part in _independent_parts(a):
         scale = abs(part).max(axis=0)
         rows = _unit_rows(part / scale)
-        direction = _widest(rows)
+        direction = np.linalg.solve(rows, np.ones(len(rows))) if _is_invertible(rows) else _widest(rows)
         positive = rows @ direction > 0.5
         if positive.any():
             u[columns] = direction / scale / (part[positive] @ (direction / scale)).min()
@@ -32,11 +33,22 @@ def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.nda
     for columns, part in _independent_parts(a):
         scale = abs(part).max(axis=0)
         rows = _unit_rows(part / scale)
-        for index in np.flatnonzero(forms[:, columns].any(axis=1)):
+        touched = np.flatnonzero(forms[:, columns].any(axis=1))
+        if _is_invertible(rows):  # each form is then a sum of rows in just one way
+            shares = np.linalg.solve(rows.T, _unit_rows(forms[np.ix_(touched, columns)] / scale).T)
+            positive[touched] |= (shares > _NOT_A_SUM).any(axis=0)
+            negative[touched] |= (shares < -_NOT_A_SUM).any(axis=0)
+            continue
+        for index in touched:
             form = _unit_rows(forms[None, index, columns] / scale)[0]
             positive[index] = positive[index] or not _is_combination(rows, -form)
             negative[index] = negative[index] or not _is_combination(rows, form)
     return positive, negative
+
+
+def _is_invertible(rows: np.ndarray) -> bool:
+    """As the distinct rows of one factor's separated levels are, however many of them there may be."""
+    return len(rows) == rows.shape[1] > 1 and bool(np.linalg.cond(rows, 1) < 1e7)
 
 
 def _is_combination(rows: np.ndarray, form: np.ndarray) -> bool:
@@ -45,18 +57,21 @@ def _is_combination(rows: np.ndarray, form: np.ndarray) -> bool:
         return bool((rows * form > 0).any())
     from scipy.optimize import nnls
 
-    return bool(nnls(rows.T, form, maxiter=100 * len(rows))[1] < 1e-7)
+    return bool(nnls(rows.T, form, maxiter=100 * len(rows))[1] < _NOT_A_SUM)
 
 
 def _independent_parts(a: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Groups of columns that share no row, each with its rows as a dense array. A rare level is one column."""
+    """Groups of columns that share no row, each with its distinct rows as a dense array. A rare level is one column."""
     count, labels = connected_components(abs(a).T @ abs(a), directed=False)
     by_column = a.tocsc()
     for label in range(count):
         columns = np.flatnonzero(labels == label)
         part = by_column[:, columns]
         if part.nnz:
-            yield columns, part.tocsr()[np.unique(part.indices)].toarray()
+            part = part.tocsr()[np.unique(part.indices)]
+            # Equal rows, and no others, have the same product with arbitrary numbers.
+            keys = part @ (np.random.default_rng(0).uniform(1, 2, (len(columns), 2)) / abs(part).sum(axis=0)[:, None])
+            yield columns, part[np.sort(np.unique(keys.view(complex), return_index=True)[1])].toarray()
 
 
 def _unit_rows(a: np.ndarray) -> np.ndarray:

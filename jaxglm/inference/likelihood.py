@@ -26,6 +26,7 @@ class Statistics(NamedTuple):
     null_deviance: float | None = None
     dispersion: float | None = None
     n_parameters: int | None = None  # as AIC counts them
+    loss: float | None = None  # summed, without any penalty
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,18 @@ class NullModel:
 
     def statistics(self, family: Family, loss: float, pearson: float, rank: int) -> Statistics:
         """For a fit with this summed loss, without any penalty. `family` has its parameter, if it was estimated."""
+        if family.mean is None:
+            return Statistics(loss=loss)
         dispersion = 1.0
         if family.estimates_dispersion:
             dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
         least = family.saturated
         if least is None:
-            return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank)
+            return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
         saturated = 0.0 if least is np.zeros_like else self.total(lambda y: least(y, *family.arguments))
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
-        return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion)
+        return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion, loss)
 
     def _log_likelihood(self, family: Family, loss: float, deviance: float) -> float | None:
         normaliser, weights = family.normaliser, self.f.weights

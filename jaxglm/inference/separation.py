@@ -5,6 +5,7 @@ margin is how far a direction moves its predictor towards the perfect fit. The s
 to suspect. A linear program then finds the direction, and it is checked against every row.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxglm.objectives import Objective, chain_curvature, predictor
 # An offset that takes a class's probability to exactly 0.
 _EXCLUDED = -1e30
 # What counts as a margin of 0, relative to the terms that were summed for it.
-_TIE = 1e-9
+TIE = 1e-9
 
 
 class Separation(NamedTuple):
@@ -28,7 +29,7 @@ class Separation(NamedTuple):
     separated: np.ndarray  # rows × cells
     free: np.ndarray  # the parameters that the other cells still determine
     null: np.ndarray  # the directions that they do not, as columns
-    margins: Any  # separated cells × those directions, sparse
+    margins: Any  # separated cells × those directions, sparse; cells that others imply may be left out
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Cells:
 
     def find(self, suspects: np.ndarray, free: np.ndarray) -> Separation | None:
         """The largest separation that involves only suspected cells, if there is one."""
-        _, null, margins = self._null_space(suspects, free)
+        still_free, null, margins = self._null_space(suspects, free)
         if not null.size:
             return None
         from jaxglm.inference.cones import widest_direction
@@ -90,7 +91,9 @@ class Cells:
         tie = abs(found[self.counted & ~separated]).max(initial=0)
         if self.count(separated) == 0 or tie > 1e-4:
             return None
-        return Separation(direction, max(_TIE, 1000 * tie), separated, *self._null_space(separated, free))
+        if self.count(separated) < self.count(suspects):
+            still_free, null, margins = self._null_space(separated, free)
+        return Separation(direction, max(TIE, 1000 * tie), separated, still_free, null, margins)
 
     def spans(self, cells: np.ndarray, free: np.ndarray) -> bool:
         """Whether these cells alone determine every free parameter."""
@@ -106,26 +109,31 @@ class Cells:
         import scipy.sparse
 
         lengths = np.sqrt(gram.diagonal())
-        null[abs(null) * lengths[:, None] < _TIE * (lengths @ abs(null)) * kept[:, None]] = 0
+        null[abs(null) * lengths[:, None] < TIE * (lengths @ abs(null)) * kept[:, None]] = 0
         n_tied = max(1, self.count(tied))
+        noise = TIE * (lengths @ abs(null)) / np.sqrt(n_tied)
 
-        def measure(block: Design, y: Array, side: Array, tied: Array, excluded: Array, some: Array) -> Any:
-            margins = self._margins(some, block, y, side)
-            noise = _TIE * (lengths @ abs(some)) / np.sqrt(n_tied)
-            moved = np.where(abs(margins[excluded]) > noise, margins[excluded], 0)
-            return (abs(margins[tied]) > noise).any(axis=0), [scipy.sparse.csr_array(moved)]
+        def moves(block: Design, y: Array, side: Array, cells: Array, chosen: np.ndarray) -> list[Any]:
+            """These cells × the chosen directions, sparse."""
+            if not cells.all() and 2 * len(used := np.flatnonzero(cells.any(axis=1))) < len(cells):
+                block, y, side, cells = block.take_rows(used), y[used], side[used], cells[used]
+            parts = []
+            for some in batches(chosen):
+                margins = self._margins(null[:, some], block, y, side)[cells]
+                parts.append(scipy.sparse.csr_array(margins * (abs(margins) > noise[some])))
+            return [scipy.sparse.hstack(parts)]
 
-        parts = [
-            self.f.design.reduce(
-                lambda *block, some=some: measure(*block, some),
-                *(self.f.y, self.side, tied, excluded),
-                combine=lambda a, b: (a[0] | b[0], a[1] + b[1]),
-            )
-            for some in batches(null)
-        ]
-        # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells.
-        real = ~np.concatenate([moves_tied for moves_tied, _ in parts])
-        margins = scipy.sparse.hstack([scipy.sparse.vstack(blocks) for _, blocks in parts], format="csr")
+        def measure(cells: np.ndarray, chosen: np.ndarray) -> Any:
+            arrays = self.f.y, self.side, cells
+            parts = self.f.design.reduce(lambda *block: moves(*block, chosen), *arrays, combine=list.__add__)
+            return scipy.sparse.vstack(parts, format="csr")
+
+        # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells. A column
+        # that is zero in all of those, as a rare level's is, needs no such check.
+        real = np.ones(null.shape[1], bool)
+        for some in batches(np.flatnonzero(noise > 0)):
+            real[some] = abs(measure(tied, some)).sum(axis=0) == 0
+        margins = measure(excluded, np.arange(null.shape[1]))
         still_free = free.copy()
         still_free[np.flatnonzero(free & ~kept)[real]] = False
         return still_free, null[:, real], margins[:, real]
@@ -133,7 +141,7 @@ class Cells:
     def _margins(self, directions: np.ndarray, block: Design, y: Array, side: Array) -> np.ndarray:
         """Rows × cells × directions."""
         moves = np.asarray(block.dot(directions.reshape(self.shape[0], -1)))
-        moves = moves.reshape(len(y), -1, directions.shape[1])
+        moves = moves.reshape(len(y), math.prod(self.shape[1:]), directions.shape[1])
         if self.f.family.is_multinomial:
             return moves[np.arange(len(y)), np.asarray(y, int)][:, None] - moves
         return moves * np.where(side < 0, -1, 1)[:, None, None]

@@ -24,10 +24,12 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         coef = refined if options.solver == "newton" else coef
         optimum = optimum._replace(loss=loss, pearson=2 * loss)
     coef = coef.reshape(setup.shape)
-    if family.is_multinomial and options.penalised and problem.intercept:
-        coef[0] -= coef[0].mean()
+    if family.is_multinomial and options.penalised:
+        centre_spared(coef, setup, options)
     aliased = np.zeros(len(coef), bool) if optimum.aliased is None else optimum.aliased
     rank = (len(coef) - int(aliased.sum())) * (setup.shape[1] - 1 if family.is_multinomial else 1)
+    if options.l1:  # the lasso's degrees of freedom
+        rank = min(rank, int(np.count_nonzero(coef)))
     statistics = _statistics(setup, optimum, options, rank)
     factor = _covariance_factor(setup, optimum, options.covariance, statistics, rank)
     model = GLM(
@@ -46,7 +48,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         covariance_factor=factor,
         statistics=statistics,
         rank=rank,
-        penalties={"l2": options.l2},
+        penalties={"l1": options.l1, "l2": options.l2},
         firth=options.firth,
         steps=int(optimum.steps),
         fingerprint=fingerprint(setup),
@@ -54,6 +56,14 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     for note in model.cautions():
         warn(note)
     return model
+
+
+def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
+    """Make the unpenalised rows of multinomial coefficients sum to zero. Nothing else fixes their level."""
+    spared = [0] * setup.f.intercept
+    if options.penalty_factors is not None:
+        spared += (np.flatnonzero(options.penalty_factors == 0) + setup.f.intercept).tolist()
+    coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
 
 
 def fingerprint(setup: Setup) -> int:

@@ -1,6 +1,5 @@
 """Choose how a fit's coefficients are found."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -11,17 +10,25 @@ from jaxglm.errors import InputError
 from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.models.optimum import Optimum, Search, require_converged
+from jaxglm.models.penalised import PenalisedSearch, base_fit, summed_penalty
+from jaxglm.models.penalties import shares_of
 from jaxglm.models.setup import Setup
+from jaxglm.objectives import Objective
 from jaxglm.solvers.economical import last
 from jaxglm.solvers.iteration import iterate
+from jaxglm.solvers.proximal import LARGEST_HESSIAN
 from jaxglm.solvers.steepest import steepest_provider
 
+_WIDEST_START = 3000  # columns for which a least-squares start is worth its Gram matrix
 _HESSIAN_COPIES = 6  # the matrix, the workers' partial sums, its factor and the inverse
 
 
 @dataclass(frozen=True)
 class Options:
+    l1: float = 0.0
     l2: float = 0.0
+    penalty_factors: np.ndarray | None = None
+    standardize: bool = False
     firth: bool = False
     solver: str = "newton"
     start: np.ndarray | None = None  # flat, for the setup's objective
@@ -30,30 +37,71 @@ class Options:
 
     @property
     def penalised(self) -> bool:
-        return self.l2 > 0
+        return self.l1 > 0 or self.l2 > 0
+
+    def is_proximal(self, n_parameters: int) -> bool:
+        """Whether the fit goes without the Hessian of all parameters."""
+        needs_hessian = self.covariance or self.firth or self.solver != "newton"
+        return self.l1 > 0 or (self.l2 > 0 and n_parameters > LARGEST_HESSIAN and not needs_hessian)
 
 
 def estimate(setup: Setup, options: Options) -> Optimum:
-    require_room_for_hessian(math.prod(setup.shape))
-    f = replace(setup.f, l2=options.l2 * setup.null.weight) if options.l2 else setup.f
     free = setup.free(options.penalised)
-    start = _default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
+    proximal = options.is_proximal(len(free))
+    if not proximal:
+        require_room_for_hessian(len(free))
+    # Idle BLAS threads spin, and slow the workers down. Only a very large Hessian gains more from them.
+    sizeable = len(setup.f.y) * len(free) > 2**17
+    with single_threaded_blas() if sizeable and (proximal or len(free) < LARGEST_HESSIAN) else nullcontext():
+        if options.penalised:
+            return _penalised(setup, options, free, proximal)
+        return _by_hessian(setup, setup.f, options, free)
+
+
+def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool) -> Optimum:
+    shares = shares_of(setup, options.penalty_factors, options.standardize)
+    base = None
+    if not shares.l1[int(setup.f.intercept) :].all():
+        base = base_fit(setup, shares, default_start(setup))
+    aliased = None if base is None else base.aliased
+    if proximal:
+        start = options.start
+        if start is None or base is not None:  # a given start might not leave the aliased terms at zero
+            start = default_start(setup) if base is None else base.params.ravel()
+        penalty = summed_penalty(setup, shares, options.l1, options.l2, aliased)
+        search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty)
+        optimum = _find(search, setup.f, start, free, may_sample=False)
+    else:
+        if base is not None:
+            movable, spared = free.reshape(setup.shape), shares.l2 == 0
+            movable[spared] = setup.free(penalised=False).reshape(setup.shape)[spared]
+            movable[base.aliased] = False
+            options = replace(options, start=base.params.ravel())
+        uniform = options.penalty_factors is None and not options.standardize
+        ridge = options.l2 * setup.null.weight * (1.0 if uniform else shares.l2[int(setup.f.intercept) :])
+        optimum = _by_hessian(setup, replace(setup.f, l2=ridge), options, free)
+    return optimum if base is None else optimum._replace(aliased=aliased)
+
+
+def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:
+    start = default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
     descending = options.solver == "gradient_descent"
     needs_information = bool(options.covariance) or descending or f.family.is_least_squares
     search = Search(setup.shape, setup.shift, needs_information, Options.max_steps if descending else options.max_steps)
-    # Idle BLAS threads spin, and slow the workers down. Only a very large Hessian gains more from them.
-    with single_threaded_blas() if len(free) < 1500 and len(f.y) * len(free) > 2**17 else nullcontext():
-        if options.firth:
-            from jaxglm.models.firth import firth_optimum
+    if options.firth:
+        from jaxglm.models.firth import firth_optimum
 
-            return firth_optimum(f, search, start)
-        if parameter_option(f.family) and f.family.parameter is None:
-            from jaxglm.models.nuisance import joint_optimum
+        return firth_optimum(f, search, start)
+    optimum = _find(search, f, start, free, may_sample=options.start is None and not f.family.is_least_squares)
+    return _descend(optimum, setup, start, options.max_steps) if descending else optimum
 
-            optimum = joint_optimum(f, search, start, free)
-        else:
-            optimum = search.find(f, start, free, may_sample=options.start is None and not f.family.is_least_squares)
-        return _descend(optimum, setup, start, options.max_steps) if descending else optimum
+
+def _find(search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
+    if parameter_option(f.family) and f.family.parameter is None:
+        from jaxglm.models.nuisance import joint_optimum
+
+        return joint_optimum(f, search, start, free)
+    return search.find(f, start, free, may_sample)
 
 
 def require_room_for_hessian(n_parameters: int) -> None:
@@ -71,12 +119,12 @@ def require_room_for_hessian(n_parameters: int) -> None:
         )
 
 
-def _default_start(setup: Setup) -> np.ndarray:
+def default_start(setup: Setup) -> np.ndarray:
     """The null model or, without an intercept, the nearest thing to it."""
     f, start = setup.f, np.zeros(setup.shape)
     if f.intercept:
         start[0] = setup.null.intercept
-    elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound):
+    elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound) and len(start) < _WIDEST_START:
         # Zero may be far from the data, or outside the link's domain.
         gram, sums = f.design.reduce(lambda block: (block.gram(None), block.transpose_dot(np.ones(block.shape[0]))))
         if np.isfinite(gram).all():

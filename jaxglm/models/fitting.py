@@ -1,25 +1,18 @@
 """`fit`: from the user's data to a fitted model."""
 
-import inspect
-import math
-from numbers import Real
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxglm.errors import InputError, OptionError, unknown
-from jaxglm.families.interning import interned
+from jaxglm.errors import InputError, unknown
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inference import covariance as covariances
-from jaxglm.inputs.intake import intake
-from jaxglm.inputs.problem import require_finite
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble
 from jaxglm.models.estimation import Options, estimate
 from jaxglm.models.glm import GLM
-from jaxglm.models.optimum import NonFiniteStart
-from jaxglm.models.setup import Setup, prepare
+from jaxglm.models.penalties import checked_factors, require_penalty
+from jaxglm.models.setup import Setup, refuse_mistyped, set_up
 
 _MAX_STEPS = {"newton": 200, "gradient_descent": 20_000}
 
@@ -34,7 +27,10 @@ def fit(
     offset: Any = None,
     exposure: Any = None,
     trials: Any = None,
+    l1: float = 0.0,
     l2: float = 0.0,
+    penalty_factors: Any = None,
+    standardize: bool = False,
     intercept: bool = True,
     power: float | None = None,
     theta: float | None = None,
@@ -48,7 +44,7 @@ def fit(
     cluster: Any = None,
     **mistyped: Any,
 ) -> GLM:
-    """Minimise the weighted mean loss + l2/2·‖w‖² in float64, for `(X, y)` or `(formula, data)`.
+    """Minimise the weighted mean loss + l1·‖w‖₁ + l2/2·‖w‖² in float64, for `(X, y)` or `(formula, data)`.
 
     `family` is a name, a function `loss(eta, y)` or a `Family`. `power`, `theta` and `threshold` belong to
     the Tweedie, negative binomial and Huber families; the last two are estimated unless given. `exposure`
@@ -56,50 +52,39 @@ def fit(
     `coef`. `covariance` is "classical", "HC0" to "HC3" or None; "auto" clusters if `cluster` is given, gives
     none for a penalised fit and HC0 for a loss that is no likelihood, and is otherwise classical.
 
+    The intercept is never penalised. `penalty_factors` multiplies both penalties for each other term: one
+    number for each, or a dict from some terms' names. `standardize` penalises each coefficient times its
+    column's standard deviation; `coef` stays in the given units.
+
     >>> model = fit([0, 0, 0, 0, 1, 1, 1, 1], [1, 0, 0, 0, 1, 1, 1, 0], family="binomial")
     >>> model.coef.round(4).tolist(), model.predict([0, 1]).round(4).tolist()
     ([-1.0986, 2.1972], [0.25, 0.75])
     """
-    for option in mistyped:
-        raise unknown("option", option, list(inspect.signature(fit).parameters)[2:-1], OptionError)
+    refuse_mistyped(mistyped, fit)
     if solver not in _MAX_STEPS:
         raise unknown("solver", solver, _MAX_STEPS)
+    require_penalty("l1", l1)
     require_penalty("l2", l2)
+    if l1 and (firth or solver != "newton" or cluster is not None or covariance not in ("auto", None)):
+        raise InputError(
+            "l1= makes a kink at zero, so it does not go with firth=, solver=, cluster= or covariance=. "
+            "Leave those out; `bootstrap` shows how the coefficients vary."
+        )
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    problem = intake(
-        X,
-        y,
-        intercept=intercept,
-        weights=weights,
-        offset=offset,
-        exposure=exposure,
-        trials=trials,
-        cluster=cluster,
-    )
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        if features is not None:
-            from jaxglm.features import with_features
-
-            problem = with_features(problem, features)
-        setup = prepare(problem, interned(resolved))
+    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials, "cluster": cluster}
+    with set_up(X, y, resolved, intercept, columns, features=features) as setup:
         options = Options(
+            l1=float(l1),
             l2=float(l2),
+            penalty_factors=checked_factors(penalty_factors, setup.problem),
+            standardize=standardize,
             firth=firth,
             solver=solver,
             start=None if start is None else _checked_start(start, setup),
             max_steps=_MAX_STEPS[solver] if max_steps is None else max_steps,
-            covariance=_covariance_kind(covariance, setup, penalised=l2 > 0),
+            covariance=_covariance_kind(covariance, setup, penalised=l1 > 0 or l2 > 0),
         )
-        try:
-            return assemble(setup, estimate(setup, options), options)
-        except NonFiniteStart:
-            require_finite(problem.design, problem.encoder.terms)
-            raise
-
-
-def require_penalty(name: str, strength: Any) -> None:
-    if not (isinstance(strength, Real) and 0 <= float(strength) < math.inf):
-        raise InputError(f"{name}={strength!r} must be a finite number that is zero or positive.")
+        return assemble(setup, estimate(setup, options), options)
 
 
 def _checked_start(start: Any, setup: Setup) -> np.ndarray:

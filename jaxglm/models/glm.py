@@ -16,6 +16,7 @@ from jaxglm.families.base import Family
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
+from jaxglm.models import diagnostics, effects, hypotheses, intervals, profiles
 
 
 class Limit(NamedTuple):
@@ -227,9 +228,19 @@ class GLM:
         assert self.classes is not None
         return encoded.spread(self.classes[best])
 
-    def encode(self, new: Any, offset: Any = None, exposure: Any = None) -> Rows:
-        """New data as a design with a column for each term, and the row options that the fit had."""
-        columns = {}
+    wald_test = hypotheses.wald_test
+    profile_intervals = profiles.profile_intervals
+    mean_intervals = intervals.mean_intervals
+    prediction_intervals = intervals.prediction_intervals
+    marginal_effects = effects.marginal_effects
+    residuals = diagnostics.residuals
+    leverage = diagnostics.leverage
+    cooks_distance = diagnostics.cooks_distance
+    plot_residuals = diagnostics.plot_residuals
+    plot_calibration = diagnostics.plot_calibration
+
+    def encode(self, new: Any, offset: Any = None, exposure: Any = None, **columns: Any) -> Rows:
+        """New data as a design without the intercept, with the offsets that the fit had and any other row options."""
         for name, given in (("offset", offset), ("exposure", exposure)):
             columns[name] = self.row_options.get(name) if given is None else given
             if name in self.row_options and columns[name] is None:

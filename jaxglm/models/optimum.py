@@ -10,20 +10,24 @@ import numpy as np
 from jaxglm.design.views import Transformed
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families import rows
-from jaxglm.inference.rank import column_basis
+from jaxglm.inference.rank import column_basis, in_small_blocks
 from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
-from jaxglm.linalg import cholesky, triangular_inverse
+from jaxglm.inference.tallies import Tally, plain_separation, separated_cells, tally_of
+from jaxglm.linalg import triangular_inverse
 from jaxglm.objectives import Derivatives, Objective
 from jaxglm.solvers.economical import (
     Economical,
-    is_well_conditioned,
+    inverse_factor,
     residual_scale,
-    restrict,
+    safe_factor,
     total_weight,
     warm_start,
 )
 from jaxglm.solvers.iteration import Probe, State, iterate
 from jaxglm.solvers.solution import Status
+
+# A sample says too little about a level with fewer rows than this.
+_RAREST_SAMPLED = 1000
 
 
 class Optimum(NamedTuple):
@@ -54,14 +58,27 @@ class Search:
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
         """Minimise the summed objective f over the free parameters."""
-        run = self._open(f, start, free, may_sample)
-        aliased = free.reshape(len(self.shift), -1).any(axis=1) & ~run.free.reshape(len(self.shift), -1).any(axis=1)
-        watch = _Watch(f, self.shape, run.free) if can_separate(f) and not np.any(f.l2) else None
-        separation, steps = None, 0
+        asked, tally = free, None if f.family.is_multinomial else tally_of(f)
+        if tally is not None:
+            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED
+            free = free if np.any(f.l2) else free & ~tally.empty
+            start = np.where(free == asked, start, 0)
+        watch = _Watch(f, self.shape, free) if can_separate(f) and not np.any(f.l2) else None
+        suspects = watch.evident(tally) if watch and tally else None
+        run, separation, steps = None, None, 0
+        if watch and tally and suspects is not None:
+            run, separation = self._open_in_limit(watch, start, tally.sides * free, suspects)
+        if run is None:
+            run = self._open(f, start, free, may_sample)
+            free = run.free
+            watch = watch and _Watch(f, self.shape, free)
+        aliased = asked.reshape(len(self.shift), -1).any(axis=1) & ~free.reshape(len(self.shift), -1).any(axis=1)
         while True:
             found = None
             for state in run.states(self.max_steps):
-                if watch and (found := watch.in_passing(run, state, separation)):
+                if watch and suspects is not None and separation is None:
+                    found, suspects = watch.find(suspects, None), None
+                if watch and (found := found or watch.in_passing(run, state, separation)):
                     break
             steps += state.steps
             if watch and not found:
@@ -75,6 +92,20 @@ class Search:
         require_converged(state, self.max_steps)
         return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
 
+    def _open_in_limit(
+        self, watch: "_Watch", start: np.ndarray, sides: np.ndarray, separated: np.ndarray
+    ) -> tuple["_Run", Separation] | tuple[None, None]:
+        """Leave the evident levels out from the start, if a well-conditioned Hessian proves that nothing else is."""
+        found = plain_separation(watch.cells, sides, separated, watch.free)
+        if found is None:
+            return None, None
+        f, start = watch.cells.without(separated), start * found.free
+        provider = Economical(f, self.shape, found.free, self.needs_information)
+        derivatives = f.derivatives(start)
+        require_finite_start(derivatives)
+        first = provider.opening(start, derivatives)
+        return (None, None) if first is None else (_Run(f, found.free, provider, first), found)
+
     def _open(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> "_Run":
         """Evaluate the start. A well-conditioned Hessian proves full rank, so most data need no other test."""
         provider = Economical(f, self.shape, free, self.needs_information)
@@ -82,12 +113,13 @@ class Search:
             return _Run(f, free, *opening)
         derivatives = f.derivatives(start.reshape(self.shape))
         require_finite_start(derivatives)
-        first = provider.probe(start, derivatives, rows.observed, None)
+        if first := provider.opening(start, derivatives):
+            return _Run(f, free, provider, first)
         movable = free.reshape(len(self.shift), -1)
         columns = movable.any(axis=1)
         whole_columns = (movable[columns] == movable[columns][:1]).all()
-        if is_well_conditioned(first, free) or np.any(f.l2) or not whole_columns:
-            return _Run(f, free, provider, first)
+        if np.any(f.l2) or not whole_columns:
+            return _Run(f, free, provider, provider.probe(start, derivatives, rows.observed, None))
 
         kept, whitener = column_basis(f.design, f.weights, self.shift, columns, _as_gram(f, start, derivatives))
         movable = movable & kept[:, None]
@@ -100,7 +132,7 @@ class Search:
         if whitener is None:
             return self._open(f, start * movable.ravel(), movable.ravel(), may_sample)
 
-        whitened = replace(f, design=Transformed(f.design, whitener), intercept=False, l2=0.0)
+        whitened = replace(f, design=Transformed(in_small_blocks(f.design), whitener), intercept=False, l2=0.0)
         shape = (whitener.shape[1], *self.shape[1:])
         provider = Economical(whitened, shape, movable[kept].ravel(), self.needs_information)
         start = (triangular_inverse(whitener[kept]) @ start_by_column[kept]).ravel()
@@ -117,14 +149,12 @@ class Search:
         if memory.order is not order and (self.needs_information or run.f.family.estimates_dispersion):
             _, _, hessian, sizes = provider.f.derivatives(state.params.reshape(provider.shape), order)
             assert hessian is not None
-            triangle, pearson = cholesky(restrict(hessian, provider.free)), sizes.pearson
-        if self.needs_information and triangle is not None and np.isfinite(triangle.diagonal()).all():
-            factor = np.zeros((len(provider.free), len(triangle)))
-            factor[provider.free] = triangular_inverse(triangle)
-            factor = run.to_given(factor)
+            triangle, pearson = safe_factor(hessian, provider.free), sizes.pearson
+        if self.needs_information and triangle is not None:
+            factor = run.to_given(inverse_factor(triangle, provider.free))
         inflation = np.inf
         if factor is not None and run.whitener is None:
-            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.hessian.diagonal()).max()
+            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.diagonal).max()
         return Optimum(run.f, params, float(loss), float(pearson), state.steps, run.free, factor, inflation)
 
 
@@ -159,6 +189,14 @@ class _Watch:
     def cells(self) -> Cells:
         return cells_of(self.f, self.shape)
 
+    def evident(self, tally: Tally) -> np.ndarray | None:
+        """The cells of the levels that the tally shows to be separated."""
+        if not tally.sides[self.free].any():
+            return None
+        separated = separated_cells(self.cells, tally.sides * self.free)
+        self._refuse_if_complete(separated)
+        return separated
+
     def in_passing(self, run: _Run, state: State, known: Separation | None) -> Separation | None:
         at = state.at
         if state.receding < 2 or state.rejections or at.decrement > 1e-2 * self.looked_at:
@@ -168,7 +206,7 @@ class _Watch:
         if at.decrement > 1e-3 * residual_scale(at.memory.sizes):  # the other terms have not settled yet
             return None
         self.looked_at = at.decrement
-        return self._find(self.cells.open & (self.cells.margins(run.to_given(at.direction)) > 0.1), known)
+        return self.find(self.cells.open & (self.cells.margins(run.to_given(at.direction)) > 0.1), known)
 
     def at_end(self, run: _Run, state: State, known: Separation | None) -> Separation | None:
         # A separated cell's slope is at most the decrement: Stiemke's lemma, applied to the Newton step.
@@ -183,9 +221,9 @@ class _Watch:
             if few.spans(few.counted & ~few.saturated(params, limit), self.free):
                 return None
         limit = max(limit, 1e-10 * at.memory.sizes.slope / len(self.f.y))
-        return self._find(replace(self.cells, f=run.f).saturated(params, limit), known)
+        return self.find(replace(self.cells, f=run.f).saturated(params, limit), known)
 
-    def _find(self, suspects: np.ndarray, known: Separation | None) -> Separation | None:
+    def find(self, suspects: np.ndarray, known: Separation | None) -> Separation | None:
         already = np.zeros_like(suspects) if known is None else known.separated
         if self.cells.count(suspects & ~already) == 0:
             return None

@@ -1,18 +1,26 @@
 """From a checked problem to the objective that is solved, and from its solution back to the user's units."""
 
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
-from jaxglm.errors import InputError
+from jaxglm.errors import InputError, OptionError, unknown
 from jaxglm.families.base import Family
+from jaxglm.families.interning import interned
 from jaxglm.inference.likelihood import NullModel
-from jaxglm.inputs.problem import Problem
+from jaxglm.inputs.intake import intake
+from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
+from jaxglm.models.optimum import NonFiniteStart
 from jaxglm.objectives import Objective
 
 # So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
@@ -27,6 +35,7 @@ class Setup:
     f: Objective
     shift: np.ndarray  # one for each term
     classes: np.ndarray | None
+    labels: np.ndarray | None = None  # each row's group, fold or cluster, for resampling
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,6 +47,21 @@ class Setup:
     @cached_property
     def null(self) -> NullModel:
         return NullModel(self.f, self.shape, self.problem.columns.get("trials"))
+
+    def reweighted(self, weights: np.ndarray) -> "Setup":
+        """A fold or a resample, without a copy of X."""
+        return replace(self, f=replace(self.f, weights=weights))
+
+    def absent_class(self, weights: np.ndarray) -> Any:
+        """A class that has no weight, or None."""
+        if self.classes is None:
+            return None
+        y = self.f.y
+        if self.f.family.is_multinomial:
+            totals = np.bincount(y.astype(np.intp), weights, len(self.classes))
+        else:
+            totals = np.array([weights @ (1 - y), weights @ y])
+        return None if totals.all() else self.classes.tolist()[totals.argmin()]
 
     def free(self, penalised: bool) -> np.ndarray:
         """The flat parameters to solve for. Multinomial ones are only determined up to the first class's."""
@@ -59,6 +83,47 @@ class Setup:
         moved = params.reshape(len(by), -1).copy()
         moved[0] += by @ moved
         return moved.reshape(params.shape)
+
+
+def refuse_mistyped(options: Mapping[str, Any], function: Callable[..., Any]) -> None:
+    """`options` are those that went to the function's last parameter."""
+    for option in options:
+        raise unknown("option", option, list(inspect.signature(function).parameters)[2:-1], OptionError)
+
+
+@contextmanager
+def set_up(
+    X: Any,
+    y: Any,
+    family: Family,
+    intercept: bool,
+    columns: Mapping[str, Any],
+    *,
+    features: Any = None,
+    labels: tuple[str, Any] = ("", None),
+) -> Iterator[Setup]:
+    """Read the data and compute in float64. `labels` is an option's name and its value for each row."""
+    name, values = labels
+    try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
+        problem = intake(X, y, intercept=intercept, **(columns if values is None else {**columns, "cluster": values}))
+    except InputError as error:
+        if values is None or not str(error).startswith("cluster"):
+            raise
+        raise InputError(str(error).replace("cluster", name, 1)) from None
+    if values is not None:
+        kept = {option: column for option, column in problem.columns.items() if option != "cluster"}
+        values, problem = problem.columns["cluster"], replace(problem, columns=kept)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        if features is not None:
+            from jaxglm.features import with_features
+
+            problem = with_features(problem, features)
+        setup = prepare(problem, interned(family))
+        try:
+            yield setup if values is None else replace(setup, labels=values)
+        except NonFiniteStart:
+            require_finite(problem.design, problem.encoder.terms)
+            raise
 
 
 def prepare(problem: Problem, family: Family) -> Setup:

@@ -1,1 +1,6 @@
 """Pictures of plain arrays. Each function takes a matplotlib axis, or makes one, and returns it."""
+
+from jaxglm.plots.curvature import spectrum, witness
+from jaxglm.plots.descent import final_losses, loss_curves, solver_paths
+
+__all__ = ["final_losses", "loss_curves", "solver_paths", "spectrum", "witness"]

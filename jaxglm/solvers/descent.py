@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
@@ -30,15 +32,26 @@ def gradient_descent(
 
     f is any scalar function of a pytree like `w0`. The status is `CONVERGED` if what is left to gain at the
     end is rounding. Derivatives of the result are those of these steps, not those of the minimiser.
+    `step_size` may be an optax schedule.
 
     >>> float(gradient_descent(lambda w: (w - 3) ** 2, 0.0, step_size=0.25, steps=1).params)
     1.5
     """
-    if isinstance(optimizer, optax.GradientTransformation):
-        raise InputError("optimizer= takes a function of the step size: pass optax.adam, not optax.adam(0.1).")
-    if steps < 0:
-        raise InputError(f"steps={steps} must be zero or more.")
-    return _descend(as_argument(f), w0, step_size, steps, optimizer, history)
+    check_optimizer(optimizer)
+    if not isinstance(steps, Integral) or steps < 0:
+        raise InputError(f"steps={steps!r} must be a whole number, zero or more. Under `jit` it must be static.")
+    if np.ndim(step_size):
+        raise InputError("step_size must be one number. To try several, use jaxglm.sweep or jax.vmap.")
+    # A schedule is a function of the step count, and `jit` takes a function only as a pytree.
+    step_size = jax.tree_util.Partial(step_size) if callable(step_size) else step_size
+    return _descend(as_argument(f), w0, step_size, int(steps), optimizer, history)
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not callable(optimizer):
+        raise InputError(
+            "optimizer= takes a function of the step size: pass optax.adam, not optax.adam(0.1) or a name."
+        )
 
 
 def descent_step(
@@ -68,13 +81,22 @@ def _descend(f: Function, w0: PyTree, step_size: Array, steps: int, optimizer: O
 
 
 def _status(f: Function, params: PyTree, w0: PyTree) -> Array:
-    """A small gradient means little without units, so estimate Newton's decrement by conjugate gradients."""
+    """A small gradient means little without units, so the test is on what is left to gain."""
     flat, unravel = ravel_pytree(params)
     (value, gradient), linear = jax.linearize(jax.value_and_grad(lambda w: f(unravel(w))), flat)
     eps = jnp.finfo(flat.dtype).eps
+    # For a minimum of 0, compare with the parameters' own size in the units of the value.
+    extent = sum(abs(matmul(w, linear(w)[1])) for w in (flat, ravel_pytree(w0)[0]))
+    converged = remaining_decrease(f, params) <= 8 * eps * abs(value) + eps**1.5 * extent / 2
+    finite = jnp.isfinite(value) & jnp.isfinite(flat + gradient).all()
+    return jnp.where(finite, jnp.where(converged, Status.CONVERGED, Status.MAX_STEPS), Status.NON_FINITE)
 
-    def curvature(v: Array) -> Array:
-        return linear(v)[1]
+
+def remaining_decrease(f: Function, params: PyTree) -> Array:
+    """½∇fᵀH⁻¹∇f, the fall that Newton's step promises, as a few conjugate gradients estimate it."""
+    flat, unravel = ravel_pytree(params)
+    gradient, curvature = jax.linearize(jax.grad(lambda w: f(unravel(w))), flat)
+    eps = jnp.finfo(flat.dtype).eps
 
     def improve(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         decrement, residual, search = carry
@@ -90,9 +112,4 @@ def _status(f: Function, params: PyTree, w0: PyTree) -> Array:
         )
 
     start = (jnp.zeros((), flat.dtype), gradient, gradient)
-    decrement = jax.lax.fori_loop(0, min(flat.size, 10), improve, start)[0]
-    # For a minimum of 0, compare with the parameters' own size in the units of the value.
-    extent = sum(abs(matmul(w, curvature(w))) for w in (flat, ravel_pytree(w0)[0]))
-    converged = decrement <= 16 * eps * abs(value) + eps**1.5 * extent
-    finite = jnp.isfinite(value) & jnp.isfinite(flat + gradient).all()
-    return jnp.where(finite, jnp.where(converged, Status.CONVERGED, Status.MAX_STEPS), Status.NON_FINITE)
+    return jax.lax.fori_loop(0, min(flat.size, 10), improve, start)[0] / 2

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxglm.families import rows
-from jaxglm.linalg import cholesky, cholesky_solve, variance_inflation
+from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse, variance_inflation
 from jaxglm.objectives import Derivatives, Objective, Sizes
+from jaxglm.solvers.bordered import Bordered, bordered_factor, diagonal_block
 from jaxglm.solvers.directions import is_safe, promised_decrease, safe_direction
 from jaxglm.solvers.iteration import Probe, State, iterate
 from jaxglm.solvers.solution import Status
@@ -27,14 +28,19 @@ _FREE_HESSIAN = 4e6
 _STRIDES = (251, 127, 61, 29, 17, 11, 5, 3)
 _SAMPLE_ROWS_PER_COLUMN, _FEWEST_SAMPLED, _MOST_SAMPLED = 35, 3000, 200_000
 
+Factor = np.ndarray | Bordered  # a Cholesky factor
+Secants = tuple[tuple[np.ndarray, np.ndarray], ...]
+
 
 class Curvature(NamedTuple):
     """What the provider remembers from one probe to the next."""
 
-    hessian: np.ndarray  # of all parameters, here or at an earlier point or on a sample
-    factor: np.ndarray | None  # Cholesky factor of its free part, if that is positive definite
+    # Of all parameters, here or at an earlier point or on a sample. Beside a bordered factor it is not kept.
+    hessian: np.ndarray | None
+    diagonal: np.ndarray  # the Hessian's
+    factor: Factor | None  # of its free part, if that is positive definite
     order: rows.RowFunction | None  # how it was formed, if it is exact at this point
-    secants: tuple[tuple[np.ndarray, np.ndarray], ...]  # changes of parameters and gradient since
+    secants: Secants  # changes of parameters and gradient since
     sizes: Sizes
     next_order: rows.RowFunction | None  # what the next probe should form
 
@@ -58,8 +64,19 @@ class Economical:
         """The first probe, at the solution for the sample and with the sample's Hessian."""
         assert self.sample is not None
         derivatives = self.f.derivatives(fitted.params.reshape(self.shape), None)
-        hessian = fitted.at.memory.hessian * (total_weight(self.f) / total_weight(self.sample))
+        hessian = fitted.at.memory.hessian
+        if hessian is None:
+            hessian = self.sample.derivatives(fitted.params.reshape(self.shape)).hessian
+        hessian = hessian * (total_weight(self.f) / total_weight(self.sample))
         return self.probe(fitted.params, derivatives._replace(hessian=hessian), None, None)
+
+    def opening(self, start: np.ndarray, derivatives: Derivatives) -> Probe | None:
+        """The first probe, if its Hessian can be inverted with eight digits to spare."""
+        assert derivatives.hessian is not None
+        factor, diagonal = safe_factor(derivatives.hessian, self.free), derivatives.hessian.diagonal()[self.free]
+        if factor is None or not _inflation(factor, diagonal) < 1e8:
+            return None
+        return self.probe(start, derivatives, rows.observed, None, factor)
 
     def probe(
         self,
@@ -67,20 +84,24 @@ class Economical:
         derivatives: Derivatives,
         order: rows.RowFunction | None,
         previous: Probe | None,
+        factor: Factor | None = None,
     ) -> Probe:
         value, gradient, hessian, sizes = derivatives
         free = self.free
+        secants: Secants = ()
         if hessian is not None:
-            factor, secants = _safe_factor(restrict(hessian, free)), ()
+            factor = safe_factor(hessian, free) if factor is None else factor
+            diagonal = hessian.diagonal().copy()
         else:
             assert previous is not None
-            hessian, factor, _, secants, _, _ = previous.memory
+            hessian, diagonal, factor, _, secants, _, _ = previous.memory
             move, change = (params - previous.params)[free], (gradient - previous.gradient)[free]
             secants += ((move, change),) if move @ change > 0 else ()
 
-        extent = abs(hessian.diagonal()) @ params**2
+        extent = abs(diagonal) @ params**2
         direction = np.zeros(len(params))
         if factor is None:
+            assert hessian is not None
             direction[free] = safe_direction(restrict(hessian, free), gradient[free], sizes.loss + extent)
             decrement = promised_decrease(hessian, gradient, direction)
         else:
@@ -92,6 +113,7 @@ class Economical:
         # A convex problem's last step is safe with an old Hessian. Any other could be at a saddle.
         may_stop = order is not None or not (self.needs_information or not self.f.family.is_builtin)
         next_order = self._next_order(decrement, tolerance, previous) if factor is not None else rows.observed
+        hessian = None if isinstance(factor, Bordered) else hessian
         return Probe(
             params,
             value,
@@ -101,7 +123,7 @@ class Economical:
             tolerance=tolerance if may_stop else -1.0,
             acceptable=1e-13 * spread + 1e4 * rounding if order else -1.0,
             noise=1e-9 * sizes.loss + math.sqrt(abs(rounding * sizes.loss)),
-            memory=Curvature(hessian, factor, order, secants, sizes, next_order),
+            memory=Curvature(hessian, diagonal, factor, order, secants, sizes, next_order),
         )
 
     def _relative_tolerance(
@@ -127,7 +149,9 @@ class Economical:
         return max(1e-16, (1e-9 if squared else 1e-11) * decrement / (peak**2 * sizes.curvature + decrement))
 
     def _next_order(self, decrement: float, tolerance: float, previous: Probe | None) -> rows.RowFunction | None:
-        if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN:
+        # With levels as codes a Hessian costs less than a second pass, and rare levels need Newton's own steps.
+        cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
+        if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
             return rows.observed
         last = rows.information(self.f.family) if self.needs_information else None
         if decrement <= tolerance:
@@ -156,15 +180,33 @@ def restrict(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return matrix if kept.all() else matrix[np.ix_(kept, kept)]
 
 
-def _safe_factor(hessian: np.ndarray) -> np.ndarray | None:
+def safe_factor(hessian: np.ndarray, free: np.ndarray) -> Factor | None:
+    if (block := diagonal_block(hessian)) is not None:
+        return bordered_factor(hessian, block, free)
+    hessian = restrict(hessian, free)
     factor = cholesky(hessian)
     return factor if is_safe(factor, hessian) else None
 
 
-def bfgs_solve(factor: np.ndarray, secants: tuple[tuple[np.ndarray, np.ndarray], ...], g: np.ndarray) -> np.ndarray:
+def inverse_factor(factor: Factor, free: np.ndarray) -> np.ndarray:
+    """F, with a row for every parameter, such that F Fᵀ is the inverse Hessian of the free ones."""
+    if isinstance(factor, Bordered):
+        return factor.inverse(free)
+    inverse = np.zeros((len(free), len(factor)))
+    inverse[free] = triangular_inverse(factor)
+    return inverse
+
+
+def _inflation(factor: Factor, diagonal: np.ndarray) -> float:
+    if isinstance(factor, Bordered):
+        return float((factor.variances() * diagonal).max(initial=1))
+    return variance_inflation(factor, diagonal)
+
+
+def bfgs_solve(factor: Factor, secants: Secants, g: np.ndarray) -> np.ndarray:
     """B⁻¹g, where B is the factored matrix after a BFGS update for each secant."""
     if not secants:
-        return cholesky_solve(factor, g)
+        return factor.solve(g) if isinstance(factor, Bordered) else cholesky_solve(factor, g)
     move, change = secants[-1]
     along = (move @ g) / (move @ change)
     rest = bfgs_solve(factor, secants[:-1], g - along * change)
@@ -198,9 +240,9 @@ def warm_start(provider: Economical, start: np.ndarray) -> tuple[Economical, Pro
     rough = Economical(sample, provider.shape, provider.free, True, None, 0.05 * len(start) / sample.design.shape[0])
     opening = warm_start(rough, start)
     if opening is None:
-        opening = rough, rough(start, None)
-        if not is_well_conditioned(opening[1], provider.free):
+        if (first := rough.opening(start, sample.derivatives(start.reshape(provider.shape)))) is None:
             return None
+        opening = rough, first
     fitted = last(iterate(*opening, max_steps=25))
     if fitted.status != Status.CONVERGED or fitted.at.memory.factor is None:
         return None
@@ -208,9 +250,3 @@ def warm_start(provider: Economical, start: np.ndarray) -> tuple[Economical, Pro
     first = provider.from_sample(fitted)
     # The sample may have missed an outlier for which its solution is far worse than the start.
     return (provider, first) if first.decrement <= residual_scale(first.memory.sizes) else None
-
-
-def is_well_conditioned(probe: Probe, free: np.ndarray) -> bool:
-    """Whether the probe's Hessian can be inverted with eight digits to spare."""
-    hessian, factor = probe.memory.hessian, probe.memory.factor
-    return factor is not None and variance_inflation(factor, hessian.diagonal()[free]) < 1e8

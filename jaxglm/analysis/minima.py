@@ -1,0 +1,57 @@
+"""The minimum that an instrument measures against."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape
+from jaxglm.solvers import iteration
+from jaxglm.solvers.exact import exact_provider
+from jaxglm.solvers.solution import Status
+
+
+class Minimum(NamedTuple):
+    point: np.ndarray
+    value: float
+    attained: bool  # False if the search gave up, or followed f towards infinity
+    size: float  # of the terms that were summed for the value
+    newton_losses: np.ndarray | None  # None where the Hessian is too large to form
+
+
+def find_minimum(landscape: Landscape, start: np.ndarray) -> Minimum:
+    if landscape.size > MOST_DENSE:
+        return quasi_newton(landscape, start, max_steps=1000)
+    # The provider takes its tolerances from this dtype.
+    rounded = start.astype(np.float64 if landscape.eps < jnp.finfo(np.float32).eps else np.float32)
+    sizes = []
+
+    def evaluate(point: np.ndarray) -> tuple[Any, ...]:
+        *derivatives, size = landscape.derivatives(point)
+        sizes.append(size)
+        return *derivatives, size
+
+    provider = exact_provider(evaluate, rounded)
+    states = list(iteration.iterate(provider, provider(start, None), max_steps=100))
+    losses, last = np.array([state.at.value for state in states]), states[-1]
+    attained = last.status == Status.CONVERGED
+    return Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
+
+
+def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds: Any = None) -> Minimum:
+    """L-BFGS, within `bounds` = (low, high) if they are given."""
+    from scipy.optimize import Bounds, minimize
+
+    best: list[Any] = [np.inf, start]
+
+    def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = landscape.values(point[None])[0], landscape.gradients(point[None])[0]
+        if not np.isfinite(value + gradient.sum()):
+            return best[0] + abs(best[0]) + 1, np.zeros_like(point)  # infinity would end the search
+        if value < best[0]:
+            best[:] = value, point.copy()
+        return value, gradient
+
+    options = {"maxfun": max_steps, "maxiter": max_steps, "ftol": landscape.eps, "gtol": 0}
+    result = minimize(evaluate, start, jac=True, method="L-BFGS-B", bounds=bounds and Bounds(*bounds), options=options)
+    return Minimum(np.asarray(best[1]), float(best[0]), result.status != 1, abs(float(best[0])), None)

@@ -1,0 +1,127 @@
+"""The landscape of an objective. Many points share one pass over the data, which stay where and as they are."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.analysis.landscape import Landscape
+from jaxglm.arrays import Array, PyTree
+from jaxglm.design.base import Design
+from jaxglm.errors import InputError
+from jaxglm.families import rows
+from jaxglm.families.base import Family
+from jaxglm.objectives import Objective, predictor
+from jaxglm.solvers.functions import Function
+
+_MOST_POINTS = 128  # in one pass; more would not make the matrix products any more efficient
+_TILE_ENTRIES = 2**17  # predictors at a time, so that they stay in a core's own cache
+
+
+def landscape_of(f: Function, w0: PyTree, on_host: bool = False) -> Landscape:
+    """An objective's data stay on an accelerator if they are there, unless `on_host`."""
+    if not callable(f):
+        raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
+    if not isinstance(f, Objective):
+        return Landscape(f, w0)
+    w0 = np.asarray(w0, np.float64)
+    columns, classes = f.design.shape[1], f.family.is_multinomial
+    if w0.ndim != 1 + classes or len(w0) != columns:
+        raise InputError(
+            f"w0 has shape {w0.shape}, and must be ({columns},{' classes' * classes}): "
+            "a row for each column of X, after one for the intercept if there is one."
+        )
+    if on_host or f.design.on_host or jax.default_backend() == "cpu":
+        return ObjectiveLandscape(jax.device_get(f), w0)
+    return Landscape(f, w0)
+
+
+class ObjectiveLandscape(Landscape):
+    f: Objective
+
+    def _inspect(self) -> tuple[Any, int]:
+        self.ridge = self.f.ridge(self.start.reshape(self.w0.shape)).ravel()
+        return np.float64, max(self.size, self.f.design.shape[0] * self.size // len(self.w0))
+
+    @property
+    def units(self) -> np.ndarray:
+        """What moves the linear predictor by about 1. For Gaussian noise r, the mean of (Xᵀr)² is XᵀX's diagonal."""
+        n = self.f.design.shape[0]
+        noise = np.random.default_rng(0).standard_normal((n, 4))
+        spread = np.sqrt((self.f.design.reduce(lambda block, r: block.transpose_dot(r), noise) ** 2).mean(axis=1) / n)
+        return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
+
+    def values(self, points: np.ndarray) -> np.ndarray:
+        return self._total(_tile_values, self.f, points) / self.f.divisor + points**2 @ self.ridge / 2
+
+    def gradients(self, points: np.ndarray, sample: np.ndarray | None = None) -> np.ndarray:
+        """With a `sample` of row numbers, the unbiased estimate from those rows."""
+        f = self.f if sample is None else self.f.take_rows(sample)
+        scale = self.f.design.shape[0] / f.design.shape[0] / self.f.divisor
+        return self._total(_tile_gradients, f, points) * scale + self.ridge * points
+
+    def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        f, w, v = self.f, point.reshape(self.w0.shape), vector.reshape(self.w0.shape)
+
+        def product(block: Design, y: Array, weights: Array, offset: Array) -> Array:
+            bend = rows.over_rows(rows.observed, f.family, predictor(block, w, offset), y, weights)[2]
+            return block.transpose_dot(np.einsum("n,n->n" if w.ndim == 1 else "nab,nb->na", bend, block.dot(v)))
+
+        return f.design.reduce(product, f.y, f.weights, f.offset).ravel() / f.divisor + self.ridge * vector
+
+    def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+        value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
+        return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
+
+    def _total(self, function: Callable[..., Array], f: Objective, points: np.ndarray) -> np.ndarray:
+        """Sum `function` over tiles of rows × points."""
+        totals = []
+        for first in range(0, len(points), _MOST_POINTS):
+            group = points[first : first + _MOST_POINTS]
+            count = len(group) if len(group) == 1 else -(-len(group) // 16) * 16  # so that few shapes are compiled
+            stacked = np.resize(group, (count, *self.w0.shape)).swapaxes(0, 1).copy()
+            over_tiles = partial(_over_tiles, function, f.family, stacked)
+            totals.append(f.design.reduce(over_tiles, f.y, f.weights, f.offset)[: len(group)])
+        return np.concatenate(totals)
+
+
+def _over_tiles(
+    function: Callable[..., Array], family: Family, stacked: Array, block: Design, *columns: Array
+) -> Array:
+    """`stacked` is (p, points), or (p, points, classes)."""
+    matrix = stacked.reshape(len(stacked), -1)
+
+    def on_tile(index: slice) -> Array:
+        tile = block if len(tiles) == 1 else block.take_rows(index)
+        eta = tile.dot(matrix).reshape(-1, *stacked.shape[1:])
+        return function(family, tile, eta, *(c if c is None else np.asarray(c[index], np.float64) for c in columns))
+
+    # A tile with fewer rows than columns would spend its time on the result.
+    tiles = rows.even_slices(block.shape[0], max(_TILE_ENTRIES // matrix.shape[1], len(matrix)))
+    with jax.enable_x64(True):
+        return reduce(np.add, map(on_tile, tiles))
+
+
+def _tile_values(family: Family, tile: Design, eta: Array, *columns: Array) -> Array:
+    return np.asarray(_row_losses(family, eta, *columns)).sum(axis=0)
+
+
+def _tile_gradients(family: Family, tile: Design, eta: Array, *columns: Array) -> Array:
+    slopes = np.asarray(_row_slopes(family, eta, *columns)).reshape(len(eta), -1)
+    return tile.transpose_dot(slopes).reshape(-1, *eta.shape[1:]).swapaxes(0, 1).reshape(eta.shape[1], -1)
+
+
+def _per_entry(which: int, family: Family, eta: Array, y: Array, weights: Array, offset: Array) -> Array:
+    """ℓ or ℓ′ for each row and point. Compiled apart, the slope is spared the logarithm that the loss needs."""
+
+    def entry(eta: Array, y: Array, weight: Array, offset: Array) -> Array:
+        weight = jnp.ones_like(y) if weight is None else weight
+        return rows.slope(family, eta if offset is None else eta + offset, y, weight)[which]
+
+    return jax.vmap(jax.vmap(entry, (0, None, None, None)))(eta, y, weights, offset)
+
+
+_row_losses, _row_slopes = jax.jit(partial(_per_entry, 0)), jax.jit(partial(_per_entry, 1))

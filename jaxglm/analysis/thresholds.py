@@ -1,0 +1,67 @@
+"""What the curvature says about step sizes."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxglm.analysis.landscape import Landscape
+from jaxglm.analysis.minima import Minimum
+from jaxglm.analysis.passes import landscape_of
+from jaxglm.analysis.runs import searches_lines
+from jaxglm.analysis.spectra import largest_eigenvalue
+from jaxglm.families.lookup import resolve
+from jaxglm.objectives import Objective
+from jaxglm.solvers.descent import Optimizer
+
+
+def local_threshold(landscape: Landscape, point: np.ndarray) -> float | None:
+    """2/λmax of the Hessian at a point. Near a minimum, gradient descent is stable below this and only below."""
+    largest = largest_eigenvalue(landscape, point)
+    return None if largest is None else 2 / largest
+
+
+def global_threshold(f: Any) -> float | None:
+    """2/L, where L bounds the curvature everywhere. Below this, every step of gradient descent lowers the loss.
+
+    If ℓ″ ≤ c, the Hessian is at most c times that of least squares on the same rows, with a penalty of l2/c.
+    """
+    if not isinstance(f, Objective) or not f.family.curvature_bound:
+        return None
+    bound, (n, p) = f.family.curvature_bound, f.design.shape
+    squares = replace(f, family=resolve("gaussian"), y=np.zeros(n), offset=None, l2=f.l2 / bound)
+    threshold = local_threshold(landscape_of(squares, np.zeros(p)), np.zeros(p))
+    return None if threshold is None else threshold / bound
+
+
+def default_step_sizes(
+    landscape: Landscape, optimizer: Optimizer, minimum: Minimum, thresholds: list[float | None]
+) -> np.ndarray:
+    """From far too small to too large, and closer together where the edge of stability is expected."""
+    if searches_lines(optimizer, landscape.w0):
+        return np.geomspace(1e-3, 4, 24)
+    edges = [edge for edge in (local_threshold(landscape, landscape.start), *thresholds) if edge]
+    distance = abs(minimum.point - landscape.start).max()
+    distance = (
+        distance if minimum.attained and distance > 0 else np.maximum(landscape.units, abs(landscape.start)).max()
+    )
+    if _ignores_gradient_size(optimizer, landscape.w0):
+        return distance * np.geomspace(1e-4, 10, 32)
+    if not edges:  # no curvature to go by: take the step that would arrive at once
+        slope = abs(landscape.gradients(landscape.start[None])).max()
+        edges = [distance / slope if 0 < slope < np.inf else 1.0]
+    near_edge = edges[-1] * np.array([0.8, 0.9, 0.97, 1.03, 1.1, 1.25])
+    return np.sort(np.append(np.geomspace(min(edges) / 1000, 5 * max(edges), 26), near_edge))
+
+
+def _ignores_gradient_size(optimizer: Optimizer, w0: Any) -> bool:
+    """Adam's step size is a distance, where gradient descent's is a distance per unit of gradient."""
+    rule = optimizer(1.0)
+
+    def first_move(slope: float) -> float:
+        gradient = jax.tree.map(lambda leaf: 0 * leaf + slope, w0)
+        return float(optax.tree.norm(rule.update(gradient, rule.init(w0), w0)[0]))
+
+    return first_move(1000.0) < 10 * first_move(10.0)

@@ -1,0 +1,31 @@
+"""Keep compiled code from one run of the command to the next."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+
+def use_compile_cache() -> None:
+    """JAX runs whatever it finds in the folder, so it is only used if nobody else can write there."""
+    # Once JAX is loaded the command is a guest in another program, whose settings are its own.
+    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ or sys.platform == "win32":
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxglm"
+        if not (folder.is_absolute() and is_private(folder)):
+            return
+    except (OSError, RuntimeError):  # no home, or a read-only one: the command is only slower
+        return
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    # Each kernel compiles in well under the second that JAX otherwise asks for.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # A full disk or a damaged entry costs a compilation and changes no result.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def is_private(folder: Path) -> bool:
+    """Create the folder if need be, and say whether it is this user's alone."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077

@@ -1,0 +1,229 @@
+"""The commands and their options."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import jaxglm
+from jaxglm.cli.cache import use_compile_cache
+from jaxglm.cli.files import Source, require_output
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+# Spelled out because looking them up imports JAX. A test keeps the list complete.
+_FAMILIES = (
+    "gaussian, binomial, multinomial, poisson, negative_binomial, gamma, inverse_gaussian, tweedie, huber, "
+    "quasi_binomial or quasi_poisson."
+)
+
+
+def _column(meaning: str) -> Any:
+    return Option(help=meaning, metavar="COLUMN", rich_help_panel="Columns")
+
+
+def _in(panel: str, meaning: str, *flags: str) -> Any:
+    return Option(*flags, help=meaning, rich_help_panel=panel)
+
+
+Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit --save wrote.")]
+Formula = Annotated[str, Argument(metavar="FORMULA", help="As in 'y ~ x + log(z)', between single quotes.")]
+Family = Annotated[str, _in("Model", _FAMILIES)]
+Link = Annotated[str | None, _in("Model", "Such as probit, in place of the family's usual link.")]
+Power = Annotated[float | None, _in("Model", "Tweedie's variance power.")]
+Theta = Annotated[float | None, _in("Model", "The negative binomial's theta.")]
+Threshold = Annotated[float | None, _in("Model", "Where Huber's loss turns linear.")]
+L2 = Annotated[float, _in("Penalty", "The ridge penalty on the mean loss.")]
+Weights = Annotated[str | None, _column("Each row's weight.")]
+Offset = Annotated[str | None, _column("Added to the linear predictor.")]
+Exposure = Annotated[str | None, _column("The time or amount over which a count was taken.")]
+Trials = Annotated[str | None, _column("The trials of which a binomial response counts the successes.")]
+Decimal = Annotated[str | None, _in("Reading", "The decimal mark, '.' or ',', where the file does not show which.")]
+Encoding = Annotated[str | None, _in("Reading", "Such as cp1252, for a file that is not UTF-8.")]
+Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"jaxglm {jaxglm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Generalized linear models of the data in a file."""
+
+
+@app.command()
+def fit(
+    data: Data,
+    formula: Formula,
+    *,
+    family: Family,
+    link: Link = None,
+    power: Power = None,
+    theta: Theta = None,
+    threshold: Threshold = None,
+    firth: Annotated[bool, _in("Model", "Reduce a binomial model's bias; finite under separation.", "--firth")] = False,
+    intercept: Annotated[bool, _in("Model", "Whether the model has an intercept.")] = True,
+    covariance: Annotated[str, _in("Model", "auto, classical, HC0 to HC3, or none.")] = "auto",
+    max_steps: Annotated[int | None, _in("Model", "The most steps that the solver may take.")] = None,
+    weights: Weights = None,
+    offset: Offset = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    cluster: Annotated[str | None, _column("Groups of rows that are not independent, for the standard errors.")] = None,
+    l1: Annotated[float, _in("Penalty", "The lasso penalty on the mean loss.")] = 0.0,
+    l2: L2 = 0.0,
+    standardize: Annotated[
+        bool, _in("Penalty", "Penalise as if every column had variance 1.", "--standardize")
+    ] = False,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    save: Annotated[Path | None, Option(help="Write the model here, for predict.")] = None,
+    json: Json = False,
+) -> None:
+    """Fit a model and print its coefficients.
+
+    jaxglm fit penguins.csv 'sex ~ body_mass_g + species' --family binomial
+    """
+    require_output(save, data)
+    use_compile_cache()
+    from jaxglm.cli.output import write_model
+
+    model = jaxglm.fit(
+        formula,
+        Source(data, decimal, encoding).for_fit(),
+        family=family,
+        link=link,
+        power=power,
+        theta=theta,
+        threshold=threshold,
+        firth=firth,
+        intercept=intercept,
+        covariance=None if covariance.lower() == "none" else covariance,
+        max_steps=max_steps,
+        weights=weights,
+        offset=offset,
+        exposure=exposure,
+        trials=trials,
+        cluster=cluster,
+        l1=l1,
+        l2=l2,
+        standardize=standardize,
+    )
+    # A closed pipe must not cost the saved model, nor a full disk the table.
+    try:
+        if save is not None:
+            model.save(save)
+    finally:
+        write_model(model, json=json)
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    *,
+    keep: Annotated[list[str] | None, _column("Copy a column, such as an ID, into the result. Repeatable.")] = None,
+    offset: Annotated[str | None, _column("Or a number, in place of the column that the fit used.")] = None,
+    exposure: Annotated[str | None, _column("Or a number, in place of the column that the fit used.")] = None,
+    linear: Annotated[bool, Option("--linear", help="Add the linear predictor, such as the log-odds.")] = False,
+    interval: Annotated[float | None, Option(metavar="LEVEL", help="Add the mean's confidence interval: 0.95.")] = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the result here, not to stdout.")] = None,
+    json: Json = False,
+) -> None:
+    """Predict every row of a file, as CSV.
+
+    jaxglm predict model.json penguins.csv --keep island
+    """
+    require_output(output, model, data)
+    use_compile_cache()
+    from jaxglm.cli.output import write_table
+    from jaxglm.cli.predictions import predictions
+
+    source = Source(data, decimal, encoding)
+    table = predictions(
+        jaxglm.load(model), source, keep=keep or [], linear=linear, level=interval, offset=offset, exposure=exposure
+    )
+    write_table(table, output, json=json)
+
+
+@app.command()
+def sweep(
+    data: Data,
+    formula: Formula,
+    *,
+    family: Family,
+    link: Link = None,
+    power: Power = None,
+    theta: Theta = None,
+    threshold: Threshold = None,
+    weights: Weights = None,
+    offset: Offset = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    l2: L2 = 0.0,
+    step_size: Annotated[
+        list[float] | None, _in("Descent", "Repeatable. By default, a range that the curvature suggests.")
+    ] = None,
+    steps: Annotated[int, _in("Descent", "How many steps each run takes.")] = 500,
+    optimizer: Annotated[str, _in("Descent", "sgd, momentum, adam, adagrad or rmsprop.")] = "sgd",
+    batch_size: Annotated[int | None, _in("Descent", "The rows in each step. By default, all.")] = None,
+    standardize: Annotated[bool, _in("Descent", "Give every column mean 0 and variance 1.", "--standardize")] = False,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    plot: Annotated[Path | None, Option(help="Draw the losses in this .png, .svg or .pdf file.")] = None,
+    json: Json = False,
+) -> None:
+    """Run gradient descent from zero at many step sizes, and say which converge.
+
+    jaxglm sweep penguins.csv 'sex ~ body_mass_g' --family binomial --standardize
+    """
+    require_output(plot, data)
+    if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
+    use_compile_cache()
+    from jaxglm.cli import sweeping
+    from jaxglm.cli.output import write
+    from jaxglm.inputs.intake import intake
+
+    factory = sweeping.optimizer_named(optimizer)
+    table = Source(data, decimal, encoding).open()
+    problem = intake(formula, table, weights=weights, offset=offset, exposure=exposure, trials=trials)
+    f, start = sweeping.objective_and_start(
+        problem, family, link=link, power=power, theta=theta, threshold=threshold, l2=l2, standardize=standardize
+    )
+    result = jaxglm.sweep(f, start, step_size, steps=steps, optimizer=factory, batch_size=batch_size)
+    try:
+        if plot is not None:
+            sweeping.draw(result, plot)
+    finally:
+        write(sweeping.report(result, json=json) + "\n")
+
+
+@app.command()
+def show(model: Model, *, json: Json = False) -> None:
+    """Print a saved model's coefficients."""
+    from jaxglm.cli.output import write_model
+
+    write_model(jaxglm.load(model), json=json)
+
+
+@app.command()
+def demo() -> None:
+    """Take a short tour of the library."""
+    use_compile_cache()
+    from jaxglm.demo import main
+
+    main()

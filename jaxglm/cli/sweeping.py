@@ -1,0 +1,81 @@
+"""What `jaxglm sweep` runs, prints and draws."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optax
+
+from jaxglm.analysis.sweep_results import Sweep
+from jaxglm.cli.output import as_json, records
+from jaxglm.design.entries import dense, entries
+from jaxglm.errors import unknown
+from jaxglm.families.lookup import resolve
+from jaxglm.inputs.options import require_size
+from jaxglm.inputs.problem import Problem, require_finite
+from jaxglm.inputs.responses import response_for
+from jaxglm.models.atomic import replacing
+from jaxglm.objectives import Objective, objective
+
+_OPTIMIZERS = {
+    "sgd": optax.sgd,
+    "momentum": functools.partial(optax.sgd, momentum=0.9),
+    "adam": optax.adam,
+    "adagrad": optax.adagrad,
+    "rmsprop": optax.rmsprop,
+}
+
+
+def optimizer_named(name: str) -> Any:
+    if name not in _OPTIMIZERS:
+        raise unknown("optimizer", name, _OPTIMIZERS)
+    return _OPTIMIZERS[name]
+
+
+def objective_and_start(
+    problem: Problem, family: str, *, l2: float, standardize: bool, **family_options: Any
+) -> tuple[Objective, np.ndarray]:
+    """The mean loss, and zeros. Unlike `fit`, this does not shift the columns, since that changes the descent."""
+    require_size("l2", l2, zero=True)
+    require_finite(problem.design, problem.encoder.terms)
+    resolved = resolve(family, **family_options)
+    y, weights, offset, classes = response_for(problem, resolved)
+    X: Any = problem.design
+    if standardize:
+        X = dense(entries(X))
+        centred = X - np.average(X, axis=0, weights=weights)
+        spread = np.sqrt(np.average(centred**2, axis=0, weights=weights))
+        # Without an intercept, centring would change the model.
+        X = (centred if problem.intercept else X) / np.where(np.ptp(X, axis=0) > 0, spread, 1)
+    f = objective(
+        X, y, family=family, weights=weights, offset=offset, intercept=problem.intercept, l2=l2, **family_options
+    )
+    by_class = [len(classes)] if classes is not None and resolved.is_multinomial else []
+    return f, np.zeros((len(problem.terms), *by_class))
+
+
+def report(result: Sweep, *, json: bool) -> str:
+    runs = {
+        "step_size": result.step_sizes,
+        "outcome": result.outcomes,
+        "final_loss": result.losses[:, -1],
+        "steps_to_converge": np.ceil(np.where(result.outcomes == "converged", result.steps_to_converge, np.nan)),
+    }
+    if json:
+        figures = ("best_step_size", "minimum", "observed_threshold", "local_threshold", "global_threshold")
+        return as_json({name: getattr(result, name) for name in figures} | {"runs": records(runs)}, indent=2)
+    lines = [f"{'step size':>10}  {'outcome':12}{'final loss':>13}  steps to converge"]
+    for size, outcome, loss, steps in zip(*runs.values(), strict=True):
+        lines.append(f"{size:10.3g}  {outcome:12}{loss:13.6g}" + ("" if np.isnan(steps) else f"{steps:19,.0f}"))
+    return "\n".join([*lines, "", str(result)])
+
+
+def draw(result: Sweep, path: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, which would look for a display
+
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    for kind, ax in zip(("curves", "final"), figure.subplots(1, 2), strict=True):
+        result.plot(kind, ax=ax)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix.lower()[1:], dpi=150)

@@ -1,0 +1,251 @@
+"""`fit` behind scikit-learn's conventions, for pipelines and searches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from jaxglm.errors import InputError, SeparationError, listing, warn
+from jaxglm.families.base import REAL
+from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.inputs.options import require_size
+from jaxglm.inputs.problem import INTERCEPT
+from jaxglm.inputs.vectors import row_columns
+from jaxglm.models.fitting import fit
+from jaxglm.models.glm import GLM
+from jaxglm.models.stored_values import family_arguments
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils.class_weight import compute_class_weight
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxglm.estimators needs scikit-learn: pip install scikit-learn", name="sklearn"
+    ) from error
+
+__all__ = ["GLMClassifier", "GLMRegressor"]
+
+# The parameters that are not options of `fit` under the same name.
+_OWN_PARAMETERS = ("fit_intercept", "separation_l2", "class_weight")
+
+
+class _Estimator(BaseEstimator):
+    fit_intercept: bool
+    separation_l2: float | None
+    model_: GLM
+
+    def _fit(self, X: Any, y: np.ndarray, **options: Any) -> None:
+        shared = {name: value for name, value in self.get_params(deep=False).items() if name not in _OWN_PARAMETERS}
+        options = shared | options | {"intercept": self.fit_intercept}
+        names = list(getattr(self, "feature_names_in_", ()))
+        if len(set(names) - {INTERCEPT}) == X.shape[1] and isinstance(X, np.ndarray):
+            X = dict(zip(names, X.T, strict=True))  # so that the coefficient table and the warnings use them
+        self.model_ = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
+        self.n_iter_ = self.model_.steps
+
+    def _finite_fit(self, X: Any, y: np.ndarray, options: dict[str, Any]) -> GLM:
+        """One separable fold must not end a search, and scorers refuse infinite scores."""
+        require_size("separation_l2", self.separation_l2)
+        try:
+            model = fit(X, y, **options)
+            if not model.separated:
+                return model
+            cause = f"{listing(model.separated)} had no finite estimate"
+        except SeparationError:
+            cause = "The data are completely separated"
+        warn(
+            f"{cause}, so the model was refitted with l2={self.separation_l2:g} on standardised columns. "
+            "Set l2= to choose the penalty yourself."
+        )
+        return fit(X, y, **options | {"l2": self.separation_l2, "standardize": True, "penalty_factors": None})
+
+    def _split_coef(self) -> tuple[Any, np.ndarray]:
+        """The intercept, and the slopes with the features along the last axis."""
+        coef = self.model_.coef.copy()
+        return (coef[0], coef[1:].T) if self.model_.intercept else (np.zeros(coef.shape[1:]), coef.T)
+
+    def _checked(self, *data: Any, **rules: Any) -> Any:
+        with _as_input_error():
+            return validate_data(self, *data, accept_sparse=("csr", "csc"), dtype=(np.float64, np.float32), **rules)
+
+    def _new_rows(self, X: Any) -> Any:
+        check_is_fitted(self, "model_")
+        return self._checked(X, reset=False)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A family's functions are closures, which pickle refuses, so it travels as the arguments that give it."""
+        state = dict(super().__getstate__())
+        if model := state.get("model_"):
+            family = family_arguments(model.family) if model.family.is_builtin else (state["family"], None, {})
+            state["model_"] = replace(model, family=family)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if model := state.get("model_"):
+            family, link, options = model.family
+            state["model_"] = replace(model, family=resolve(family, link, **options))
+        super().__setstate__(state)
+
+
+class GLMRegressor(RegressorMixin, _Estimator):
+    """A generalized linear model of a number. The options are those of `jaxglm.fit`, so nothing is penalised.
+
+    After `fit`, `coef_` has one entry for each feature, `intercept_` is a number, and `model_` is the
+    `jaxglm.GLM`, with its standard errors. `separation_l2` is as for `GLMClassifier`: counts are separated
+    where a group has only zeros.
+
+    >>> GLMRegressor(family="poisson").fit([[0], [0], [1], [1]], [1, 3, 5, 7]).predict([[1]]).round(6).tolist()
+    [6.0]
+    """
+
+    def __init__(
+        self,
+        *,
+        family: FamilyLike = "gaussian",
+        link: str | None = None,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        penalty_factors: Any = None,
+        standardize: bool = False,
+        fit_intercept: bool = True,
+        power: float | None = None,
+        theta: float | None = None,
+        threshold: float | None = None,
+        separation_l2: float | None = 1e-3,
+        covariance: str | None = "auto",
+        max_steps: int | None = None,
+    ) -> None:
+        self.family = family
+        self.link = link
+        self.l1 = l1
+        self.l2 = l2
+        self.penalty_factors = penalty_factors
+        self.standardize = standardize
+        self.fit_intercept = fit_intercept
+        self.power = power
+        self.theta = theta
+        self.threshold = threshold
+        self.separation_l2 = separation_l2
+        self.covariance = covariance
+        self.max_steps = max_steps
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if self.family == "multinomial":
+            raise InputError("family='multinomial' predicts classes. Use GLMClassifier.")
+        X, y = self._checked(X, y, y_numeric=True)
+        self._fit(X, y, weights=sample_weight)
+        intercept, self.coef_ = self._split_coef()
+        self.intercept_ = float(intercept)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The fitted mean of each row."""
+        rows = self._new_rows(X)
+        return self.model_.predict(rows)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        with suppress(InputError):  # options are only refused in `fit`
+            tags.target_tags.positive_only = resolve(self.family, power=self.power).support is not REAL
+        return tags
+
+
+class GLMClassifier(ClassifierMixin, _Estimator):
+    """A binomial model of two classes, or a multinomial one of more. The options are those of `jaxglm.fit`.
+
+    Nothing is penalised unless the data are separated, completely or in part, so that no finite estimate exists.
+    The model is then refitted with `l2=separation_l2` on standardised columns, and a warning says so.
+    With `separation_l2=None` it behaves as `jaxglm.fit` does.
+
+    After `fit`, `coef_` is (1, features) for two classes and (classes, features) for more, and `model_` is the
+    `jaxglm.GLM`. `class_weight` is "balanced" or a weight for each label.
+
+    >>> classifier = GLMClassifier().fit([[0], [0], [0], [0], [1], [1], [1], [1]], list("ynnnyyyn"))
+    >>> classifier.predict([[1]]).tolist(), classifier.predict_proba([[1]]).round(6).tolist()
+    (['y'], [[0.25, 0.75]])
+    """
+
+    def __init__(
+        self,
+        *,
+        link: str | None = None,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        penalty_factors: Any = None,
+        standardize: bool = False,
+        fit_intercept: bool = True,
+        firth: bool = False,
+        class_weight: Any = None,
+        separation_l2: float | None = 1e-3,
+        covariance: str | None = "auto",
+        max_steps: int | None = None,
+    ) -> None:
+        self.link = link
+        self.l1 = l1
+        self.l2 = l2
+        self.penalty_factors = penalty_factors
+        self.standardize = standardize
+        self.fit_intercept = fit_intercept
+        self.firth = firth
+        self.class_weight = class_weight
+        self.separation_l2 = separation_l2
+        self.covariance = covariance
+        self.max_steps = max_steps
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._checked(X, y)
+        weights = row_columns({"weights": sample_weight}, len(y)).get("weights")
+        with _as_input_error():
+            check_classification_targets(y)
+            labels, codes = np.unique(y, return_inverse=True)
+            if self.class_weight is not None:
+                factors = compute_class_weight(self.class_weight, classes=labels, y=y, sample_weight=weights)[codes]
+                weights = factors if weights is None else np.where(weights > 0, factors, 0) * weights
+        counted = np.bincount(codes, weights) > 0
+        if counted.sum() < 2:
+            raise InputError(f"y has only one class, {listing(labels[counted].tolist())}. Include rows of another.")
+        # A row of a class that has no weight borrows another's number, and still counts for nothing.
+        numbers = np.maximum(counted.cumsum() - 1, 0)[codes]
+        self._fit(X, numbers, weights=weights, family="binomial" if counted.sum() == 2 else "multinomial")
+        self.model_ = replace(self.model_, classes=labels[counted])
+        intercept, slopes = self._split_coef()
+        self.classes_, self.intercept_, self.coef_ = labels[counted], np.atleast_1d(intercept), np.atleast_2d(slopes)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The linear predictor. For two classes it is measured from even odds, which only moves the cloglog link's."""
+        rows = self._new_rows(X)
+        eta, predictor = self.model_.linear_predictor(rows), self.model_.family.predictor
+        return eta if eta.ndim == 2 or predictor is None else eta - predictor(np.float64(0.5))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Rows × classes, in the order of `classes_`."""
+        rows = self._new_rows(X)
+        return self.model_.predict_proba(rows)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """scikit-learn's own checks and wording, under this library's exception."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,65 @@
+"""The separation that a tally shows before any fitting: a level whose rows all have the same extreme response."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jaxglm.design.table import indicator_columns
+from jaxglm.inference.separation import TIE, Cells, Separation, cells_of
+from jaxglm.objectives import Objective
+
+# With these, a mean reaches the edge of its range only at an infinite predictor.
+_OPEN_LINKS = {True: ("logit", "probit", "cloglog"), False: ("log",)}
+
+
+class Tally(NamedTuple):
+    """For each column of the design. Only those that stand for a level are counted."""
+
+    is_level: np.ndarray
+    rows: np.ndarray
+    sides: np.ndarray  # ±1 where all of the rows are fitted best by a predictor of ±inf, else 0
+
+    @property
+    def empty(self) -> np.ndarray:
+        return self.is_level & (self.rows == 0)
+
+    @property
+    def rarest(self) -> float:
+        return float(self.rows[self.is_level & ~self.empty].min(initial=np.inf))
+
+
+def tally_of(f: Objective) -> Tally | None:
+    """None unless the design keeps its levels as codes, which makes counting cheap."""
+    is_level = indicator_columns(f.design)
+    if is_level is None:
+        return None
+    live = np.ones(len(f.y)) if f.weights is None else 1.0 * (f.weights > 0)
+    rows, sides = _column_sums(f, live), np.zeros(len(is_level))
+    if f.family.support.open_side is not None and f.family.link in _OPEN_LINKS[f.family.is_binomial]:
+        signed = _column_sums(f, live * cells_of(f, is_level.shape).side)
+        sides = np.sign(signed) * (is_level & (abs(signed) == rows))
+    return Tally(is_level, rows, sides)
+
+
+def separated_cells(cells: Cells, sides: np.ndarray) -> np.ndarray:
+    return cells.counted & (cells.f.design.map(lambda block: block.dot(sides)) != 0)[:, None]
+
+
+def plain_separation(cells: Cells, sides: np.ndarray, separated: np.ndarray, free: np.ndarray) -> Separation | None:
+    """The separation by these levels alone, provided that the other rows determine every other free column.
+
+    Each level needs a row that is in none of the others, which fixes the sign of its coefficient.
+    """
+    columns = np.flatnonzero(sides)
+    few = cells.f.design.take_rows(np.flatnonzero(separated))
+    if not few.reduce(lambda block: block.transpose_dot(1.0 * (block.dot(abs(sides)) == 1)))[columns].all():
+        return None
+    null = np.zeros((len(sides), len(columns)))
+    null[columns, np.arange(len(columns))] = 1
+    margins = scipy.sparse.diags_array(sides[columns], format="csr")
+    return Separation(sides, TIE, separated, free & (sides == 0), null, margins)
+
+
+def _column_sums(f: Objective, values: np.ndarray) -> np.ndarray:
+    return f.design.reduce(lambda block, some: block.transpose_dot(some), values)

@@ -1,0 +1,94 @@
+"""Which rows each fold of a cross-validation fits on and is judged on."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.errors import InputError
+from jaxglm.inputs.responses import factorise
+from jaxglm.models.setup import Setup
+
+
+class Fold(NamedTuple):
+    training: np.ndarray  # a weight for every row
+    held_out: np.ndarray  # the indices of rows that count
+
+
+def are_labels(folds: Any) -> bool:
+    """Whether `folds` gives each row its fold, as values or as a column's name."""
+    return not (folds is None or np.isscalar(folds) or _are_splits(folds)) or isinstance(folds, str)
+
+
+def _are_splits(folds: Any) -> bool:
+    pairs = isinstance(folds, list | tuple) and len(folds) > 0 and isinstance(folds[0], list | tuple)
+    return pairs or isinstance(folds, Iterator)
+
+
+def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -> list[Fold]:
+    """`labels` are each row's fold if `are_labels(folds)`, and otherwise its group or None."""
+    f = setup.f
+    weights = np.ones(len(f.y)) if f.weights is None else f.weights
+    if _are_splits(folds):
+        made = [_from_split(setup, weights, split) for split in folds]
+    else:
+        codes = None if labels is None else factorise(labels, "folds" if are_labels(folds) else "groups").codes
+        if codes is None or not are_labels(folds):
+            codes = _deal(setup, weights > 0, folds, codes, np.random.default_rng(seed))
+        present = np.unique(codes[weights > 0])
+        made = [Fold(weights * (codes != code), np.flatnonzero((codes == code) & (weights > 0))) for code in present]
+    if len(made) < 2:
+        raise InputError("Cross-validation needs at least two folds. Give more, or folds=None for the path alone.")
+    for number, fold in enumerate(made, 1):
+        _require_usable(setup, fold, number)
+    return made
+
+
+def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | None, rng: Any) -> np.ndarray:
+    """Each row's fold, at random. Classes are spread evenly, and a group stays together."""
+    available = np.count_nonzero(counted) if groups is None else len(np.unique(groups[counted]))
+    if not (isinstance(folds, Integral) and 2 <= int(folds) <= available):
+        raise InputError(
+            f"folds={folds!r} must be a whole number from 2 to the {available:,} "
+            f"{'rows' if groups is None else 'groups'}, each row's fold, or None for no cross-validation."
+        )
+    strata = np.zeros(len(counted), np.intp) if setup.classes is None else setup.f.y.round().astype(np.intp)
+    if groups is None:
+        order = rng.permutation(np.flatnonzero(counted))
+        codes = np.zeros(len(counted), np.intp)
+        codes[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(order)) % int(folds)
+        return codes
+    tally = np.zeros((groups.max() + 1, strata.max() + 1))
+    np.add.at(tally, (groups[counted], strata[counted]), 1)
+    tally /= np.maximum(tally.sum(axis=0), 1)
+    # The largest group first, to the fold that has least of its classes, and among equals to the smallest.
+    order = rng.permutation(len(tally))
+    held, homes = np.zeros((int(folds), tally.shape[1])), np.zeros(len(tally), np.intp)
+    for group in order[np.argsort(-tally[order].sum(axis=1), kind="stable")]:
+        homes[group] = np.argmin(held @ (tally[group] + 1e-9))
+        held[homes[group]] += tally[group]
+    return homes[groups]
+
+
+def _from_split(setup: Setup, weights: np.ndarray, split: Any) -> Fold:
+    if setup.problem.n_dropped:
+        raise InputError(
+            "Rows with missing values were dropped, which moves the rows that folds= lists. Drop them first."
+        )
+    try:
+        training, held_out = (np.arange(len(weights))[np.asarray(rows)] for rows in split)
+    except (IndexError, TypeError, ValueError):
+        raise InputError(
+            f"Each of folds= must be a pair (training rows, held-out rows) of indices below {len(weights):,}."
+        ) from None
+    return Fold(weights * np.bincount(training, minlength=len(weights)), held_out[weights[held_out] > 0])
+
+
+def _require_usable(setup: Setup, fold: Fold, number: int) -> None:
+    if not (fold.training.any() and len(fold.held_out)):
+        raise InputError(f"Fold {number} has no rows to fit on, or none to be judged on. Give other folds.")
+    if (absent := setup.absent_class(fold.training)) is not None:
+        raise InputError(
+            f"Fold {number} has no rows of class {absent!r} to fit on. Merge rare classes, or give other folds."
+        )

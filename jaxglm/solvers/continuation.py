@@ -1,0 +1,102 @@
+"""Follow the optimum down a falling sequence of penalties.
+
+The path goes in stretches. Each is solved on the columns that are likely to matter, and one product with the
+whole of X then checks all of its points. It is kept up to the first at which another column should have entered.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxglm.objectives import Objective
+from jaxglm.solvers.curvature import on_columns
+from jaxglm.solvers.iteration import State
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, by_point, evaluate, row_terms
+from jaxglm.solvers.solution import Status
+
+_ACCURACY = 1e-15
+_STRETCH = 10
+_SPARE_COLUMNS = 200
+# Below this many entries a pass over X is too quick for sharing it to pay.
+_SHARED_PASS = 2**20
+
+
+class Stretch(NamedTuple):
+    """Consecutive points of a path. The last state has not converged if the path ends early."""
+
+    columns: np.ndarray  # all others have coefficient zero
+    params: np.ndarray  # points × flat parameters of those columns
+    steps: list[int]
+    last: State
+
+
+def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int) -> Iterator[Stretch]:
+    """Minimise the summed objective f plus `unit` times each strength in turn."""
+    p = len(start)
+    whole = Proximal(f, start.shape, _ACCURACY)
+    (at,) = evaluate(f, start.shape, [start.ravel()])
+    done, spare = 0, _SPARE_COLUMNS
+    while done < len(strengths):
+        columns = _likely_columns(at, unit, p, spare)
+        if len(columns) == p:
+            states = _solve(whole, at, unit, strengths[done : done + _STRETCH], max_steps)
+            at = states[-1].at.memory.evaluation
+        else:
+            states, at = _solve_screened(whole, columns, at, unit, strengths[done : done + _STRETCH], max_steps)
+            spare = _SPARE_COLUMNS if states else 4 * spare
+        if states:
+            yield Stretch(columns, np.array([s.params for s in states]), [s.steps for s in states], states[-1])
+            if states[-1].status != Status.CONVERGED:
+                return
+        done += len(states)
+
+
+def _likely_columns(at: Evaluation, unit: Penalty, p: int, spare: int) -> np.ndarray:
+    eagerness = np.where((at.params != 0) | (unit.l1 == 0), np.inf, abs(at.gradient) / unit.l1)
+    eagerness = eagerness.reshape(p, -1).max(axis=1)
+    count = 3 * np.count_nonzero(eagerness == np.inf) + spare
+    return np.arange(p) if 2 * count > p else np.sort(np.argpartition(-eagerness, count)[:count])
+
+
+def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int) -> list[State]:
+    """Up to the first that fails to converge."""
+    n, p = solver.f.design.shape
+    together = n * p > _SHARED_PASS and n > 10 * at.params.size and at.params.size <= LARGEST_HESSIAN
+    states: list[State] = []
+    while len(states) < len(strengths):
+        batch = strengths[len(states) :][: None if together else 1]
+        for state in solver.solve(at, [Penalty(s * unit.l1, s * unit.l2) for s in batch], max_steps):
+            if state.status == Status.CONVERGED:
+                states.append(state)
+                at = state.at.memory.evaluation
+            elif len(batch) == 1:
+                return [*states, state]
+            else:  # the shared Hessian did not suit it
+                together = False
+                break
+    return states
+
+
+def _solve_screened(
+    whole: Proximal, columns: np.ndarray, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int
+) -> tuple[list[State], Evaluation]:
+    """The states that are optimal for all columns, and the whole problem's evaluation where they end."""
+    f = on_columns(whole.f, columns)
+    kept = np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
+    solver = Proximal(f, (len(columns), *whole.shape[1:]), whole.accuracy)
+    start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
+    states = _solve(solver, start, Penalty(unit.l1[kept], unit.l2[kept]), strengths, max_steps)
+
+    terms = partial(row_terms, f, np.array([state.params for state in states]))
+    slopes = f.design.map(lambda *block: terms(*block)[1], f.y, f.weights, f.offset)
+    gradients = by_point(whole.f.design.reduce(lambda block, r: block.transpose_dot(r), slopes), len(states))
+    beyond = abs(gradients) > strengths[: len(states), None] * unit.l1 * (1 + 1e-9)
+    beyond[:, kept] = False
+    n_valid = int(np.argmax(np.append(beyond.any(axis=1), True)))
+    # Go on from the first point that failed, if any did: its gradient shows what was missing.
+    index = min(n_valid, len(states) - 1)
+    params, gradient, ending = np.zeros(at.params.size), gradients[index], states[index].at.memory.evaluation
+    params[kept], gradient[kept] = ending.params, ending.gradient
+    return states[:n_valid], ending._replace(params=params, gradient=gradient)

@@ -1,0 +1,233 @@
+"""Proximal Newton: directions for a loss plus L1 and L2 penalties, for any number of columns.
+
+The gradient covers every column, so optimality is checked on all of them at each step. The Hessian covers only
+those that are non-zero or about to be. Fits at several penalties can advance together: they then share each
+pass over X, and one Hessian.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.arrays import Array
+from jaxglm.design.base import Design
+from jaxglm.families import rows
+from jaxglm.objectives import Objective, Sizes, predictor
+from jaxglm.solvers import iteration
+from jaxglm.solvers.curvature import Formed, Products, formed_hessian, on_columns
+from jaxglm.solvers.economical import EPS, residual_scale
+from jaxglm.solvers.iteration import Probe, State
+from jaxglm.solvers.quadratic import lasso_step
+
+LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
+_FEWEST_CANDIDATES = 50
+_CHEAP_HESSIAN = 2e8  # multiplications
+
+
+class Penalty(NamedTuple):
+    """Σ l1·|w| + Σ l2/2·w², for flat parameters."""
+
+    l1: np.ndarray
+    l2: np.ndarray
+
+
+class Evaluation(NamedTuple):
+    """Of the loss alone."""
+
+    params: np.ndarray
+    value: float
+    gradient: np.ndarray
+    sizes: Sizes
+
+
+class _Memory(NamedTuple):
+    evaluation: Evaluation
+    quadratic: Formed | None
+    ratio: float  # of this decrement to the one before
+
+
+class _Hessian(NamedTuple):
+    columns: np.ndarray  # a mask
+    matrix: np.ndarray | None  # None if it is too large to form
+    at: Evaluation
+
+
+def row_terms(f: Objective, points: np.ndarray, block: Design, *row_arrays: Array) -> list[np.ndarray]:
+    """(wℓ, wℓ′, ...) of a block, each as rows × (points · classes), from one product with the block."""
+    y, weights, offset = row_arrays
+    n, p = block.shape
+    eta = np.asarray(predictor(block, points.reshape(len(points), p, -1).swapaxes(0, 1).reshape(p, -1), offset))
+    eta = eta.reshape(n * len(points), -1) if f.family.is_multinomial else eta.ravel()
+    repeated = (None if array is None else np.repeat(array, len(points)) for array in (y, weights))
+    return [term.reshape(n, -1) for term in rows.over_rows(rows.cheapest(f.family), f.family, eta, *repeated)]
+
+
+def by_point(products: Array, n_points: int) -> np.ndarray:
+    """Xᵀ times one of `row_terms`, as a flat vector for each point."""
+    return np.asarray(products).reshape(len(products), n_points, -1).swapaxes(0, 1).reshape(n_points, -1)
+
+
+def evaluate(f: Objective, shape: tuple[int, ...], points: Sequence[np.ndarray]) -> list[Evaluation]:
+    """A summed objective at several flat points, in one pass over X."""
+    if len(points) == 1:
+        value, gradient, _, sizes = f.derivatives(points[0].reshape(shape), None)
+        return [Evaluation(points[0], value, gradient, sizes)]
+    stacked = np.array(points)
+
+    def part(block: Design, *row_arrays: Array) -> tuple[np.ndarray, np.ndarray]:
+        loss, slope, *curvature = row_terms(f, stacked, block, *row_arrays)
+        ones, terms = np.ones(len(loss)), (loss, abs(loss), abs(slope), abs((curvature or [slope])[0]))
+        sums = [(ones @ term).reshape(len(points), -1).sum(axis=1) for term in terms]
+        return np.array(sums).T, np.asarray(block.transpose_dot(slope))
+
+    sums, products = f.design.reduce(part, f.y, f.weights, f.offset)
+    return [
+        Evaluation(point, value, gradient, Sizes(loss, slope, curvature, np.nan, np.nan))
+        for point, (value, loss, slope, curvature), gradient in zip(
+            points, sums, by_point(products, len(points)), strict=True
+        )
+    ]
+
+
+class Proximal:
+    """Minimises a summed objective without a ridge of its own, plus each of several penalties.
+
+    `accuracy` is the squared error of the predictors that may remain, relative to the residuals.
+    """
+
+    def __init__(self, f: Objective, shape: tuple[int, ...], accuracy: float) -> None:
+        self.f, self.shape, self.accuracy = f, shape, accuracy
+        self.n_classes = math.prod(shape[1:])
+        self._hessian: _Hessian | None = None
+
+    def solve(
+        self,
+        start: Evaluation,
+        penalties: Sequence[Penalty],
+        max_steps: int,
+        advance: Callable[[float], None] = lambda steps: None,
+    ) -> list[State]:
+        """The final state for each penalty. They come in falling order."""
+        self._update_hessian([start], penalties[-1:], None)
+        states: list[State] = []
+        for penalty in penalties:
+            states.append(iteration.init(self._probe(start, penalty, None, states[-1].at if states else None)))
+        while running := [index for index, state in enumerate(states) if iteration.is_running(state, max_steps)]:
+            trials = self._trials([states[index] for index in running], [penalties[index] for index in running])
+            for index, trial in zip(running, trials, strict=True):
+                states[index] = iteration.step(lambda *_, trial=trial: trial, states[index])  # type: ignore[misc]
+            advance(1)
+        return states
+
+    def is_cheap(self, n_columns: int) -> bool:
+        """Whether a Hessian of so many columns costs little beside the rest of a step."""
+        return self.f.design.shape[0] * (n_columns * self.n_classes) ** 2 < _CHEAP_HESSIAN
+
+    def _trials(self, states: list[State], penalties: list[Penalty]) -> list[Probe]:
+        found = evaluate(self.f, self.shape, [s.at.params + s.length * s.at.direction for s in states])
+        # A trial that is sure to be rejected needs no direction.
+        trials = [state.at._replace(params=at.params, value=np.nan) for state, at in zip(states, found, strict=True)]
+        hopeful = [
+            index
+            for index, (at, state) in enumerate(zip(found, states, strict=True))
+            if _value(at, penalties[index]) <= state.at.value + state.at.noise and np.isfinite(at.gradient.sum())
+        ]
+        if hopeful:
+            slowest = max(states[index].at.memory.ratio for index in hopeful)
+            self._update_hessian([found[index] for index in hopeful], [penalties[index] for index in hopeful], slowest)
+        for index in hopeful:
+            trials[index] = self._probe(found[index], penalties[index], states[index].at)
+        return trials
+
+    def _update_hessian(self, points: list[Evaluation], penalties: Sequence[Penalty], ratio: float | None) -> None:
+        """Form a new one if the last lacks a column or has gone stale. A stale one will do to leave a start."""
+        held, middle = self._hessian, points[len(points) // 2]
+        pairs = list(zip(points, penalties, strict=True))
+        if held is not None and held.matrix is not None:
+            lacking = any(self._candidates(*pair, 1.0)[~held.columns].any() for pair in pairs)
+            if not lacking and (ratio is None or not self._is_stale(held, middle, ratio)):
+                return
+        cheap = self.is_cheap(max(_FEWEST_CANDIDATES, np.count_nonzero(self._by_column(middle.params != 0))))
+        tall = not cheap and self.f.design.shape[0] > 10 * middle.params.size
+        margin = 0.3 if tall else 0.9 if held is None or held.matrix is not None else 1.0
+        columns = np.any([self._candidates(*pair, margin) for pair in pairs], axis=0)
+        columns[0] = True
+        if tall and columns.mean() > 0.6 and middle.params.size <= LARGEST_HESSIAN:
+            columns[:] = True  # picking them out would cost more than the others do
+        matrix = None
+        if np.count_nonzero(columns) * self.n_classes <= LARGEST_HESSIAN:
+            matrix = formed_hessian(self.f, middle.params.reshape(self.shape), np.flatnonzero(columns))
+        self._hessian = _Hessian(columns, matrix, middle)
+
+    def _is_stale(self, held: _Hessian, at: Evaluation, ratio: float) -> bool:
+        if self.f.family.is_least_squares:
+            return False
+        move = (at.params - held.at.params)[np.repeat(held.columns, self.n_classes)]
+        drift = move @ held.matrix @ move / residual_scale(at.sizes)
+        return bool(ratio > 0.03 or not drift < (1e-4 if self.is_cheap(np.count_nonzero(held.columns)) else 3e-3))
+
+    def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
+        """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
+        chosen = (at.params != 0) | (penalty.l1 == 0)
+        eager = np.flatnonzero((abs(at.gradient) > margin * penalty.l1) & ~chosen)
+        most = max(_FEWEST_CANDIDATES, np.count_nonzero(chosen))
+        if len(eager) > most:
+            eager = eager[np.argpartition(penalty.l1[eager] / abs(at.gradient[eager]), most)[:most]]
+        chosen[eager] = True
+        return self._by_column(chosen)
+
+    def _by_column(self, flat: np.ndarray) -> np.ndarray:
+        return flat if self.n_classes == 1 else flat.reshape(self.shape).any(axis=1)
+
+    def _probe(self, at: Evaluation, penalty: Penalty, previous: Probe | None, beside: Probe | None = None) -> Probe:
+        """`beside` is a probe of the same point at a nearby penalty, whose direction is a good guess."""
+        assert self._hessian is not None
+        kept = np.flatnonzero(np.repeat(self._hessian.columns, self.n_classes))
+        spread, gradient = residual_scale(at.sizes), at.gradient + penalty.l2 * at.params
+        w, l1 = at.params[kept], penalty.l1[kept]
+        quadratic = self._quadratic(at, penalty.l2[kept], previous, spread)
+        guess = beside.direction[kept] if beside and quadratic.is_exact else None
+        step, solved = lasso_step(quadratic, gradient[kept], w, l1, guess)
+        direction = np.zeros(len(gradient))
+        direction[kept] = step
+        # |w + d| − |w| would cancel where the sign stays.
+        signs = np.sign(w + step)
+        decrement = abs((gradient[kept] + l1 * signs) @ step - l1 @ (abs(w) - signs * w))
+
+        rounding = (8 * EPS) ** 2 * (quadratic.diagonal @ w**2)
+        ratio = decrement / previous.decrement if previous and previous.decrement > 0 else 0.0
+        # The last direction is taken unchecked, and should shrink the error as the one before it did.
+        tolerance = self.accuracy * spread / (min(1, max(ratio, 1e-4)) if ratio else 1) + rounding
+        gradient[kept] += l1 * signs
+        value = _value(at, penalty)
+        return Probe(
+            at.params,
+            value,
+            gradient,
+            direction,
+            decrement,
+            tolerance=tolerance if solved else rounding,
+            acceptable=1e-15 * spread + 1e4 * rounding if solved else -1.0,
+            noise=1e-11 * (at.sizes.loss + abs(value)) + math.sqrt(abs(rounding * at.sizes.loss)),
+            memory=_Memory(at, quadratic if isinstance(quadratic, Formed) else None, ratio),
+        )
+
+    def _quadratic(self, at: Evaluation, ridge: np.ndarray, previous: Probe | None, spread: float) -> Any:
+        assert self._hessian is not None
+        columns, matrix, formed_at = self._hessian
+        if matrix is None:
+            f, w = on_columns(self.f, np.flatnonzero(columns)), at.params.reshape(self.shape)[columns]
+            return Products(f, w, ridge, spread, 0.01 * self.accuracy * spread)
+        # Most of a Hessian's change is a change of scale.
+        scale = at.sizes.curvature / formed_at.sizes.curvature
+        scale = scale if 0 < scale < np.inf else 1.0
+        last = previous.memory.quadratic if previous else None
+        if last is not None and last.matrix is matrix and abs(last.scale / scale - 1) < 3e-3:
+            return last
+        return Formed(matrix, scale, ridge)
+
+
+def _value(at: Evaluation, penalty: Penalty) -> float:
+    return at.value + penalty.l1 @ abs(at.params) + penalty.l2 @ at.params**2 / 2

@@ -1,0 +1,168 @@
+import copy
+import pickle
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model
+from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+import jaxglm
+from jaxglm.estimators import GLMClassifier, GLMRegressor
+from tests.problems import irls, problem
+
+TIGHT = {"solver": "newton-cholesky", "tol": 1e-12}
+
+
+# scikit-learn's data are often separated or collinear.
+@pytest.mark.filterwarnings("ignore::jaxglm.FitWarning")
+@pytest.mark.parametrize(
+    "estimator", [GLMClassifier(), GLMRegressor(), GLMRegressor(family="poisson", l2=0.01)], ids=str
+)
+def test_scikit_learns_own_checks(estimator):
+    results = check_estimator(estimator, on_skip=None)
+    # That one only runs if an environment variable was set before SciPy was imported.
+    assert {r["check_name"] for r in results if r["status"] != "passed"} <= {"check_array_api_input"}
+    check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])
+def test_the_regressor_is_unpenalised_by_default(family, rng):
+    (X, y), weights = problem(family), rng.random(200)
+    found = GLMRegressor(family=family).fit(X, y, sample_weight=weights)
+    coef, std_errors = irls(X, y, family, weights)
+    assert_allclose([found.intercept_, *found.coef_], coef, rtol=1e-7)
+    assert_allclose(found.model_.std_errors, std_errors, rtol=1e-6)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, scipy.sparse.coo_matrix])
+@pytest.mark.parametrize("family", ["binomial", "multinomial"])
+@pytest.mark.parametrize("options", [{}, {"fit_intercept": False}, {"class_weight": "balanced"}], ids=str)
+def test_the_classifier_matches_logistic_regression(family, form, options, rng):
+    (X, y), weights = problem(family), rng.random(200)
+    labels = np.array(["no", "maybe", "yes"])[y.astype(int)]
+    ours = GLMClassifier(l2=1 / weights.sum(), **options).fit(form(X), labels, sample_weight=weights)
+    theirs = linear_model.LogisticRegression(C=1, **TIGHT, **options).fit(X, labels, sample_weight=weights)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-7, strict=True)
+    assert_allclose(ours.intercept_, theirs.intercept_, atol=1e-7, strict=True)
+    assert_allclose(ours.predict_proba(form(X)), theirs.predict_proba(X), atol=1e-7)
+    assert_array_equal(ours.predict(form(X)), theirs.predict(X))
+
+
+def test_the_regressor_matches_elastic_net():
+    X, y = problem("gaussian")
+    theirs = linear_model.ElasticNet(alpha=0.2, l1_ratio=0.75, tol=1e-14).fit(X, y)
+    assert_allclose(GLMRegressor(l1=0.15, l2=0.05).fit(X, y).coef_, theirs.coef_, atol=1e-8)
+
+
+def test_separable_data_get_a_ridge_on_standardised_columns():
+    X, y = load_breast_cancer(return_X_y=True)
+    with pytest.warns(jaxglm.FitWarning, match="completely separated.*l2=0.001"):
+        ours = GLMClassifier().fit(X, y)
+    theirs = make_pipeline(StandardScaler(), linear_model.LogisticRegression(C=1000 / len(y), **TIGHT)).fit(X, y)
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    with pytest.raises(jaxglm.SeparationError):
+        GLMClassifier(separation_l2=None).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"), [(GLMClassifier(), [0, 1, 0, 1, 1, 1]), (GLMRegressor(family="poisson"), [2, 3, 4, 0, 0, 0])]
+)
+def test_partial_separation_leaves_nothing_infinite(estimator, y):
+    X = pd.DataFrame({"treated": [0, 0, 0, 1, 1, 1]})
+    with pytest.warns(jaxglm.FitWarning) as caught:
+        estimator.fit(X, y)
+    assert "'treated' had no finite estimate" in str(caught[-1].message)
+    assert np.isfinite(estimator.coef_).all()
+
+
+def test_a_class_without_weight_is_left_out():
+    X, y = problem("multinomial")
+    found = GLMClassifier().fit(X, y, sample_weight=y > 0)
+    assert found.classes_.tolist() == [1, 2]
+    assert_allclose(found.coef_[0], irls(X[y > 0], y[y > 0] - 1, "binomial")[0][1:], rtol=1e-7)
+
+
+def test_the_sign_of_the_decision_function_is_the_prediction_for_an_asymmetric_link():
+    X, y = problem("binomial")
+    found = GLMClassifier(link="cloglog").fit(X, y)
+    assert_array_equal(found.decision_function(X) > 0, found.predict(X))
+
+
+def test_the_inner_model_has_the_names_and_labels_and_can_be_saved(tmp_path):
+    X, y = problem("binomial", p=2)
+    X, labels = pd.DataFrame(X, columns=["âge", "body mass"]), np.where(y, "yes", "no")
+    found = GLMClassifier().fit(X, labels)
+    found.model_.save(tmp_path / "model.json")
+    loaded = jaxglm.load(tmp_path / "model.json")
+    assert loaded.terms.tolist() == ["Intercept", "âge", "body mass"]
+    assert_array_equal(loaded.classify(X), found.predict(X))
+
+
+def log_cosh(eta, y):
+    return jnp.logaddexp(y - eta, eta - y)
+
+
+@pytest.mark.parametrize("options", [{"family": "huber"}, {"family": "tweedie", "power": 2}, {"family": log_cosh}])
+def test_pickles_and_copies_predict_the_same(options):
+    X, y = problem("gamma")
+    found = GLMRegressor(**options).fit(X, y)
+    for twin in (pickle.loads(pickle.dumps(found)), copy.deepcopy(found)):
+        assert_array_equal(twin.predict(X), found.predict(X))
+        assert str(twin.model_) == str(found.model_)
+
+
+@contextmanager
+def compilations():
+    seen = []
+
+    def note(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "family"),
+    [(GLMClassifier(), "binomial"), (GLMClassifier(), "multinomial"), (GLMRegressor(family="poisson"), "poisson")],
+)
+def test_a_search_compiles_nothing_for_new_folds_or_penalties(estimator, family):
+    def search(n_rows, folds, grid):
+        grid = {f"{type(estimator).__name__.lower()}__{name}": values for name, values in grid.items()}
+        pipeline = make_pipeline(StandardScaler(), estimator)
+        return GridSearchCV(pipeline, grid, cv=folds, error_score="raise").fit(*problem(family, n_rows))
+
+    search(150, 2, {"l1": [0, 0.02], "l2": [0.5]})
+    with compilations() as seen:
+        best = search(403, 3, {"l1": [0, 0.001], "l2": [0.001, 100]}).best_estimator_[-1]
+        jax.jit(lambda x: x + 1)(1)  # shows that the listener hears
+    assert (len(seen), best.l2) == (1, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "X", "message"),
+    [
+        (GLMRegressor(family="poison"), [[0], [1], [2]], "Did you mean 'poisson'"),
+        (GLMRegressor(family="multinomial"), [[0], [1], [2]], "GLMClassifier"),
+        (GLMClassifier(l2=-1), [[0], [1], [2]], "l2=-1"),
+        (GLMClassifier(separation_l2=0), [[0], [1], [2]], "separation_l2=0"),
+        (GLMClassifier(), [[0], [np.nan], [2]], "NaN"),
+    ],
+)
+def test_refusals(estimator, X, message):
+    with pytest.raises(jaxglm.InputError, match=message):
+        estimator.fit(X, [0, 1, 0])
