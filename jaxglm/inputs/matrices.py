@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.streamed import from_memory_map
 from jaxglm.errors import InputError
 from jaxglm.inputs.problem import Encoder, Problem, Rows
 from jaxglm.inputs.vectors import as_numbers, as_vector, declared_order, row_columns
@@ -49,10 +51,18 @@ def as_design(X: Any, flat_is_row: bool = False) -> Design:
         from jaxglm.design.sparse import sparse_design
 
         return sparse_design(X)
-    on_accelerator = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
-    values = X if on_accelerator else as_numbers(X, "X")
+    on_devices = isinstance(X, jax.Array) and [device.platform for device in X.sharding.device_set] != ["cpu"]
+    values = X if on_devices or _is_mapped(X) else as_numbers(X, "X")
     if values.ndim > 2:
         raise InputError(f"X has shape {values.shape}, but must be rows × columns. Flatten each row first.")
     if values.ndim < 2:
         values = values.reshape((1, -1) if flat_is_row else (-1, 1))
-    return Dense(values)
+    if on_devices:
+        from jaxglm.design.sharded import from_device_array
+
+        return from_device_array(values)
+    return from_memory_map(values) if isinstance(values, np.memmap) else Dense(values)
+
+
+def _is_mapped(X: Any) -> bool:
+    return isinstance(X, np.memmap) and X.dtype.kind in "biuf"

@@ -56,8 +56,12 @@ class Problem:
     response_name: str = "y"
     declared_classes: tuple[Any, ...] | None = None  # the order of a categorical response
     sources: dict[str, str] = field(default_factory=dict)  # the row options that were given by column name
-    n_dropped: int = 0  # rows of a table with missing values
-    places: Places = IN_ORDER  # where each row was before that
+    complete: np.ndarray | None = None  # which of a table's rows these are; None if no row had a missing value
+    places: Places = IN_ORDER  # where each row was before any were dropped
+
+    @property
+    def n_dropped(self) -> int:
+        return 0 if self.complete is None else len(self.complete) - len(self.response)
 
     @property
     def terms(self) -> tuple[str, ...]:

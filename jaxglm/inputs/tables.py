@@ -114,7 +114,7 @@ class TableEncoder(Encoder):
             y.name,
             tuple(y.levels or ()) if y.declared else None,
             {option: name for option, name in options.items() if isinstance(name, str)},
-            rows.n_dropped,
+            rows.complete,
             rows.places,
         )
 
