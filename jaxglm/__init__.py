@@ -28,6 +28,7 @@ _EXPORTS = {
     "models.resampling": ["bootstrap"],
     "models.batches": ["fit_many"],
     "models.hypotheses": ["likelihood_ratio_test"],
+    "inputs.files": ["read_table"],
     "sharding": ["shard"],
 }
 _SUBMODULES = ["bayes", "estimators", "features", "margins", "plots"]

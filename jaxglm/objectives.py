@@ -1,7 +1,7 @@
 """A family, a design and a penalty, as a function of the coefficients."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import chex
@@ -57,10 +57,8 @@ class Objective:
     def __call__(self, w: Array) -> Array:
         f, w = self.on_device(), as_float(w)
         f.check_shape(w)
-
-        def total(block: Design, y: Array, weights: Array, offset: Array) -> Array:
-            return _differentiable_losses(f.family, predictor(block, w, offset), y, weights).sum()
-
+        # One product differentiates faster than a loop over blocks, but rows on several devices need the loop.
+        total = (Partial if f.design.is_sharded else partial)(_block_loss, f.family, w)
         penalty = (f.ridge(w) * w**2).sum() / 2
         return f.design.reduce(total, f.y, f.weights, f.offset) / f.divisor + penalty
 
@@ -72,11 +70,11 @@ class Objective:
         """
         if namespace(w) is np and not self.design.on_host:
             with jax.enable_x64(True):
-                return jax.device_get(_derivatives_on_device(self, w, order))
+                return jax.device_get(_derivatives_on_device(self._placed, w, order))
         f = self if namespace(w) is np else self.on_device()
         # BLAS forms a wide Hessian in half the time of a compiled loop, because it uses the symmetry.
         narrow = order is None or (w.size <= 80 and w.ndim == 1)
-        bind = Partial if f.design.shape[0] > 4096 and (narrow or not f.design.on_host) else partial
+        bind = Partial if not f.design.on_host or (narrow and f.design.shape[0] > 4096) else partial
         block_derivatives = bind(_block_derivatives, f.family, w, order and bind(order))
         value, gradient, hessian, sizes = f.design.reduce(block_derivatives, f.y, f.weights, f.offset)
         if f.reduction == "mean":
@@ -115,6 +113,12 @@ class Objective:
         row_arrays = jax.tree.map(as_float, {"y": self.y, "weights": self.weights, "offset": self.offset})
         return replace(self, design=jax.tree.map(jnp.asarray, self.design), **row_arrays)
 
+    @cached_property
+    def _placed(self) -> "Objective":
+        """With the row arrays beside the design, so that they are sent there only once."""
+        row_arrays = {"y": self.y, "weights": self.weights, "offset": self.offset}
+        return replace(self, **jax.tree.map(self.design.place, row_arrays))
+
     def check_shape(self, w: Array) -> None:
         columns = self.design.shape[1]
         chex.assert_shape(
@@ -131,6 +135,10 @@ def predictor(block: Design, w: Array, offset: Array | None) -> Array:
     """The linear predictor of a block of rows."""
     eta = block.dot(w)
     return eta if offset is None else eta + per_row(offset, eta)
+
+
+def _block_loss(family: Family, w: Array, block: Design, y: Array, weights: Array, offset: Array) -> Array:
+    return _differentiable_losses(family, predictor(block, w, offset), y, weights).sum()
 
 
 def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array | None) -> Array:

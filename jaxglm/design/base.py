@@ -89,6 +89,11 @@ class Design(ABC):
         return True
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether the rows are tied to their devices."""
+        return False
+
+    @property
     def gram_cost(self) -> float:
         """Roughly how many passes of `dot` and `transpose_dot` a pass of `gram` is worth."""
         return 1 + self.shape[1] / 50

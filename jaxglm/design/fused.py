@@ -56,6 +56,7 @@ def sum_on_device(function: Callable[..., PyTree], values: jax.Array, row_arrays
     if n < 4 * size:
         return function(values, *row_arrays)
 
+    @functools.partial(jax.checkpoint, static_argnums=1)  # or a derivative would keep a copy of every block
     def part(start: Array, length: int) -> PyTree:
         return function(*jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, length), (values, *row_arrays)))
 

@@ -16,6 +16,7 @@ from jaxglm.design.base import Design, add, rows_of, split_rows
 from jaxglm.design.dense import Dense
 from jaxglm.design.fused import DEVICE_ENTRIES
 from jaxglm.design.hosts import from_every_process
+from jaxglm.errors import InputError
 from jaxglm.families.rows import even_slices
 
 T = TypeVar("T")
@@ -51,6 +52,10 @@ class Sharded(Design):
     @property
     def on_host(self) -> bool:
         return False
+
+    @property
+    def is_sharded(self) -> bool:
+        return True
 
     @property
     def rounding(self) -> float:
@@ -95,6 +100,20 @@ class Sharded(Design):
         for index, device in enumerate(self.mesh.devices):
             if device in held:
                 yield index, held[device][: self.counts[index]]
+
+
+def from_device_array(values: jax.Array) -> Sharded:
+    """A matrix that is on one device stays there. One that is on several gets whole rows on each."""
+    if not values.is_fully_addressable:
+        raise InputError("X is spread over several processes. Pass each process's own rows to jaxglm.shard instead.")
+    shards = sorted(values.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    devices = [shard.device for shard in shards]
+    with jax.enable_x64(True):
+        if values.sharding.shard_shape(values.shape) == (len(values) // len(shards), values.shape[1]):
+            parts = [shard.data for shard in shards]
+        else:
+            parts = jax.device_put(jnp.array_split(jax.device_put(values, devices[0]), len(devices)), devices)
+    return Sharded.of(parts, [len(part) for part in parts], devices)
 
 
 def centring_shift(design: Design) -> np.ndarray:

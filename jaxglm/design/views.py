@@ -47,6 +47,10 @@ class View(Design):
         return self.inner.on_host
 
     @property
+    def is_sharded(self) -> bool:
+        return self.inner.is_sharded
+
+    @property
     def gram_cost(self) -> float:
         return self.inner.gram_cost
 

@@ -1,7 +1,5 @@
 """From an optimum to the model that the user gets."""
 
-import zlib
-
 import numpy as np
 
 from jaxglm.errors import warn
@@ -14,6 +12,7 @@ from jaxglm.models.glm import GLM, Limit
 from jaxglm.models.optimum import Optimum
 from jaxglm.models.polish import polished
 from jaxglm.models.setup import Setup
+from jaxglm.models.training import fingerprint
 
 
 def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
@@ -66,20 +65,8 @@ def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
     coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
 
 
-def fingerprint(setup: Setup) -> int:
-    """A checksum of the response and weights. Dropping or moving a row shifts the ones that it samples."""
-    f = setup.f
-    columns = [f.y] if f.weights is None else [f.y, f.weights]
-    checksum = zlib.crc32(np.array([len(f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
-    for column in columns:
-        checksum = zlib.crc32(column[:: 1 + len(column) // 16384].tobytes(), checksum)
-    return checksum
-
-
 def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> Statistics:
     family = optimum.f.family
-    if family.mean is None:
-        return Statistics()
     statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter
         return statistics._replace(n_parameters=None)

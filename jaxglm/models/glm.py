@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxglm.design.base import Design
@@ -319,7 +318,4 @@ class GLM:
 
 
 def _times(design: Design, w: np.ndarray) -> np.ndarray:
-    if design.on_host:
-        return design.map(lambda block: block.dot(w))
-    with jax.enable_x64(True):
-        return np.asarray(design.map(lambda block: block.dot(w)))
+    return design.map(lambda block: block.dot(w))
