@@ -1,6 +1,8 @@
 """The library's exceptions and warnings."""
 
+import contextlib
 import difflib
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -34,10 +36,10 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the caller's line outside this package."""
-    package = str(Path(__file__).parent)
+    inside = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+    while frame is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 
