@@ -7,12 +7,13 @@ import numpy as np
 from jaxglm.errors import InputError, unknown
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inference import covariance as covariances
+from jaxglm.inputs.options import refuse_mistyped, require_count, require_size
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble
 from jaxglm.models.estimation import Options, estimate
 from jaxglm.models.glm import GLM
-from jaxglm.models.penalties import checked_factors, require_penalty
-from jaxglm.models.setup import Setup, refuse_mistyped, set_up
+from jaxglm.models.penalties import checked_factors
+from jaxglm.models.setup import Setup, set_up
 
 _MAX_STEPS = {"newton": 200, "gradient_descent": 20_000}
 
@@ -63,8 +64,7 @@ def fit(
     refuse_mistyped(mistyped, fit)
     if solver not in _MAX_STEPS:
         raise unknown("solver", solver, _MAX_STEPS)
-    require_penalty("l1", l1)
-    require_penalty("l2", l2)
+    l1, l2 = require_size("l1", l1, zero=True), require_size("l2", l2, zero=True)
     if l1 and (firth or solver != "newton" or cluster is not None or covariance not in ("auto", None)):
         raise InputError(
             "l1= makes a kink at zero, so it does not go with firth=, solver=, cluster= or covariance=. "
@@ -74,14 +74,14 @@ def fit(
     columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials, "cluster": cluster}
     with set_up(X, y, resolved, intercept, columns, features=features) as setup:
         options = Options(
-            l1=float(l1),
-            l2=float(l2),
+            l1=l1,
+            l2=l2,
             penalty_factors=checked_factors(penalty_factors, setup.problem),
             standardize=standardize,
             firth=firth,
             solver=solver,
             start=None if start is None else _checked_start(start, setup),
-            max_steps=_MAX_STEPS[solver] if max_steps is None else max_steps,
+            max_steps=_MAX_STEPS[solver] if max_steps is None else require_count("max_steps", max_steps),
             covariance=_covariance_kind(covariance, setup, penalised=l1 > 0 or l2 > 0),
         )
         return assemble(setup, estimate(setup, options), options)

@@ -16,6 +16,12 @@ class Fold(NamedTuple):
     held_out: np.ndarray  # the indices of rows that count
 
 
+def require_seed(seed: Any) -> int:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise InputError(f"seed={seed!r} must be a whole number that is zero or positive.")
+    return int(seed)
+
+
 def are_labels(folds: Any) -> bool:
     """Whether `folds` gives each row its fold, as values or as a column's name."""
     return not (folds is None or np.isscalar(folds) or _are_splits(folds)) or isinstance(folds, str)
@@ -35,7 +41,7 @@ def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -
     else:
         codes = None if labels is None else factorise(labels, "folds" if are_labels(folds) else "groups").codes
         if codes is None or not are_labels(folds):
-            codes = _deal(setup, weights > 0, folds, codes, np.random.default_rng(seed))
+            codes = _deal(setup, weights > 0, folds, codes, np.random.default_rng(require_seed(seed)))
         present = np.unique(codes[weights > 0])
         made = [Fold(weights * (codes != code), np.flatnonzero((codes == code) & (weights > 0))) for code in present]
     if len(made) < 2:

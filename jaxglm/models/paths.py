@@ -10,15 +10,16 @@ import numpy as np
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
+from jaxglm.inputs.options import refuse_mistyped
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble, centre_spared
-from jaxglm.models.estimation import Options, default_start
+from jaxglm.models.estimation import Options, checked_options, default_start
 from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.optimum import require_converged
 from jaxglm.models.penalised import base_fit, optimum_at, require_finite_evaluation, summed_penalty
-from jaxglm.models.penalties import checked_factors, shares_of
-from jaxglm.models.setup import Setup, refuse_mistyped, set_up
+from jaxglm.models.penalties import shares_of
+from jaxglm.models.setup import Setup, set_up
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
 from jaxglm.solvers.continuation import Stretch, follow
@@ -150,8 +151,7 @@ def fit_path(
     labels = ("folds", folds) if are_labels(folds) else ("groups", groups)
     columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
     with set_up(X, y, resolved, intercept, columns, labels=labels) as setup, single_threaded_blas():
-        factors = checked_factors(penalty_factors, setup.problem)
-        options = Options(l1_ratio, 1 - l1_ratio, factors, standardize, max_steps=max_steps)
+        options = checked_options(setup, l1_ratio, 1 - l1_ratio, penalty_factors, standardize, False, max_steps)
         made = [] if folds is None else make_folds(setup, folds, setup.labels, seed)
         start, unit = _opening(setup, options)
         strengths = _grid(setup, start, unit, l1_ratio, penalties, min_ratio)

@@ -1,8 +1,6 @@
 """How strongly each term is penalised."""
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +17,6 @@ class Shares(NamedTuple):
 
     l1: np.ndarray
     l2: np.ndarray
-
-
-def require_penalty(name: str, strength: Any) -> None:
-    if not (isinstance(strength, Real) and 0 <= float(strength) < math.inf):
-        raise InputError(f"{name}={strength!r} must be a finite number that is zero or positive.")
 
 
 def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:

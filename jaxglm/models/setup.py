@@ -1,7 +1,6 @@
 """From a checked problem to the objective that is solved, and from its solution back to the user's units."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
-from jaxglm.errors import InputError, OptionError, unknown
+from jaxglm.errors import InputError
 from jaxglm.families.base import Family
 from jaxglm.families.interning import interned
 from jaxglm.inference.likelihood import NullModel
@@ -85,12 +84,6 @@ class Setup:
         return moved.reshape(params.shape)
 
 
-def refuse_mistyped(options: Mapping[str, Any], function: Callable[..., Any]) -> None:
-    """`options` are those that went to the function's last parameter."""
-    for option in options:
-        raise unknown("option", option, list(inspect.signature(function).parameters)[2:-1], OptionError)
-
-
 @contextmanager
 def set_up(
     X: Any,
@@ -101,8 +94,12 @@ def set_up(
     *,
     features: Any = None,
     labels: tuple[str, Any] = ("", None),
+    with_response: bool = True,
 ) -> Iterator[Setup]:
-    """Read the data and compute in float64. `labels` is an option's name and its value for each row."""
+    """Read the data and compute in float64. `labels` is an option's name and its value for each row.
+
+    Without the response, y is only a stand-in, and the caller puts each real one into the objective.
+    """
     name, values = labels
     try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
         problem = intake(X, y, intercept=intercept, **(columns if values is None else {**columns, "cluster": values}))
@@ -118,7 +115,7 @@ def set_up(
             from jaxglm.features import with_features
 
             problem = with_features(problem, features)
-        setup = prepare(problem, interned(family))
+        setup = prepare(problem, interned(family), with_response)
         try:
             yield setup if values is None else replace(setup, labels=values)
         except NonFiniteStart:
@@ -126,8 +123,9 @@ def set_up(
             raise
 
 
-def prepare(problem: Problem, family: Family) -> Setup:
-    y, weights, offset, classes = response_for(problem, family)
+def prepare(problem: Problem, family: Family, with_response: bool = True) -> Setup:
+    stand_in = problem.response, problem.columns.get("weights"), None, None
+    y, weights, offset, classes = response_for(problem, family) if with_response else stand_in
     design, shift = with_intercept(problem.design) if problem.intercept else (problem.design, None)
     if design.shape[1] == 0:
         raise InputError("The model has no columns and no intercept, so there is nothing to fit.")

@@ -1,0 +1,92 @@
+"""Many responses for the same rows. The intake reads the predictors with each row's number as their response."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.errors import InputError, listing, warn
+from jaxglm.inputs.intake import is_table
+from jaxglm.inputs.problem import Problem
+from jaxglm.inputs.vectors import as_vector
+
+_ROW = "(row)"
+
+
+class Outputs(NamedTuple):
+    names: list[str]
+    # (the problem whose response is the row numbers, a response's position) -> that response's problem
+    problem: Callable[[Problem, int], Problem]
+
+
+def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
+    """The two arguments for the intake, and the responses."""
+    if isinstance(X, str):
+        return _from_formula(X, Y)
+    if is_table(Y):
+        import pandas as pd
+
+        from jaxglm.inputs.frames import as_frame
+
+        frame = as_frame(Y)
+        return X, pd.Series(np.arange(frame.n_rows), frame.index), _from_frame(frame, list(frame.names))
+    if hasattr(Y, "toarray"):
+        raise InputError("Y is sparse. Pass Y.toarray(), a few thousand responses at a time if it is large.")
+    try:
+        values = np.asanyarray(Y)
+    except ValueError:
+        raise InputError("The rows of Y differ in length. Give every row the same responses.") from None
+    if values.ndim != 2 or not values.size:
+        raise InputError(f"Y has shape {values.shape}, but must be rows × responses. For one response, call `fit`.")
+
+    def problem(common: Problem, index: int) -> Problem:
+        column = as_vector(values[:, index], f"y{index}", len(values))
+        column = np.ascontiguousarray(column) if common.complete is None else column[common.complete]
+        return replace(common, response=column, response_name=f"y{index}")
+
+    return X, np.arange(len(values)), Outputs([f"y{index}" for index in range(values.shape[1])], problem)
+
+
+def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
+    import pandas as pd
+
+    from jaxglm.inputs.frames import as_frame
+
+    left, tilde, right = formula.partition("~")
+    if not tilde or not left.strip():
+        raise InputError(f"Cannot read the formula {formula!r}. Name the responses' columns, as in 'y1 + y2 ~ a + b'.")
+    frame, names = as_frame(data), [name.strip().strip("`") for name in left.split("+")]
+    outputs = _from_frame(frame, names)
+    kept = [index for index, name in enumerate(frame.names) if name not in names]  # so that a dot leaves them out
+
+    def fetch(index: int) -> pd.Series:
+        return frame.fetch(kept[index]) if index < len(kept) else pd.Series(np.arange(frame.n_rows), frame.index)
+
+    return f"`{_ROW}` ~{right}", replace(frame, names=(*(frame.names[i] for i in kept), _ROW), fetch=fetch), outputs
+
+
+def _from_frame(frame: Any, names: list[str]) -> Outputs:
+    from jaxglm.inputs.columns import column_of
+
+    if not names:
+        raise InputError("Y has no columns. Give it one for each response.")
+    columns = [column_of(frame.series(name), name, frame.places) for name in names]
+    if incomplete := [column.name for column in columns if column.missing is not None]:
+        warn(f"Values are missing from {listing(incomplete)}. Each response is fitted on the rows that have it.")
+
+    def problem(common: Problem, index: int) -> Problem:
+        column, rows, options = columns[index], common.response.astype(np.intp), common.columns
+        if column.missing is not None:  # such a row gets no weight, and another row's value to pass the checks
+            present = ~column.missing[rows]
+            options = {**options, "weights": present * options.get("weights", 1.0)}
+            rows = np.where(present, rows, rows[present.argmax()])
+            if "trials" in options:
+                options["trials"] = np.where(present, options["trials"], options["trials"][present.argmax()])
+            if not present.any():
+                return replace(common, columns=options)
+        declared = tuple(column.levels or ()) if column.declared else None
+        values = column.among(rows).to_array()
+        return replace(common, response=values, response_name=column.name, declared_classes=declared, columns=options)
+
+    return Outputs(names, problem)

@@ -1,0 +1,110 @@
+"""Many fits that share X, as one compiled program: Newton's iteration under `vmap`.
+
+All start from one shared Hessian, and each corrects its own copy by BFGS, so a step is two products with X for
+the whole batch. That never sees a fit's true Hessian, which may be singular, so the end is checked against it.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.arrays import Array, matmul
+from jaxglm.families import rows
+from jaxglm.objectives import Objective, predictor
+from jaxglm.solvers import iteration
+from jaxglm.solvers.economical import EPS
+from jaxglm.solvers.iteration import Probe
+from jaxglm.solvers.solution import Status
+
+# The squared change of the predictors, relative to the residuals, that the last step may make.
+_TOLERANCE = 1e-14
+_MOST_STEPS = 60
+# A Hessian with less than this of the shared one along some direction may belong to separated or aliased data.
+_LEAST_CURVATURE = 1e-3
+
+
+class Shared(NamedTuple):
+    """What the fits have in common. Coefficients move as `basis`·u, and the shared Hessian in u is the identity."""
+
+    f: Objective  # summed, on the device
+    basis: Array  # the coefficients' shape, then one axis for u
+    curvature: Array  # Σ|wℓ″| of the shared Hessian
+    ridge_share: Array  # of each u's curvature
+
+
+class Member(NamedTuple):
+    """What differs from fit to fit."""
+
+    y: Array
+    weights: Array
+    l2: Array
+    start: Array
+
+
+def solve_batch(shared: Shared, members: Member, max_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients of each member, and whether they are a minimum that is unique and finite.
+
+    A field of `members` with one more axis than `shared.f` has differs between them, along the first.
+    """
+    ranks = Member(1, 1, 1, shared.basis.ndim - 1)
+    axes = Member(*(0 if np.ndim(field) > rank else None for field, rank in zip(members, ranks, strict=True)))
+    with jax.enable_x64(True):
+        return jax.device_get(_solve_batch(shared, members, min(max_steps, _MOST_STEPS), axes))
+
+
+@jax.jit(static_argnums=3)
+def _solve_batch(shared: Shared, members: Member, max_steps: Array, axes: Member) -> tuple[Array, Array]:
+    return jax.vmap(_solve, (None, axes, None))(shared, members, max_steps)
+
+
+def _solve(shared: Shared, member: Member, max_steps: Array) -> tuple[Array, Array]:
+    f = replace(shared.f, y=member.y, weights=member.weights, l2=member.l2)
+    basis = shared.basis.reshape(member.start.size, -1)
+
+    def coefficients(u: Array) -> Array:
+        return member.start + matmul(shared.basis, u)
+
+    def provider(u: Array, previous: Probe | None) -> Probe:
+        value, gradient, _, sizes = f.derivatives(coefficients(u), None)
+        gradient = matmul(gradient, basis)
+        if previous is None:
+            scale = sizes.curvature / shared.curvature
+            inverse = jnp.diag(1 / (scale * (1 - shared.ridge_share) + shared.ridge_share))
+        else:
+            inverse = _bfgs_update(previous.memory, u - previous.params, gradient - previous.gradient)
+        direction = -matmul(inverse, gradient)
+        spread = jnp.minimum(sizes.slope**2 / sizes.curvature, 4 * sizes.loss)
+        tolerance, noise = _TOLERANCE * spread, 1e5 * EPS * sizes.loss
+        return Probe(u, value, gradient, direction, -matmul(gradient, direction), tolerance, -1.0, noise, inverse)
+
+    first = iteration.init(provider(jnp.zeros(basis.shape[1]), None))
+    state = jax.lax.while_loop(
+        lambda state: iteration.is_running(state, max_steps), lambda state: iteration.step(provider, state), first
+    )
+    w = coefficients(state.params)
+    return w, (state.status == Status.CONVERGED) & _curves_everywhere(f, w, shared.basis, first.at.memory.diagonal())
+
+
+def _bfgs_update(inverse: Array, move: Array, change: Array) -> Array:
+    overlap, image = matmul(move, change), matmul(inverse, change)
+    half = jnp.outer(move, (1 + matmul(change, image) / overlap) / 2 * move - image) / overlap
+    return jnp.where(overlap > 0, inverse + half + half.T, inverse)
+
+
+def _curves_everywhere(f: Objective, w: Array, basis: Array, expected_inverse: Array) -> Array:
+    """Whether Hx = b has a short solution for a random b. It has none if H is flat along any direction."""
+    curvature = rows.over_rows(rows.observed, f.family, predictor(f.design, w, f.offset), f.y, f.weights)[2]
+    basis = basis * expected_inverse**0.5
+
+    def times(u: Array) -> Array:
+        v = matmul(basis, u)
+        move = f.design.dot(v)
+        change = curvature * move if move.ndim == 1 else (curvature * move[:, None]).sum(axis=2)
+        return jnp.tensordot(f.design.transpose_dot(change) + f.ridge(w) * v, basis, w.ndim)
+
+    b = jnp.asarray(np.random.default_rng(0).standard_normal(basis.shape[-1]))
+    x, _ = jax.scipy.sparse.linalg.cg(times, b, tol=0.0, atol=1e-4, maxiter=_MOST_STEPS)
+    return (jnp.linalg.norm(times(x) - b) < 2e-4) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1) & (matmul(x, b) > 0)
