@@ -1,11 +1,13 @@
-"""Install what is needed into .venv, then run the demonstration or the tests. Needs only Python 3.11 or newer.
+"""Install what is needed into .venv, then do a job. Needs only Python 3.11 or newer.
 
-python3 scripts/run.py demo
-python3 scripts/run.py test [pytest's arguments]
+python3 scripts/run.py demo                       # the demonstration
+python3 scripts/run.py test [pytest's arguments]  # the tests
+python3 scripts/run.py device                     # the tests and the device benchmarks, on a GPU if there is one
 """
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -14,8 +16,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-# What each job installs, and the module that it runs.
-JOBS = {"demo": (".", ["jaxglm", "demo"]), "test": (".[dev]", ["pytest", "-n", "auto", "--maxprocesses", "4"])}
+
+TESTS = ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]
+BENCHMARKS = ["scripts/benchmark.py", "device", "sweep", "--limit", "300"]
+# What each job installs, and the commands that it runs.
+JOBS = {
+    "demo": (".", [["-m", "jaxglm", "demo"]]),
+    "test": (".[dev]", [TESTS]),
+    "device": (".[dev,cuda,baselines]" if shutil.which("nvidia-smi") else ".[dev]", [TESTS, BENCHMARKS]),
+}
 
 
 def install(requirement: str) -> None:
@@ -33,9 +42,14 @@ def install(requirement: str) -> None:
 def main() -> int:
     if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
         sys.exit(__doc__)
-    requirement, command = JOBS[sys.argv[1]]
+    requirement, commands = JOBS[sys.argv[1]]
     install(requirement)
-    return subprocess.call([PYTHON, "-m", *command, *sys.argv[2:]], cwd=ROOT)
+    # Otherwise the first process to reach a GPU takes three quarters of its memory.
+    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    for command in commands:
+        if failure := subprocess.call([PYTHON, *command, *sys.argv[2:]], cwd=ROOT, env=environment):
+            return failure
+    return 0
 
 
 if __name__ == "__main__":
