@@ -10,6 +10,7 @@ import numpy as np
 from jaxglm.arrays import Array, per_row
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.streamed import Streamed
 from jaxglm.design.views import WithIntercept
 
 # Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
@@ -46,6 +47,10 @@ class Table(Design):
     @property
     def gram_cost(self) -> float:
         return 0.5 + len(self.positions) / 30
+
+    @property
+    def rounding(self) -> float:
+        return self.numbers.rounding
 
     def take_rows(self, rows: slice | np.ndarray) -> "Table":
         cells = None if self.cells is None else self.cells[rows]
@@ -142,6 +147,8 @@ def indicator_columns(design: Design) -> np.ndarray | None:
     if isinstance(design, WithIntercept):
         inner = indicator_columns(design.inner)
         return None if inner is None else np.append(False, inner)
+    if isinstance(design, Streamed):
+        return indicator_columns(design.example)
     if not isinstance(design, Table):
         return None
     marks = np.ones(design.width + 1, bool)

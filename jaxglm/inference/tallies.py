@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
+from jaxglm.design.base import Design
 from jaxglm.design.table import indicator_columns
-from jaxglm.inference.separation import TIE, Cells, Separation, cells_of
+from jaxglm.inference.separation import TIE, Cells, Separation
 from jaxglm.objectives import Objective
 
 # With these, a mean reaches the edge of its range only at an infinite predictor.
@@ -34,12 +35,15 @@ def tally_of(f: Objective) -> Tally | None:
     is_level = indicator_columns(f.design)
     if is_level is None:
         return None
-    live = np.ones(len(f.y)) if f.weights is None else 1.0 * (f.weights > 0)
-    rows, sides = _column_sums(f, live), np.zeros(len(is_level))
-    if f.family.support.open_side is not None and f.family.link in _OPEN_LINKS[f.family.is_binomial]:
-        signed = _column_sums(f, live * cells_of(f, is_level.shape).side)
-        sides = np.sign(signed) * (is_level & (abs(signed) == rows))
-    return Tally(is_level, rows, sides)
+    open_side = f.family.support.open_side if f.family.link in _OPEN_LINKS[f.family.is_binomial] else None
+
+    def count(block: Design, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        live = np.ones(len(y)) if weights is None else 1.0 * (weights > 0)
+        rows = block.transpose_dot(live)
+        return rows, 0 * rows if open_side is None else block.transpose_dot(live * open_side(y))
+
+    rows, signed = f.design.reduce(count, f.y, f.weights)
+    return Tally(is_level, rows, np.sign(signed) * (is_level & (abs(signed) == rows)))
 
 
 def separated_cells(cells: Cells, sides: np.ndarray) -> np.ndarray:
@@ -59,7 +63,3 @@ def plain_separation(cells: Cells, sides: np.ndarray, separated: np.ndarray, fre
     null[columns, np.arange(len(columns))] = 1
     margins = scipy.sparse.diags_array(sides[columns], format="csr")
     return Separation(sides, TIE, separated, free & (sides == 0), null, margins)
-
-
-def _column_sums(f: Objective, values: np.ndarray) -> np.ndarray:
-    return f.design.reduce(lambda block, some: block.transpose_dot(some), values)

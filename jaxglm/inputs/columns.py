@@ -31,6 +31,11 @@ class Column:
     def is_text(self) -> bool:
         return self.levels is not None and all(isinstance(level, str) for level in self.levels[:1])
 
+    @property
+    def used_levels(self) -> list[Any]:
+        assert self.levels is not None
+        return [self.levels[code] for code in np.flatnonzero(np.bincount(self.values))]
+
     def among(self, kept: np.ndarray) -> "Column":
         """These rows, none of which is missing."""
         return replace(self, values=self.values[kept], missing=None)
@@ -51,6 +56,10 @@ def column_of(series: pd.Series, name: str, places: Places) -> Column:
     if isinstance(dtype, pd.CategoricalDtype):
         codes = series.array.codes
         return Column(name, codes, plain_levels(dtype.categories), True, _if_any(codes < 0))
+    if is_coded_text(dtype):
+        text = series.array.__arrow_array__().combine_chunks()
+        codes = text.indices.fill_null(-1).to_numpy()
+        return Column(name, codes, text.dictionary.to_pylist(), missing=_if_any(codes < 0))
     if dtype.kind == "f":
         native = isinstance(dtype, np.dtype) and dtype in (np.float32, np.float64)
         return _floats(series.to_numpy() if native else series.to_numpy(np.float64, na_value=np.nan), name, places)
@@ -64,6 +73,11 @@ def column_of(series: pd.Series, name: str, places: Places) -> Column:
     if dtype.kind == "c":
         raise InputError(f"Column {name!r} holds complex numbers. Take their real part or their modulus.")
     return _objects(series, name, places)
+
+
+def is_coded_text(dtype: Any) -> bool:
+    """Whether it is text as the Parquet reader gives it: stored as codes, but not declared to be categories."""
+    return isinstance(dtype, pd.ArrowDtype) and dtype.name.startswith("dictionary<values=string, indices=int32")
 
 
 def plain_levels(levels: Any) -> list[Any]:

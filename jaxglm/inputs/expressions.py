@@ -6,7 +6,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, reduce
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -137,7 +137,7 @@ def _vocabulary() -> dict[str, Any]:
 def callers_names(expression: Expression, available: Collection[str], n_rows: int) -> dict[str, Any]:
     """The functions and constants that the expression takes from the code that called jaxglm."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxglm":
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("jaxglm", "contextlib"):
         frame = frame.f_back
     scope = {**vars(builtins), **({} if frame is None else {**frame.f_globals, **frame.f_locals})}
     nodes = list(expression.nodes())
@@ -165,14 +165,27 @@ def callers_names(expression: Expression, available: Collection[str], n_rows: in
 
 
 def evaluate(
-    text: str, code: CodeType, columns: Sequence[Any], names: Mapping[str, Any], states: dict[str, dict[str, Any]]
+    text: str,
+    code: CodeType,
+    columns: Sequence[Any],
+    names: Mapping[str, Any],
+    states: dict[str, dict[str, Any]],
+    only_learn: bool = False,
 ) -> Any:
-    """Transforms such as `scale` keep in `states` what they learn, and use what is there already."""
+    """Transforms such as `scale` keep in `states` what they learn, and use what is there already.
+
+    `only_learn` is for an expression that is a call: it spares forming the values of that outermost transform.
+    """
 
     def call(number: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        if getattr(function, "__is_stateful_transform__", False):
-            function = partial(function, _state=states.setdefault(str(number), {}))
-        return function(*arguments, **options)
+        if not _is_stateful(function):
+            return function(*arguments, **options)
+        state = states.setdefault(str(number), {})
+        if only_learn and number == 0:
+            from jaxglm.inputs.states import learn_state
+
+            return learn_state(function, state, *arguments, **options)
+        return function(*arguments, **options, _state=state)
 
     scope = {**names, **_vocabulary(), **{f"{_COLUMN}{i}": column for i, column in enumerate(columns)}}
     try:
@@ -183,6 +196,17 @@ def evaluate(
         if "bound" in str(error):
             remedy = "A spline covers the range that it was fitted on, unless it has extrapolation='extend' or 'clip'."
         raise InputError(f"Cannot compute {text}: {str(error).rstrip('.')}. {remedy}") from error
+
+
+def learns(expression: Expression, names: Mapping[str, Any]) -> bool:
+    """Whether it calls a transform that learns from the data."""
+    scope = {**names, **_vocabulary()}
+    called = (_dotted(node.func).split(".") for node in ast.walk(expression.body) if isinstance(node, ast.Call))
+    return any(_is_stateful(reduce(lambda at, name: getattr(at, name, None), p[1:], scope.get(p[0]))) for p in called)
+
+
+def _is_stateful(function: Any) -> bool:
+    return getattr(function, "__is_stateful_transform__", False)
 
 
 def coding_of(text: str, expression: Expression, names: Mapping[str, Any]) -> tuple[Any, Any]:

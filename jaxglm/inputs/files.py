@@ -1,9 +1,10 @@
-"""CSV, TSV and Parquet files. Arrow reads them; this finds the header and decides what each column holds."""
+"""Files as tables. Arrow reads them; for CSV and TSV, this finds the delimiter and the header."""
 
 import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,12 +19,14 @@ import pyarrow.csv
 
 from jaxglm.errors import InputError, unknown
 from jaxglm.inputs.cells import typed
-from jaxglm.inputs.frames import Frame, from_arrow
+from jaxglm.inputs.frames import Frame
 from jaxglm.inputs.numerals import PLAIN
 from jaxglm.inputs.places import Places
 
 _DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
+_FEWEST_SUMMED = 5
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _NOT_READ = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".zip", ".feather", ".dta", ".sav", ".rds", ".pkl", ".npy")
 
 
@@ -35,7 +38,7 @@ def read_table(
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> pd.DataFrame:
-    """A CSV, TSV or Parquet file as a pandas data frame, read as `fit` and `predict` read a path.
+    """A CSV, TSV or Parquet file, or a folder of Parquet files, as a pandas data frame: what `fit` sees in it.
 
     `text` names columns to keep as text, each with any spellings, such as "NA", that are levels of it and not
     missing values. `decimal` is "." or ",", for a file whose numbers do not show which.
@@ -59,15 +62,14 @@ def open_table(
     if file.suffix.lower() in _NOT_READ:
         raise InputError(f"Cannot read {file}: only CSV, TSV and Parquet are supported. Save it as one of those.")
     with _reading(file):
-        if file.suffix.lower() in (".parquet", ".pq"):
-            return _parquet(file)
-        with file.open("rb") as raw:
-            content = raw.read()
-        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-            return _parquet(file)
-        if file.suffix.lower() in (".gz", ".bz2", ".zst"):
-            content = pa.input_stream(str(file)).read()
-        return _delimited(file, content.decode(encoding), text or {}, decimal)
+        if file.suffix.lower() in (".parquet", ".pq") or file.is_dir():
+            from jaxglm.inputs.parquet import open_parquet
+
+            file.stat()
+            return open_parquet(file)
+        with file.open("rb") as raw, pa.input_stream(raw, _COMPRESSIONS.get(file.suffix.lower())) as stream:
+            content = b"".join(iter(lambda: stream.read(2**24), b""))
+        return _delimited(file, unicodedata.normalize("NFC", content.decode(encoding)), text or {}, decimal)
 
 
 @contextmanager
@@ -84,21 +86,6 @@ def _reading(file: Path) -> Iterator[None]:
         ) from None
     except (OSError, LookupError, csv.Error, pa.ArrowException) as error:
         raise InputError(f"Cannot read {file}: {error}. Check that it is a whole CSV, TSV or Parquet file.") from None
-
-
-def _parquet(file: Path) -> Frame:
-    import pyarrow.parquet
-
-    with pyarrow.parquet.ParquetFile(file) as reader:
-        schema, n_rows = reader.schema_arrow, reader.metadata.num_rows
-    names = tuple(name for name in schema.names if not name.startswith("__index_level_"))
-
-    def fetch(position: int) -> pd.Series:
-        with _reading(file), pyarrow.parquet.ParquetFile(file) as reader:
-            column = reader.read([names[position]])[names[position]]
-        return from_arrow(column, keep_order=schema.pandas_metadata is not None)
-
-    return Frame(names, n_rows, fetch)
 
 
 class _Layout(NamedTuple):
@@ -151,14 +138,32 @@ def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], de
         )
     # A column without a name holds row labels, or is what a trailing delimiter leaves.
     named = [(name, column) for name, column in zip(header, cells, strict=False) if name]
-    places = Places(numbers, file.name)
+    places = Places(lambda row: f"row {numbers[row]} of {file.name}", is_typed=False)
     names = tuple(name for name, _ in named)
 
     def fetch(position: int) -> pd.Series:
         name, column = named[position]
-        return typed(name, column, text.get(name), decimal, layout.delimiter, cells, places)
+        series = typed(name, column, text.get(name), decimal, layout.delimiter, cells, places)
+        if _ends_in_total(series, cells[0]):
+            raise InputError(
+                f"Column {name!r} has {series.iloc[-1]} at {places.of(len(series) - 1)}, which is the sum of the "
+                "rows above it. Remove that row of totals."
+            )
+        return series
 
     return Frame(names, len(numbers), fetch, places=places)
+
+
+def _ends_in_total(series: pd.Series, labels: pa.ChunkedArray) -> bool:
+    """Whether the last number is the sum of the others, in a row that starts unlike any other."""
+    if series.dtype.kind not in "if" or len(series) <= _FEWEST_SUMMED:
+        return False
+    values = series.to_numpy(float, na_value=np.nan)
+    above, last = np.nan_to_num(values[:-1], posinf=0, neginf=0), values[-1]
+    # Any column that sums to zero, or is nearly all zeros, would pass by chance.
+    if np.count_nonzero(above) < _FEWEST_SUMMED or not abs(above.sum() - last) < 1e-6 * abs(last):
+        return False
+    return not _is_number(labels[-1].as_py()) and pc.index(labels, labels[-1]).as_py() == len(labels) - 1
 
 
 def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray], np.ndarray]:
@@ -189,6 +194,8 @@ def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray
             f"{layout.width}: {row.text[:80]!r}. Correct or remove it, and put quotes around any cell that contains "
             f"{layout.delimiter!r}, such as a number with a decimal comma."
         ) from None
+    if len(table) + len(odd_rows) < body.count("\n"):
+        _require_closed_quotes(file, body, layout)
     numbers = np.delete(np.arange(1, len(table) + len(odd_rows) + 1), [row.number - 1 for row in odd_rows])
     cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
     filled = np.zeros(len(table), bool)
@@ -197,3 +204,16 @@ def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray
     if not filled.all():
         cells = [column.filter(filled) for column in cells]
     return cells, numbers[filled] + layout.header_row
+
+
+def _require_closed_quotes(file: Path, body: str, layout: _Layout) -> None:
+    """Arrow lets a stray quote take the rows after it into one cell, without a word."""
+    row = layout.header_row + 1
+    try:
+        for _ in csv.reader(io.StringIO(body, newline=""), delimiter=layout.delimiter, strict=True):
+            row += 1
+    except csv.Error:
+        raise InputError(
+            f'Row {row} of {file} has a quote that does not close its cell. Close it, or write it twice ("") '
+            "inside a quoted cell."
+        ) from None

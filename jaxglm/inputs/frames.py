@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxglm.errors import InputError, unknown
+from jaxglm.inputs.columns import Column, column_of, is_coded_text
 from jaxglm.inputs.places import IN_ORDER, Places
 
 
@@ -20,13 +21,24 @@ class Frame:
     fetch: Callable[[int], pd.Series]  # by position
     index: pd.Index | None = None  # the labels of a pandas frame's rows
     places: Places = IN_ORDER
+    # Where the table need not be read whole: these columns, at most so many rows at a time.
+    batches: Callable[[Sequence[str], int], Iterator["Frame"]] | None = None
 
-    def series(self, name: str) -> pd.Series:
+    def position(self, name: str) -> int:
         if (count := self.names.count(name)) != 1:
             if count == 0:
                 raise unknown("column", name, self.names)
             raise InputError(f"The data have {count} columns named {name!r}. Rename or remove all but one.")
-        return self.fetch(self.names.index(name))
+        return self.names.index(name)
+
+    def column(self, name: str) -> Column:
+        return column_of(self.fetch(self.position(name)), name, self.places)
+
+    def series(self, name: str) -> pd.Series:
+        series = self.fetch(self.position(name))
+        if is_coded_text(series.dtype):
+            return series.array.__arrow_array__().cast(series.dtype.pyarrow_dtype.value_type).to_pandas()
+        return series
 
     def beside(self, values: Any, name: str) -> pd.Series:
         """Values that were given apart from the table, one for each of its rows."""

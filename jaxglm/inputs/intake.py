@@ -16,7 +16,7 @@ def intake(X: Any, y: Any, *, intercept: bool = True, **columns: Any) -> Problem
     which would cost a pass: see `require_finite`.
     """
     if is_table(X):
-        from jaxglm.inputs.tables import table_problem
+        from jaxglm.inputs.learning import table_problem
 
         return table_problem(X, y, columns, intercept)
     problem = matrix_problem(X, y, columns, intercept)

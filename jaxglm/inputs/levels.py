@@ -1,15 +1,21 @@
 """The levels of a categorical variable, and the columns that stand for them."""
 
+import re
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxglm.errors import InputError, listing, unknown
+from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.inputs.columns import Column, plain_levels
+from jaxglm.inputs.numerals import FEW_LEVELS
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.responses import factorise
+
+_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,21 +86,42 @@ def as_categories(column: Column) -> Column:
     return Column(column.name, np.argsort(order).take(codes), plain_levels(dates[order]), declared=True)
 
 
-def learn_levels(column: Column, contrasts: Any, given: Any, keep_unused: bool) -> Levels:
+def learn_levels(column: Column, contrasts: Any, given: Any) -> Levels:
     """`contrasts` and `given` are the options of C(...)."""
-    assert column.levels is not None
     if given is not None:
         values = list(dict.fromkeys(plain_levels(np.array(list(given), object))))
         # A value outside the given levels is an error when the rows are encoded.
         finder = Levels(tuple(values))
-        used = {finder._find(column.levels[code]) for code in np.flatnonzero(np.bincount(column.values))}
-        values = [level for index, level in enumerate(values) if keep_unused or index in used or -1 in used]
-    elif keep_unused and column.declared:
-        values = column.levels
+        used = set(map(finder._find, column.used_levels))
+        values = [level for index, level in enumerate(values) if index in used or -1 in used]
     else:
-        values = [column.levels[code] for code in np.flatnonzero(np.bincount(column.values))]
-        values = values if column.declared else sorted(values)
+        values = column.used_levels if column.declared else sorted(column.used_levels)
     return Levels(tuple(values)) if contrasts is None else _with_contrasts(column.name, values, contrasts)
+
+
+def check_guessed(name: str, levels: Sequence[str], n_rows: int) -> None:
+    """For a column that is categorical only because it holds text."""
+    otherwise = "or write C(...) around it in a formula for a coefficient for each."
+    if len(levels) > FEW_LEVELS and all(map(_DATE.match, levels)):
+        raise InputError(
+            f"Column {name!r} has {len(levels):,} different dates as text, such as {levels[0]!r}. Convert it to a "
+            f"number, such as days since the start, {otherwise}"
+        )
+    if len(levels) > max(FEW_LEVELS, 0.9 * n_rows):
+        raise InputError(
+            f"Column {name!r} has {len(levels):,} different texts in {n_rows:,} rows, such as {listing(levels[:2])}, "
+            f"so it is an identifier and not a category. Leave it out, {otherwise}"
+        )
+    spellings: dict[str, str] = {}
+    for level in levels:
+        plain = " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".\0")
+        # Codes of a letter or two, such as the genotypes Aa and AA, differ by case on purpose.
+        if (other := spellings.setdefault(plain if len(plain) > 2 else level.strip(), level)) != level:
+            warn(
+                f"Column {name!r} has both {other!a} and {level!a}, which differ only in case, spacing or form, "
+                f"and each is fitted as a level. Spell them alike, {otherwise}"
+            )
+            break
 
 
 def _with_contrasts(name: str, values: list[Any], contrasts: Any) -> Levels:

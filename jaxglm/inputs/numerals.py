@@ -16,7 +16,7 @@ _WHOLE = re.compile(r"\s*\d+\s*")
 # With a decimal comma, separators, a currency, a per cent sign, or a bookkeeper's minus.
 _FORMATTED = re.compile(r"[-+−–('=\"\s]*[$€£¥₹]?[-−\s]*[.,]?\d[\d.,'’_\s]*(?:[eE][-+]?\d+)?[%$€£¥₹)\"\s]*-?")
 _WITH_UNIT = re.compile(r"(?:[A-Z]{3}\s)?[-+−]?\d[\d.,]*\s?(?:[^\W\d]|[°/²³]){0,5}")
-_FEW_LEVELS = 20
+FEW_LEVELS = 20
 _ROWS_PER_CODE = 20
 
 
@@ -45,25 +45,31 @@ def require_categories(column: Column, places: Places, warns: bool = True) -> No
         return np.array([pattern.fullmatch(level) is not None for level in column.levels or ()], bool) & (counts > 0)
 
     formatted, with_unit = matching(_FORMATTED), matching(_WITH_UNIT)
-    numeric = formatted | with_unit if with_unit.sum() > _FEW_LEVELS else formatted
+    numeric = formatted | with_unit if with_unit.sum() > FEW_LEVELS else formatted
     n_numeric, n_levels, n_rows = counts[numeric].sum(), numeric.sum(), len(column.values)
-    varied = n_levels > _FEW_LEVELS or 2 * n_levels > n_numeric
-    if 2 * n_numeric <= n_rows and not (n_levels > _FEW_LEVELS and 2 * n_levels > np.count_nonzero(counts)):
+    varied = n_levels > FEW_LEVELS or 2 * n_levels > n_numeric
+    mostly_numbers = 2 * n_levels > np.count_nonzero(counts)
+    dominant = 2 * n_numeric > n_rows or (mostly_numbers and n_levels > FEW_LEVELS)
+    if not (dominant or mostly_numbers):
         return
-    plain, n_words = matching(_PLAIN), n_rows - n_numeric
+    plain, whole, n_words = matching(_PLAIN), matching(_WHOLE), n_rows - n_numeric
     quoted = column.name if column.name.isidentifier() else f"`{column.name}`"
     otherwise = f" If its values are categories, write C({quoted}) in a formula, or give it a categorical type."
-    if n_words and (varied or n_words <= max(1, n_rows // 10)):
+    if n_words and (varied or (dominant and n_words <= max(1, n_rows // 10))):
         raise _not_a_number(column, ~numeric, places, otherwise)
     if (numeric & ~plain).any() and (varied or not n_words):
         raise _not_a_number(column, numeric & ~plain, places, otherwise)
-    if varied:
-        fact = f"Column {column.name!r} holds {n_levels:,} different numbers as text"
-        if n_rows < _ROWS_PER_CODE * n_levels or (numeric & ~matching(_WHOLE)).any():
-            example = column.levels[column.values[0]]
-            raise InputError(f"{fact}, such as {example!r} at {places.of(0)}. Convert it to numbers.{otherwise}")
-        if warns:
-            warn(f"{fact}, and each is fitted as a category. If it is a quantity, convert it to numbers.{otherwise}")
+    row = int(numeric[column.values].argmax())
+    fact = (
+        f"Column {column.name!r} holds {n_levels:,} different numbers as text, "
+        f"such as {column.levels[column.values[row]]!r} at {places.of(row)}"
+    )
+    codes = not (numeric & ~whole).any()
+    if varied and (n_rows < _ROWS_PER_CODE * n_levels or not codes):
+        raise InputError(f"{fact}. Convert it to numbers.{otherwise}")
+    # A few whole numbers that the user stored as text are meant as levels.
+    if warns and (varied or n_words or not (codes and places.is_typed)):
+        warn(f"{fact}, and each is fitted as a category. If it is a quantity, convert it to numbers.{otherwise}")
 
 
 def _not_a_number(column: Column, bad_levels: np.ndarray, places: Places, otherwise: str) -> InputError:

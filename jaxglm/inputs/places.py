@@ -1,22 +1,22 @@
 """Where a row was in the user's data, for messages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 
 class Places(NamedTuple):
-    """Rows of an array or a frame count from 0. Those of a text file count from 1, as in a spreadsheet."""
+    """Rows of an array, a frame or a Parquet file count from 0. Those of a text file count as in a spreadsheet."""
 
-    numbers: np.ndarray | None = None  # of each row, unless they are 0, 1, 2, ...
-    file: str | None = None
-
-    def of(self, row: int) -> str:
-        number = row if self.numbers is None else self.numbers[row]
-        return f"row {number}" if self.file is None else f"row {number} of {self.file}"
+    of: Callable[[int], str] = "row {}".format
+    is_typed: bool = True  # whether the user, and not a reader of text, chose the columns' types
 
     def among(self, kept: np.ndarray) -> "Places":
-        return Places(np.flatnonzero(kept) if self.numbers is None else self.numbers[kept], self.file)
+        return self._replace(of=lambda row: self.of(np.flatnonzero(kept)[row]))
+
+    def after(self, start: int) -> "Places":
+        return self._replace(of=lambda row: self.of(start + row))
 
 
 IN_ORDER = Places()

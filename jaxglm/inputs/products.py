@@ -32,7 +32,9 @@ def _labels(variable: Variable, reduced: bool) -> Sequence[str]:
     return variable.labels if variable.levels is None else variable.levels.labels(reduced)
 
 
-def design_of(variables: Sequence[Variable], products: Sequence[Product], values: Sequence[Any], n: int) -> Design:
+def design_of(
+    variables: Sequence[Variable], products: Sequence[Product], values: Sequence[Any], n: int, keep_codes: bool
+) -> Design:
     """`values` has codes for a categorical variable, and a list of columns for a numeric one."""
     counts = {i: len(variable.levels.values) for i, variable in enumerate(variables) if variable.levels is not None}
     cells, by_cell = shared_cells([values[i] for i in counts], list(counts.values())) if counts else (None, [])
@@ -65,7 +67,7 @@ def design_of(variables: Sequence[Variable], products: Sequence[Product], values
         return dense
     coded = tuple(Coded(np.minimum(columns, width), factor) for columns, factor in entries)
     table = Table(dense, np.array(positions, np.intp), coded, width, cells)
-    return Dense(table.to_array()) if math.prod(table.shape) <= _SMALL_DESIGN else table
+    return Dense(table.to_array()) if math.prod(table.shape) <= _SMALL_DESIGN and not keep_codes else table
 
 
 def _level_shifts(count: int, base: int | None, stride: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A factor of a formula: a column, or an expression of columns together with what it learned in the fit."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxglm.errors import InputError
 from jaxglm.inputs.columns import Column, column_of
-from jaxglm.inputs.expressions import Expression, callers_names, evaluate, expression_of, unstorable
+from jaxglm.inputs.expressions import Expression, callers_names, evaluate, expression_of, learns, unstorable
 from jaxglm.inputs.formulas import Factor
 from jaxglm.inputs.frames import Frame, as_series
 from jaxglm.inputs.levels import Levels
@@ -39,12 +39,20 @@ class Variable:
         """Whether the formula has C(...) around it."""
         return self.expression is not None and self.expression.coding is not None
 
+    @property
+    def is_computed(self) -> bool:
+        return self.expression is not None and not self.expression.is_column
+
+    @property
+    def has_state(self) -> bool:
+        return self.expression is not None and self.is_computed and learns(self.expression, self.names)
+
     def compute(self, data: Mapping[str, Column], places: Places) -> Parts:
         """Its values for rows that have no missing cell. Transforms without a state learn one."""
         expression = self.expression
         if expression is None or expression.is_column:
             return {"": data[self.columns[0]]}
-        inputs = [_widened(data[name], self.is_marked).to_series() for name in expression.columns]
+        inputs = self._inputs(data)
         result = evaluate(self.name, expression.code, inputs, self.names, self.states)
         parts = {}
         for label, values in _split(result).items():
@@ -59,14 +67,27 @@ class Variable:
         expression = self.expression
         if expression is None or expression.is_column:
             return self, self.compute(data, places)
-        if not any(map(_handles_text, expression.nodes())):
-            for name in self.columns:
-                require_categories(data[name], places)
+        self.require_numbers(data, places)
         parts = self.compute(data, places)
         learned = replace(self, states=_storable(self.states), labels=tuple(parts))
         if not is_response and unstorable(expression, self.names):  # the storable functions all pass
             learned._require_rowwise(data, parts, places)
         return learned, parts
+
+    def learn_states(self, data: Mapping[str, Column]) -> None:
+        """Fill in `states` alone, in less memory than `learn` needs."""
+        assert self.expression is not None
+        is_call = isinstance(self.expression.body, ast.Call)
+        evaluate(self.name, self.expression.code, self._inputs(data), self.names, self.states, only_learn=is_call)
+
+    def require_numbers(self, data: Mapping[str, Column], places: Places) -> None:
+        """Name the cell that made a column of numbers text, before arithmetic on it fails less clearly."""
+        if self.expression is not None and not any(map(_handles_text, self.expression.nodes())):
+            for name in self.columns:
+                require_categories(data[name], places, warns=False)
+
+    def _inputs(self, data: Mapping[str, Column]) -> list[pd.Series]:
+        return [_widened(data[name], self.is_marked).to_series() for name in self.columns]
 
     def _require_rowwise(self, data: Mapping[str, Column], parts: Parts, places: Places) -> None:
         n = len(data[self.columns[0]].values)
@@ -88,6 +109,10 @@ def variable_of(factor: Factor, frame: Frame) -> Variable:
     if not expression.columns:
         raise InputError(f"{factor.name} in the formula uses no column of the data. Remove it.")
     return Variable(factor.name, False, expression.columns, names)
+
+
+def columns_of(variables: Iterable[Variable]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for variable in variables for name in variable.columns))
 
 
 def _widened(column: Column, whole: bool) -> Column:

@@ -1,0 +1,164 @@
+"""CSV and TSV files as people save them: the fit of the clean data, or a message with the column, row and cause."""
+
+import gzip
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+
+import jaxglm
+from jaxglm.errors import InputError
+
+FORMULA = "y ~ région + income + count"
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, n = np.random.default_rng(0), 60
+    columns = {"région": rng.choice(["Île de France", "Nord, Est", "Sud"], n), "y": rng.normal(size=n).round(4)}
+    return pd.DataFrame(columns | {"income": rng.uniform(900, 9000, n).round(2), "count": rng.integers(4, size=n)})
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="data.csv"):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path / name
+
+    return write
+
+
+def csv(frame, **options):
+    return frame.to_csv(**{"index": False, "lineterminator": "\n"} | options)
+
+
+def with_cell(frame, column, rows, value):
+    frame = frame.astype({column: object})
+    frame.loc[rows, column] = value
+    return frame
+
+
+def assert_fit_of(data, path):
+    model, expected = jaxglm.fit(FORMULA, path, family="gaussian"), smf.ols(FORMULA, data).fit()
+    assert list(model.terms) == list(expected.params.index)
+    assert_allclose(model.coef, expected.params, rtol=1e-9)
+
+
+SAME = {
+    "clean": csv,
+    "semicolons": lambda d: csv(d, sep=";"),
+    "tabs": lambda d: csv(d, sep="\t"),
+    "bars": lambda d: csv(d, sep="|"),
+    "byte-order mark": lambda d: "\ufeff" + csv(d),
+    "Windows line ends": lambda d: csv(d, lineterminator="\r\n"),
+    "old Mac line ends": lambda d: csv(d, lineterminator="\r"),
+    "blank rows": lambda d: "\n" + csv(d).replace("\n", "\n\n,,,\n", 5) + "\n \n",
+    "decimal commas": lambda d: csv(d, sep=";", decimal=","),
+    "quoted decimal commas": lambda d: csv(d, decimal=","),
+    "thousands": lambda d: csv(d.assign(income=d.income.map("{:,.2f}".format))),
+    "title": lambda d: "Survey of 2024, final\n\n" + csv(d),
+    "padded title": lambda d: "Survey of 2024;;;\n;;;\n" + csv(d, sep=";"),
+    "Excel's sep line": lambda d: "sep=;\n" + csv(d, sep=";"),
+    "all quoted": lambda d: csv(d, quoting=1),
+    "row labels": lambda d: csv(d, index=True),
+    "trailing delimiter": lambda d: csv(d, lineterminator=",\n"),
+    "padding": lambda d: csv(d, sep=";").replace(";", " ; "),
+    "decomposed accents": lambda d: unicodedata.normalize("NFD", csv(d)[:500]) + csv(d)[500:],
+    "line break in a cell": lambda d: csv(d.assign(note='a "b"\nc')),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_the_same_fit_as_the_clean_file(data, write, form):
+    assert_fit_of(data, write(SAME[form](data)))
+
+
+def test_a_compressed_file(data, write):
+    assert_fit_of(data, write(gzip.compress(csv(data, sep="\t").encode()), "data.tsv.gz"))
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "n/a", "#N/A", "NULL", "NaN", "-", "?", "."])
+def test_missing_cells(data, write, gap):
+    with pytest.warns(jaxglm.FitWarning, match="Dropped 2 of 60 rows .* 2 in 'income'"):
+        assert_fit_of(data.drop([3, 9]), write(csv(with_cell(data, "income", [3, 9], gap))))
+
+
+REFUSED = {
+    "'income' has 'unknown' at row 12 of data.csv": lambda d: csv(with_cell(d, "income", 10, "unknown")),
+    "'income' has 'unknown' at row 14 of data.csv": lambda d: "Title\n\n" + csv(with_cell(d, "income", 10, "unknown")),
+    "'income' has 'refused' at row 2 ": lambda d: csv(with_cell(d, "income", range(45), "refused")),
+    "'count' has 'two' at row 5 ": lambda d: csv(with_cell(d, "count", 3, "two")),
+    "'y' has '#DIV/0!' at row 5 ": lambda d: csv(with_cell(d, "y", 3, "#DIV/0!")),
+    "'income' has '1,5' at row 5 ": lambda d: csv(with_cell(d, "income", 3, "1,5")),
+    "at row 2 of data.csv, a number written with a symbol": lambda d: csv(d.assign(income=d.income.map("${}".format))),
+    "at row 2 of data.csv, a number written with a": lambda d: csv(d.assign(income=d.income.map("{} EUR".format))),
+    "'income' has 'EUR' at row 2 ": lambda d: csv(d).replace("\n", "\n,,EUR,\n", 1),
+    "at row 62 of data.csv, which is the sum": lambda d: csv(d) + f"Total,{d.y.sum():.4f},{d.income.sum():.2f},0\n",
+    "'income' is inf at row 5 ": lambda d: csv(with_cell(d, "income", 3, "Inf")),
+    "has 2 cells, but the others have 4": lambda d: csv(d) + "Sud,0.1",
+    "has a quote that does not close": lambda d: csv(d.assign(note="-")).replace(",-\n", ',"-\n', 1),
+    "Row 1 of": lambda d: csv(d[["y", "income"]], header=False),
+    "2 columns named 'income'": lambda d: csv(d.join(d.income, rsuffix="!")).replace("!", ""),
+    "is not UTF-8 text: see line 1": lambda d: csv(d).encode("cp1252"),
+    "no rows": lambda d: csv(d[:0]),
+    "is empty": lambda d: "",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused_with_the_place_and_the_cause(data, write, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        jaxglm.fit(FORMULA, write(REFUSED[message](data)), family="gaussian")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda d: with_cell(d, "count", range(20), "many"), "'count' holds 4 different numbers as text"),
+        (lambda d: d.assign(count=d["count"].map("{:02}".format)), "'count' holds 4 different numbers as text"),
+        (lambda d: with_cell(d, "région", 0, "SUD"), "both 'SUD' and 'Sud'"),
+        (lambda d: with_cell(d, "région", 0, "Nord,\xa0Est"), r"'Nord,\\xa0Est'"),
+    ],
+)
+def test_levels_that_may_be_a_mistake_are_named_unless_marked(data, write, spoil, message):
+    path = write(csv(spoil(data)))
+    with pytest.warns(jaxglm.FitWarning, match=message):
+        guessed = jaxglm.fit("y ~ count + région", path, family="gaussian")
+    assert_allclose(jaxglm.fit("y ~ C(count) + C(région)", path, family="gaussian").coef, guessed.coef)
+
+
+def test_a_mark_that_reads_both_ways_is_not_guessed(write):
+    path = write("y;x\n1;1.234\n2;2.500\n4;3.125\n")
+    with pytest.raises(InputError, match=r"'x' has '1\.234' at row 2 .* decimal=','"):
+        jaxglm.read_table(path)
+    assert jaxglm.read_table(path, decimal=",").x.tolist() == [1234, 2500, 3125]
+    assert jaxglm.read_table(path, decimal=".").x.tolist() == [1.234, 2.5, 3.125]
+    assert jaxglm.read_table(write("y;x\n1,5;1.234\n2;2.500\n")).x.tolist() == [1234, 2500]
+
+
+def test_what_each_column_becomes(write):
+    path = write("zip,id,flag,code,n\n02139,9007199254740993,TRUE,None,1\n10001,,false,NA,\n")
+    table = jaxglm.read_table(path)
+    assert table.iloc[0].tolist() == ["02139", 9007199254740993, True, "None", 1]
+    assert table.iloc[1].isna().tolist() == [False, True, False, True, True]
+    assert jaxglm.read_table(path, text={"code": ["NA"]}, columns=["code"]).code.tolist() == ["None", "NA"]
+
+
+def test_another_encoding_by_name(data, write):
+    table = jaxglm.read_table(write(csv(data).encode("utf-16")), encoding="utf-16")
+    pd.testing.assert_frame_equal(table, data)
+
+
+def test_predictions_read_a_file_as_the_model_knows_its_columns(write):
+    """Alone, 007 would be a number to some readers, and NA (Namibia) a gap."""
+    model = jaxglm.fit("y ~ g", {"y": [1, 1, 2, 2, 4, 4], "g": ["007", "007", "NA", "NA", "x", "x"]}, family="poisson")
+    assert_allclose(model.predict(write("other,g\n1,NA\n2,\n3,007\n")), [2, np.nan, 1])
+
+
+def test_a_spreadsheet_is_refused(write):
+    with pytest.raises(InputError, match="only CSV, TSV and Parquet"):
+        jaxglm.read_table(write(b"PK", "data.xlsx"))
