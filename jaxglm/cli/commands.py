@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,11 +8,15 @@ import typer
 from typer import Argument, Option
 
 import jaxglm
-from jaxglm.cli.cache import use_compile_cache
 from jaxglm.cli.files import Source, require_output
+from jaxglm.cli.messages import working
+from jaxglm.cli.startup import start
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing Rich would double the time that help takes
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
 # Spelled out because looking them up imports JAX. A test keeps the list complete.
@@ -22,28 +27,32 @@ _FAMILIES = (
 
 
 def _column(meaning: str) -> Any:
-    return Option(help=meaning, metavar="COLUMN", rich_help_panel="Columns")
+    return Option(help=meaning, metavar="COLUMN")
 
 
-def _in(panel: str, meaning: str, *flags: str) -> Any:
-    return Option(*flags, help=meaning, rich_help_panel=panel)
+def _formula(text: str) -> str:
+    if "~" not in text:
+        raise typer.BadParameter(f"{text!r} has no ~. Give the file, then a formula between quotes, as in 'y ~ x'")
+    return text
 
 
-Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a Parquet folder, or - for stdin.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit --save wrote.")]
-Formula = Annotated[str, Argument(metavar="FORMULA", help="As in 'y ~ x + log(z)', between single quotes.")]
-Family = Annotated[str, _in("Model", _FAMILIES)]
-Link = Annotated[str | None, _in("Model", "Such as probit, in place of the family's usual link.")]
-Power = Annotated[float | None, _in("Model", "Tweedie's variance power.")]
-Theta = Annotated[float | None, _in("Model", "The negative binomial's theta.")]
-Threshold = Annotated[float | None, _in("Model", "Where Huber's loss turns linear.")]
-L2 = Annotated[float, _in("Penalty", "The ridge penalty on the mean loss.")]
+Formula = Annotated[
+    str, Argument(metavar="FORMULA", callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")
+]
+Family = Annotated[str, Option(help=_FAMILIES)]
+Link = Annotated[str | None, Option(help="Such as probit, in place of the family's usual link.")]
+Power = Annotated[float | None, Option(help="Tweedie's variance power.")]
+Theta = Annotated[float | None, Option(help="The negative binomial's theta.")]
+Threshold = Annotated[float | None, Option(help="Where Huber's loss turns linear.")]
+L2 = Annotated[float, Option(help="The ridge penalty on the mean loss.")]
 Weights = Annotated[str | None, _column("Each row's weight.")]
 Offset = Annotated[str | None, _column("Added to the linear predictor.")]
 Exposure = Annotated[str | None, _column("The time or amount over which a count was taken.")]
 Trials = Annotated[str | None, _column("The trials of which a binomial response counts the successes.")]
-Decimal = Annotated[str | None, _in("Reading", "The decimal mark, '.' or ',', where the file does not show which.")]
-Encoding = Annotated[str | None, _in("Reading", "Such as cp1252, for a file that is not UTF-8.")]
+Decimal = Annotated[str | None, Option(help="The decimal mark, '.' or ',', where the file does not show which.")]
+Encoding = Annotated[str | None, Option(help="Such as cp1252, for a file that is not UTF-8.")]
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 
 
@@ -72,20 +81,18 @@ def fit(
     power: Power = None,
     theta: Theta = None,
     threshold: Threshold = None,
-    firth: Annotated[bool, _in("Model", "Reduce a binomial model's bias; finite under separation.", "--firth")] = False,
-    intercept: Annotated[bool, _in("Model", "Whether the model has an intercept.")] = True,
-    covariance: Annotated[str, _in("Model", "auto, classical, HC0 to HC3, or none.")] = "auto",
-    max_steps: Annotated[int | None, _in("Model", "The most steps that the solver may take.")] = None,
+    firth: Annotated[bool, Option("--firth", help="Reduce a binomial model's bias; finite under separation.")] = False,
+    intercept: Annotated[bool, Option(help="Whether the model has an intercept.")] = True,
+    covariance: Annotated[str, Option(help="auto, classical, HC0 to HC3, or none.")] = "auto",
+    max_steps: Annotated[int | None, Option(help="The most steps that the solver may take.")] = None,
     weights: Weights = None,
     offset: Offset = None,
     exposure: Exposure = None,
     trials: Trials = None,
     cluster: Annotated[str | None, _column("Groups of rows that are not independent, for the standard errors.")] = None,
-    l1: Annotated[float, _in("Penalty", "The lasso penalty on the mean loss.")] = 0.0,
+    l1: Annotated[float, Option(help="The lasso penalty on the mean loss.")] = 0.0,
     l2: L2 = 0.0,
-    standardize: Annotated[
-        bool, _in("Penalty", "Penalise as if every column had variance 1.", "--standardize")
-    ] = False,
+    standardize: Annotated[bool, Option("--standardize", help="Penalise as if every column had variance 1.")] = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
     save: Annotated[Path | None, Option(help="Write the model here, for predict.")] = None,
@@ -96,30 +103,32 @@ def fit(
     jaxglm fit penguins.csv 'sex ~ body_mass_g + species' --family binomial
     """
     require_output(save, data)
-    use_compile_cache()
+    start()
     from jaxglm.cli.output import write_model
 
-    model = jaxglm.fit(
-        formula,
-        Source(data, decimal, encoding).for_fit(),
-        family=family,
-        link=link,
-        power=power,
-        theta=theta,
-        threshold=threshold,
-        firth=firth,
-        intercept=intercept,
-        covariance=None if covariance.lower() == "none" else covariance,
-        max_steps=max_steps,
-        weights=weights,
-        offset=offset,
-        exposure=exposure,
-        trials=trials,
-        cluster=cluster,
-        l1=l1,
-        l2=l2,
-        standardize=standardize,
-    )
+    source = Source(data, decimal, encoding)
+    with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
+        model = jaxglm.fit(
+            formula,
+            source.for_fit(),
+            family=family,
+            link=link,
+            power=power,
+            theta=theta,
+            threshold=threshold,
+            firth=firth,
+            intercept=intercept,
+            covariance=None if covariance.lower() == "none" else covariance,
+            max_steps=max_steps,
+            weights=weights,
+            offset=offset,
+            exposure=exposure,
+            trials=trials,
+            cluster=cluster,
+            l1=l1,
+            l2=l2,
+            standardize=standardize,
+        )
     # A closed pipe must not cost the saved model, nor a full disk the table.
     try:
         if save is not None:
@@ -148,14 +157,15 @@ def predict(
     jaxglm predict model.json penguins.csv --keep island
     """
     require_output(output, model, data)
-    use_compile_cache()
+    start()
     from jaxglm.cli.output import write_table
     from jaxglm.cli.predictions import predictions
 
     source = Source(data, decimal, encoding)
-    table = predictions(
-        jaxglm.load(model), source, keep=keep or [], linear=linear, level=interval, offset=offset, exposure=exposure
-    )
+    with working("Predicting"):
+        table = predictions(
+            jaxglm.load(model), source, keep=keep or [], linear=linear, level=interval, offset=offset, exposure=exposure
+        )
     write_table(table, output, json=json)
 
 
@@ -175,25 +185,25 @@ def sweep(
     trials: Trials = None,
     l2: L2 = 0.0,
     step_size: Annotated[
-        list[float] | None, _in("Descent", "Repeatable. By default, a range that the curvature suggests.")
+        list[float] | None, Option(help="Repeatable. By default, a range that the curvature suggests.")
     ] = None,
-    steps: Annotated[int, _in("Descent", "How many steps each run takes.")] = 500,
-    optimizer: Annotated[str, _in("Descent", "sgd, momentum, adam, adagrad or rmsprop.")] = "sgd",
-    batch_size: Annotated[int | None, _in("Descent", "The rows in each step. By default, all.")] = None,
-    standardize: Annotated[bool, _in("Descent", "Give every column mean 0 and variance 1.", "--standardize")] = False,
+    steps: Annotated[int, Option(help="How many steps each run takes.")] = 500,
+    optimizer: Annotated[str, Option(help="sgd, momentum, adam, adagrad or rmsprop.")] = "sgd",
+    batch_size: Annotated[int | None, Option(help="The rows in each step. By default, all.")] = None,
+    standardize: Annotated[bool, Option("--standardize", help="Give every column mean 0 and variance 1.")] = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
     plot: Annotated[Path | None, Option(help="Draw the losses in this .png, .svg or .pdf file.")] = None,
     json: Json = False,
 ) -> None:
-    """Run gradient descent from zero at many step sizes, and say which converge.
+    """Run gradient descent at many step sizes, and compare them.
 
     jaxglm sweep penguins.csv 'sex ~ body_mass_g' --family binomial --standardize
     """
     require_output(plot, data)
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
-    use_compile_cache()
+    start()
     from jaxglm.cli import sweeping
     from jaxglm.cli.output import write
     from jaxglm.inputs.intake import intake
@@ -201,10 +211,10 @@ def sweep(
     factory = sweeping.optimizer_named(optimizer)
     table = Source(data, decimal, encoding).open()
     problem = intake(formula, table, weights=weights, offset=offset, exposure=exposure, trials=trials)
-    f, start = sweeping.objective_and_start(
+    f, zeros = sweeping.objective_and_start(
         problem, family, link=link, power=power, theta=theta, threshold=threshold, l2=l2, standardize=standardize
     )
-    result = jaxglm.sweep(f, start, step_size, steps=steps, optimizer=factory, batch_size=batch_size)
+    result = jaxglm.sweep(f, zeros, step_size, steps=steps, optimizer=factory, batch_size=batch_size)
     try:
         if plot is not None:
             sweeping.draw(result, plot)
@@ -215,6 +225,7 @@ def sweep(
 @app.command()
 def show(model: Model, *, json: Json = False) -> None:
     """Print a saved model's coefficients."""
+    start()
     from jaxglm.cli.output import write_model
 
     write_model(jaxglm.load(model), json=json)
@@ -223,7 +234,7 @@ def show(model: Model, *, json: Json = False) -> None:
 @app.command()
 def demo() -> None:
     """Take a short tour of the library."""
-    use_compile_cache()
+    start()
     from jaxglm.demo import main
 
     main()

@@ -14,20 +14,30 @@ class Source(NamedTuple):
     decimal: str | None
     encoding: str | None
 
+    @property
+    def location(self) -> Path:
+        return Path("/dev/stdin") if str(self.path) == "-" else self.path
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.path.suffix.lower() in (".parquet", ".pq") or self.path.is_dir()
+
     def open(self, text: Mapping[str, Collection[str]] | None = None) -> Any:
         from jaxglm.inputs.files import open_table
 
-        return open_table(self.path, text=text, decimal=self.decimal, encoding=self.encoding or "utf-8-sig")
+        return open_table(self.location, text=text, decimal=self.decimal, encoding=self.encoding or "utf-8-sig")
 
     def for_fit(self) -> Any:
         """The path itself, which lets the library stream a large file, unless an option is set."""
-        return self.open() if self.decimal or self.encoding else self.path
+        return self.open() if self.decimal or self.encoding else self.location
 
 
 def require_output(path: Path | None, *inputs: Path) -> None:
     """Refuse, before any work is done, a place where the result cannot go or would destroy an input."""
     if path is None:
         return
+    if str(path) == "-":
+        raise InputError("'-' only stands for stdin. Name a file to write, or leave the option out.")
     target = path.expanduser().resolve()
     for given in inputs:
         read = given.expanduser().resolve()

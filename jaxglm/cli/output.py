@@ -1,10 +1,7 @@
-"""Results as JSON and CSV."""
+"""Results as text, JSON and CSV."""
 
-import csv
-import io
 import json
 import math
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,19 +9,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from jaxglm.cli.messages import in_flags
 from jaxglm.errors import InputError
 from jaxglm.models.atomic import replacing
 from jaxglm.models.glm import GLM
-from jaxglm.models.summary import columns, printable
+from jaxglm.models.summary import as_text, columns
+from jaxglm.text import printable
 
-Table = Mapping[str, np.ndarray]
+Table = Mapping[str, Any]  # columns of equal length: NumPy's or pandas' arrays
 
 _FIGURES = (
     *("n_rows", "n_dropped", "covariance_type", "df_residual", "log_likelihood", "deviance", "null_deviance"),
     *("dispersion", "aic", "bic", "r_squared", "theta", "firth", "steps", "aliased", "separated"),
 )
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_SPREADSHEET_FORMULA = r"^[\s\p{Z}]*[-+=@]"
+_NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
 _ROWS_AT_ONCE = 2**16
 
 
@@ -34,9 +36,17 @@ def write(text: str) -> None:
 
 
 def write_model(model: Any, *, json: bool) -> None:
-    if json and not isinstance(model, GLM):
-        raise InputError("--json gives a coefficient table, which only a GLM has. Leave it out for this model.")
-    write(f"{as_json(_description(model), indent=2) if json else model}\n")
+    if not isinstance(model, GLM):
+        if json:
+            raise InputError("--json gives a coefficient table, which only a GLM has. Leave it out for this model.")
+        text = str(model)
+    elif json:
+        text = as_json(_description(model), indent=2)
+    else:
+        text = as_text(model, most_rows=None)
+        for caution in model.cautions():
+            text = text.replace(caution, in_flags(caution))
+    write(text + "\n")
 
 
 def _description(model: GLM) -> dict[str, Any]:
@@ -76,8 +86,7 @@ def _plain(value: Any) -> Any:
 
 def write_table(table: Table, path: Path | None, *, json: bool) -> None:
     """To `path`, or else to stdout."""
-    on_terminal = path is None and sys.stdout.isatty()
-    pieces = _json_pieces(table) if json else _csv_pieces(table, on_terminal)
+    pieces = _json_pieces(table) if json else _csv_pieces(table, on_terminal=path is None and sys.stdout.isatty())
     if path is None:
         for piece in pieces:
             write(piece)
@@ -92,33 +101,50 @@ def _batches(table: Table) -> Iterator[Table]:
 
 
 def _json_pieces(table: Table) -> Iterator[str]:
+    """An array with one row on each line."""
     yield "["
     for index, batch in enumerate(_batches(table)):
-        yield "," * bool(index) + "\n" + ",\n".join(map(as_json, records(batch)))
+        parts = [part for name, values in batch.items() for part in (", ", f"{as_json(name)}: ", _json_cells(values))]
+        yield "," * bool(index) + "\n" + _joined(pc.binary_join_element_wise("{", *parts[1:], "}", ""), ",\n")
     yield "\n]\n"
 
 
+def _json_cells(values: Any) -> pa.Array:
+    if _are_numbers(values) and not np.isinf(values).any():
+        return _digits(values).fill_null("null")
+    codes, distinct = pd.factorize(values)
+    return pa.array([*map(as_json, distinct), "null"]).take(codes % (len(distinct) + 1))
+
+
 def _csv_pieces(table: Table, on_terminal: bool) -> Iterator[str]:
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        # The writer quotes a cell only for the line end that it uses itself.
-        return inert(printable(value) if on_terminal else value.replace("\r\n", "\n").replace("\r", "\n"))
-
-    def cells(values: np.ndarray) -> list[Any]:
-        present = np.where(pd.isna(values), None, values.astype(object)).tolist()
-        return present if values.dtype.kind in "biuf" else list(map(cell, present))
-
-    def lines(rows: Any) -> str:
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(rows)
-        return text.getvalue()
-
-    yield lines([map(cell, table)])
-    for batch in _batches(table):
-        yield lines(zip(*map(cells, batch.values()), strict=True))
+    """Arrow's own writer would quote all text, and leave a blank line, which readers skip, for a lone gap."""
+    header = {name: np.array([name], object) for name in table}
+    for batch in (header, *_batches(table)):
+        cells = [_csv_cells(values, on_terminal).fill_null('""' * (len(table) == 1)) for values in batch.values()]
+        yield _joined(pc.binary_join_element_wise(*cells, ","), "\n") + "\n"
 
 
-def inert(text: str) -> str:
-    """Text that a spreadsheet will show and not compute: an apostrophe goes before what would start a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
+def _csv_cells(values: Any, on_terminal: bool) -> pa.Array:
+    if _are_numbers(values):
+        return _digits(values)
+    codes, distinct = pd.factorize(values)
+    text = pa.array(list(map(printable if on_terminal else str, distinct.tolist())), pa.string())
+    # After an apostrophe, a spreadsheet shows what it would otherwise compute.
+    computes = pc.and_not(pc.match_substring_regex(text, _SPREADSHEET_FORMULA), pc.match_substring_regex(text, _NUMBER))
+    text = pc.if_else(computes, pc.binary_join_element_wise("'", text, ""), text)
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    text = pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]'), quoted, text)
+    return text.take(pa.array(codes, mask=codes < 0))
+
+
+def _are_numbers(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
+
+
+def _digits(values: np.ndarray) -> pa.Array:
+    """The fewest that give each number back exactly."""
+    return pa.array(values, from_pandas=True).cast(pa.string())
+
+
+def _joined(lines: pa.Array, separator: str) -> str:
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), separator)[0].as_py()

@@ -1,17 +1,19 @@
 """The table that `jaxglm predict` writes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxglm.cli.files import Source
 from jaxglm.cli.output import Table
 from jaxglm.errors import InputError, warn
+from jaxglm.inputs.frames import Frame
 from jaxglm.inputs.matrices import MatrixEncoder
-from jaxglm.inputs.numerals import MISSING
+from jaxglm.inputs.numerals import MISSING, as_numeric
 from jaxglm.models.glm import GLM
 
 
@@ -22,11 +24,14 @@ def predictions(
     options = {name: _number_or_name(value) for name, value in row_options.items() if value is not None}
     if not isinstance(model, GLM) and (options or linear or level is not None):
         raise InputError("--offset, --exposure, --linear and --interval need a GLM. Leave them out for this model.")
-    kept, new = _copied(source, keep), _new_rows(model, source)
-    means = model.predict(new, **options)
-    table = _by_class("prediction", means, model)
-    if model.classes is not None:
-        table["class"] = model.classify(new, **options)
+    frame, new = _read(model, source, keep, {*getattr(model, "row_options", {}).values(), *options.values()})
+    kept = {name: _values(frame.series(name)) for name in keep}
+    means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
+    empty = np.isnan(means if means.ndim == 1 else means[:, 0])
+    binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
+    table = _by_class("prediction", means[:, 1] if binary and means.ndim == 2 else means, model)
+    if model.classes is not None:  # as `classify` would give, without a second search or pass
+        table["class"] = pd.Categorical.from_codes(np.where(empty, -1, means.argmax(axis=1)), model.classes.tolist())
     if linear:
         table |= _by_class("linear", model.linear_predictor(new, **options), model)
     if level is not None:
@@ -34,35 +39,32 @@ def predictions(
         table |= _by_class("lower", bounds[..., 0], model) | _by_class("upper", bounds[..., 1], model)
     for name in kept.keys() & table.keys():
         raise InputError(f"The result has a column {name!r} of its own, so that one cannot be kept. Rename it.")
-    if n_empty := np.isnan(means).any(axis=tuple(range(1, means.ndim))).sum():
-        warn(f"{n_empty:,} of {len(means):,} rows have missing values, and so no prediction.")
+    if empty.any():
+        warn(f"{empty.sum():,} of {len(empty):,} rows have missing values, and so no prediction.")
     return kept | table
 
 
-def _new_rows(model: Any, source: Source) -> Any:
+def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any]) -> tuple[Frame, Any]:
+    """The file, and its rows as the model takes them. `named` are the columns that hold row options."""
     encoder = model.encoder
     while hasattr(encoder, "inner"):
         encoder = encoder.inner
     if isinstance(encoder, MatrixEncoder):  # fitted on an array, so it knows columns only by their position
-        frame = source.open()
-        return np.column_stack([frame.series(name) for name in frame.names])
-    if source.path.is_dir():
-        return source.path
-    frame = source.open(encoder.text)
-    return replace(frame, fetch=cache(frame.fetch))  # each kind of result reads the same columns
+        frame = source.open(dict.fromkeys(keep, MISSING))
+        columns = [as_numeric(frame.column(name), frame.places).values for name in frame.names if name not in keep]
+        return frame, np.array(columns, float).reshape(len(columns), frame.n_rows).T
+    # Columns that are only copied stay text, so that 007 and NA come out as they went in.
+    copied = {name: MISSING for name in keep if name not in encoder.columns and name not in named}
+    frame = source.open({**encoder.text, **copied})
+    frame = replace(frame, fetch=cache(frame.fetch))  # each kind of result reads the same columns
+    return frame, frame
 
 
-def _copied(source: Source, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Read apart, and as text, so that 007 and NA come out as they went in."""
-    if not names:
-        return {}
-    if source.path.is_fifo():
-        raise InputError("--keep reads the data twice, which a pipe does not allow. Give a file.")
-    frame = source.open(dict.fromkeys(names, MISSING))
-    return {name: frame.series(name).to_numpy(object) for name in names}
+def _values(series: pd.Series) -> Any:
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf" else series.array
 
 
-def _by_class(name: str, values: np.ndarray, model: Any) -> dict[str, np.ndarray]:
+def _by_class(name: str, values: np.ndarray, model: Any) -> dict[str, Any]:
     if values.ndim == 1:
         return {name: values}
     return {f"{name}[{label}]": column for label, column in zip(model.classes, values.T, strict=True)}

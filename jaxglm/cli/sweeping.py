@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from jaxglm.analysis.sweep_results import Sweep
+from jaxglm.analysis.sweeps import Sweep
 from jaxglm.cli.output import as_json, records
 from jaxglm.design.entries import dense, entries
 from jaxglm.errors import unknown
@@ -42,7 +42,7 @@ def objective_and_start(
     resolved = resolve(family, **family_options)
     y, weights, offset, classes = response_for(problem, resolved)
     X: Any = problem.design
-    if standardize:
+    if standardize and X.shape[1]:
         X = dense(entries(X))
         centred = X - np.average(X, axis=0, weights=weights)
         spread = np.sqrt(np.average(centred**2, axis=0, weights=weights))

@@ -1,5 +1,6 @@
 """Write a file completely or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -27,6 +28,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _beside(target: Path) -> Iterator[BinaryIO]:
+    if target.exists() and not os.access(target, os.W_OK):  # renaming would get past the protection
+        raise PermissionError(errno.EACCES, "it is read-only")
     # Not `tempfile`, whose files only their owner can read.
     draft = target.with_name(f".jaxglm-{secrets.token_hex(8)}.tmp")
     try:

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxglm.families.lookup import parameter_option
+from jaxglm.text import printable
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
 _MOST_ROWS = 200
+_LABELS = ("class", "term")
 
 
 def columns(model: "GLM", level: float = 0.95) -> dict[str, np.ndarray]:
@@ -31,53 +33,59 @@ def columns(model: "GLM", level: float = 0.95) -> dict[str, np.ndarray]:
     return labels | {name: values[:, first:].T.ravel() for name, values in table.items()}
 
 
-def as_text(model: "GLM") -> str:
-    header, *body = cells = _cells(model)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [str.ljust if name in ("class", "term", "") else str.rjust for name in header]
-    lines = [
-        "  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)).rstrip()
-        for row in (header, *body)
-    ]
-    return "\n".join([*map(printable, _heading(model)), "", *lines, "", *map(printable, _footer(model))]).rstrip()
+def as_text(model: "GLM", most_rows: int | None = _MOST_ROWS) -> str:
+    cells, hidden = _cells(model, most_rows)
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, title: str, width: int) -> str:
+        padding = " " * (width - _width(cell))
+        return cell + padding if title in (*_LABELS, "") else padding + cell
+
+    lines = ["  ".join(map(padded, row, cells[0], widths)).rstrip() for row in cells]
+    return "\n".join(map(printable, [*_heading(model), "", *lines, "", *_footer(model, hidden)])).rstrip()
 
 
 def as_html(model: "GLM") -> str:
     def escaped(text: str) -> str:
-        return html.escape(text).replace("$", "<span>$</span>")  # notebooks typeset what lies between two
+        return html.escape(printable(text)).replace("$", "<span>$</span>")  # notebooks typeset what is between two
 
     def row(tag: str, cells: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    header, *body = _cells(model)
-    heading, footer = ("<br>".join(map(escaped, lines)) for lines in (_heading(model), _footer(model)))
+    (header, *body), hidden = _cells(model, _MOST_ROWS)
+    heading, footer = ("<br>".join(map(escaped, lines)) for lines in (_heading(model), _footer(model, hidden)))
     table = (
         f"<table><thead>{row('th', header)}</thead><tbody>{''.join(row('td', cells) for cells in body)}</tbody></table>"
     )
     return f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>{table}<p>{footer}</p></div>'
 
 
-def printable(text: object) -> str:
-    """Text with its control characters spelled out, so that a name cannot move a terminal's cursor."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+def _width(text: str) -> int:
+    """In a terminal, where a Chinese character takes two places and a combining accent none."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
-def _cells(model: "GLM") -> list[list[str]]:
+def _cells(model: "GLM", most_rows: int | None) -> tuple[list[list[str]], int]:
+    """The header and the rows, and how many more rows there are."""
     table = columns(model)
     remarks = dict.fromkeys(model.aliased, "aliased") | dict.fromkeys(model.separated, "separated")
     titles = {"std_error": "std error", "p_value": "p", "lower": "2.5%", "upper": "97.5%"}
     formats = {"z": ".2f", "t": ".2f", "p_value": ".3g"}
 
     def cell(name: str, value: Any) -> str:
-        if name in ("class", "term"):
+        if name in _LABELS:
             return printable(value)
         return "" if np.isnan(value) and name != "coef" else format(value + 0.0, formats.get(name, ".6g"))
 
     body = [
         [*(cell(name, values[index]) for name, values in table.items()), remarks.get(term, "")]
-        for index, term in enumerate(table["term"][:_MOST_ROWS])
+        for index, term in enumerate(table["term"][:most_rows])
     ]
-    return [[*(titles.get(name, name) for name in table), ""], *body]
+    return [[*(titles.get(name, name) for name in table), ""], *body], len(table["term"]) - len(body)
 
 
 def _heading(model: "GLM") -> list[str]:
@@ -97,7 +105,7 @@ def _heading(model: "GLM") -> list[str]:
     return [*lines, f"{model.n_rows:,} rows{dropped}{errors}"]
 
 
-def _footer(model: "GLM") -> list[str]:
+def _footer(model: "GLM", hidden: int) -> list[str]:
     groups = [
         {
             "deviance": model.deviance,
@@ -108,6 +116,5 @@ def _footer(model: "GLM") -> list[str]:
         {"log-likelihood": model.log_likelihood, "AIC": model.aic, "BIC": model.bic},
     ]
     lines = [", ".join(f"{name} {value:.6g}" for name, value in g.items() if value is not None) for g in groups]
-    hidden = len(columns(model)["term"]) - _MOST_ROWS
-    more = [f"{hidden:,} more rows: see .to_frame()"] if hidden > 0 else []
+    more = [f"{hidden:,} more rows: see .to_frame()"] if hidden else []
     return [*more, *filter(None, lines), *model.cautions()]

@@ -1,19 +1,33 @@
-"""Keep compiled code from one run of the command to the next."""
+"""Load the library quickly: a small job is nearly all imports and compilation."""
 
+import gc
+import importlib
 import os
 import sys
 import warnings
 from pathlib import Path
 
 
+def start() -> None:
+    # Once JAX is loaded the command is a guest in another program, whose settings are its own.
+    if "jax" in sys.modules:
+        return
+    use_compile_cache()
+    # Imports make many objects and no garbage. Frozen, they are not searched for it again, not even at exit.
+    gc.disable()
+    for module in ("jaxglm.cli.output", "jaxglm.inputs.files", "jaxglm.inputs.tables"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 def use_compile_cache() -> None:
     """JAX runs whatever it finds in the folder, so it is only used if nobody else can write there."""
-    # Once JAX is loaded the command is a guest in another program, whose settings are its own.
-    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ or sys.platform == "win32":
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or sys.platform == "win32":
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxglm"
-        if not (folder.is_absolute() and is_private(folder)):
+        if not (folder.is_absolute() and _is_private(folder)):
             return
     except (OSError, RuntimeError):  # no home, or a read-only one: the command is only slower
         return
@@ -24,7 +38,7 @@ def use_compile_cache() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
-def is_private(folder: Path) -> bool:
+def _is_private(folder: Path) -> bool:
     """Create the folder if need be, and say whether it is this user's alone."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
