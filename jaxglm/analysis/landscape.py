@@ -1,9 +1,9 @@
 """Any scalar function of a pytree, as the instruments see it: a function of flat NumPy vectors, many at a time."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,18 +14,29 @@ from jax.flatten_util import ravel_pytree
 from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.errors import InputError
 from jaxglm.objectives import Objective
+from jaxglm.solvers.descent import remaining_decrease
 from jaxglm.solvers.functions import Function
 
 # Up to this many parameters a Hessian is formed; beyond, only its products with vectors.
 MOST_DENSE = 1024
 # How many entries one intermediate array may have, over all the points of a batch.
-_BATCH_ENTRIES = 2**22
+_HOST_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
 
 
-def precision(f: Function, w0: PyTree) -> AbstractContextManager[Any]:
-    """The context in which an instrument runs: float64 for an objective or a float64 start, else JAX's setting."""
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+@contextmanager
+def precision(f: Function, w0: PyTree) -> Iterator[None]:
+    """Where an instrument runs: in float64 for an objective or a float64 start, and never in a GPU's TF32."""
     wide = isinstance(f, Objective) or any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(w0))
-    return jax.enable_x64(True) if wide else nullcontext()
+    with (
+        jax.enable_x64(wide or jax.enable_x64.value),
+        jax.default_matmul_precision("highest" if on_accelerator() else jax.default_matmul_precision.value),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 class Landscape:
@@ -41,18 +52,21 @@ class Landscape:
         self.dtype = min((leaf.dtype for leaf in jax.tree.leaves(self.w0)), key=lambda dtype: dtype.itemsize)
         result_dtype, self.width = self._inspect()
         self.eps = float(max(jnp.finfo(self.dtype).eps, jnp.finfo(result_dtype).eps))
-        self.batch = max(1, _BATCH_ENTRIES // self.width)
+        self.batch = max(1, (_ACCELERATOR_ENTRIES if on_accelerator() else _HOST_ENTRIES) // self.width)
+        self._programs: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def _inspect(self) -> tuple[Any, int]:
         """The dtype of f's value, and the entries of the largest array that one evaluation makes."""
         try:
-            program, result = jax.make_jaxpr(lambda w: self.f(w), return_shape=True)(self.w0)
+            result = jax.eval_shape(lambda w: self.f(w), self.w0)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
         if getattr(result, "shape", None) != ():
             raise InputError(f"f must return one number, not {result}. Sum or average the losses.")
-        floating = jnp.issubdtype(result.dtype, jnp.floating)
-        return result.dtype if floating else self.dtype, max(self.size, _largest_array(program))
+        # Among so many points, an array that all of them share counts for nothing.
+        many = jax.ShapeDtypeStruct((2**20, self.size), self._flat_dtype)
+        width = _largest_array(jax.make_jaxpr(jax.vmap(self._flat))(many)) // len(many)
+        return result.dtype if jnp.issubdtype(result.dtype, jnp.floating) else self.dtype, max(self.size, width)
 
     def check_start(self) -> None:
         value = self.values(self.start[None])[0]
@@ -80,51 +94,64 @@ class Landscape:
         return np.ones(self.size)
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(self._values, points)
+        return self._in_batches(_values, points)
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(self._gradients, points)
+        return self._in_batches(_gradients, points)
+
+    def left_to_gain(self, points: np.ndarray) -> np.ndarray:
+        """An estimate of how far f could still fall near each point."""
+        return self._in_batches(_left_to_gain, points)
 
     def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        return np.asarray(self._product(self._cast(point), self._cast(vector)), np.float64)
+        return self._run(_hessian_times, point, vector)
 
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """The value, gradient and Hessian, and the size of the terms that were summed for the value."""
-        value, gradient, hessian = (np.asarray(a, np.float64)[()] for a in self._derivatives(self._cast(point)))
-        return value, gradient, hessian, abs(value)
+        groups = -(-self.size // self.batch)
+        axes = np.resize(np.eye(self.size), (groups, -(-self.size // groups), self.size))
+        value, gradient, hessian = self._run(_derivatives, point, axes)
+        return value[()], gradient, hessian, abs(value)
 
-    def _cast(self, points: np.ndarray) -> np.ndarray:
-        return points.astype(self._flat_dtype)
-
-    def _in_batches(self, function: Callable[[Array], Array], points: np.ndarray) -> np.ndarray:
+    def _in_batches(self, function: Callable[..., Array], points: np.ndarray) -> np.ndarray:
         size = min(self.batch, 128)  # always the same, so that one shape is compiled
-        padded = self._cast(points)[np.arange(math.ceil(len(points) / size) * size) % len(points)]
-        parts = [np.asarray(function(batch), np.float64) for batch in padded.reshape(-1, size, self.size)]
-        return np.concatenate(parts)[: len(points)]
+        batches = np.resize(points, (math.ceil(len(points) / size), size, self.size))
+        return np.concatenate([self._run(function, batch) for batch in batches])[: len(points)]
+
+    def _run(self, function: Callable[..., PyTree], *arrays: np.ndarray) -> PyTree:
+        if function not in self._programs:
+            self._programs[function] = self._bind(function)
+        result = self._programs[function](*(array.astype(self._flat_dtype) for array in arrays))
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
+
+    def _bind(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`function`, compiled, with f of a flat point as its first argument."""
+        return jax.jit(partial(function, self._flat))
 
     def _flat(self, point: Array) -> Array:
         return self.scalar(self._unravel(point))
 
-    @cached_property
-    def _values(self) -> Callable[..., Array]:
-        return jax.jit(jax.vmap(self._flat))
 
-    @cached_property
-    def _gradients(self) -> Callable[..., Array]:
-        return jax.jit(jax.vmap(jax.grad(self._flat)))
+def _values(f: Function, points: Array) -> Array:
+    return jax.vmap(f)(points)
 
-    @cached_property
-    def _product(self) -> Callable[..., Array]:
-        return jax.jit(lambda point, vector: jax.jvp(jax.grad(self._flat), (point,), (vector,))[1])
 
-    @cached_property
-    def _derivatives(self) -> Callable[..., Array]:
-        def derivatives(point: Array) -> tuple[Array, ...]:
-            (value, gradient), linear = jax.linearize(jax.value_and_grad(self._flat), point)
-            axes = jnp.eye(self.size, dtype=point.dtype)
-            return value, gradient, jax.lax.map(linear, axes, batch_size=min(self.batch, self.size))[1]
+def _gradients(f: Function, points: Array) -> Array:
+    return jax.vmap(jax.grad(f))(points)
 
-        return jax.jit(derivatives)
+
+def _left_to_gain(f: Function, points: Array) -> Array:
+    return jax.vmap(partial(remaining_decrease, f))(points)
+
+
+def _hessian_times(f: Function, point: Array, vector: Array) -> Array:
+    return jax.jvp(jax.grad(f), (point,), (vector,))[1]
+
+
+def _derivatives(f: Function, point: Array, axes: Array) -> tuple[Array, ...]:
+    """`axes` holds the unit vectors, in groups that fit in memory."""
+    gradient, times = jax.linearize(jax.grad(f), point)
+    return f(point), gradient, jax.lax.map(jax.vmap(times), axes).reshape(-1, point.size)[: point.size]
 
 
 def _largest_array(program: Any) -> int:

@@ -21,7 +21,10 @@ class Minimum(NamedTuple):
 
 def find_minimum(landscape: Landscape, start: np.ndarray) -> Minimum:
     if landscape.size > MOST_DENSE:
-        return quasi_newton(landscape, start, max_steps=1000)
+        found = quasi_newton(landscape, start, max_steps=1000)
+        # If f is no higher twice as far away, the search stopped on its way to infinity.
+        beyond = landscape.values(2 * found.point[None] - start)[0]
+        return found._replace(attained=found.attained and not (beyond <= found.value and any(found.point != start)))
     # The provider takes its tolerances from this dtype.
     rounded = start.astype(np.float64 if landscape.eps < jnp.finfo(np.float32).eps else np.float32)
     sizes = []
@@ -43,14 +46,15 @@ def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds
     from scipy.optimize import Bounds, minimize
 
     best: list[Any] = [np.inf, start]
+    unit = abs(np.nan_to_num(landscape.values(start[None])[0], posinf=0, neginf=0)) or 1  # SciPy stops relative to 1
 
     def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = landscape.values(point[None])[0], landscape.gradients(point[None])[0]
         if not np.isfinite(value + gradient.sum()):
-            return best[0] + abs(best[0]) + 1, np.zeros_like(point)  # infinity would end the search
+            return (best[0] + abs(best[0])) / unit + 1, np.zeros_like(point)  # infinity would end the search
         if value < best[0]:
             best[:] = value, point.copy()
-        return value, gradient
+        return value / unit, gradient / unit
 
     options = {"maxfun": max_steps, "maxiter": max_steps, "ftol": landscape.eps, "gtol": 0}
     result = minimize(evaluate, start, jac=True, method="L-BFGS-B", bounds=bounds and Bounds(*bounds), options=options)

@@ -1,16 +1,21 @@
-"""The landscape of an objective. Many points share one pass over the data, which stay where and as they are."""
+"""The landscape of an objective. Many points share one pass over the data."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from dataclasses import replace
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxglm.analysis.landscape import Landscape
+from jaxglm.analysis.landscape import Landscape, on_accelerator
+from jaxglm.analysis.traced import by_blocks, in_float64, is_traceable, on_sample, storage
 from jaxglm.arrays import Array, PyTree
 from jaxglm.design.base import Design
+from jaxglm.design.sharded import Sharded
+from jaxglm.design.sparse import Sparse
 from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.families.base import Family
@@ -21,8 +26,7 @@ _MOST_POINTS = 128  # in one pass; more would not make the matrix products any m
 _TILE_ENTRIES = 2**17  # predictors at a time, so that they stay in a core's own cache
 
 
-def landscape_of(f: Function, w0: PyTree, on_host: bool = False) -> Landscape:
-    """An objective's data stay on an accelerator if they are there, unless `on_host`."""
+def landscape_of(f: Function, w0: PyTree) -> Landscape:
     if not callable(f):
         raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
     if not isinstance(f, Objective):
@@ -34,34 +38,57 @@ def landscape_of(f: Function, w0: PyTree, on_host: bool = False) -> Landscape:
             f"w0 has shape {w0.shape}, and must be ({columns},{' classes' * classes}): "
             "a row for each column of X, after one for the intercept if there is one."
         )
-    if on_host or f.design.on_host or jax.default_backend() == "cpu":
-        return ObjectiveLandscape(jax.device_get(f), w0)
-    return Landscape(f, w0)
+    if isinstance(storage(f), Sharded) or (on_accelerator() and is_traceable(f)):
+        return ObjectiveLandscape(in_float64(f), w0)
+    weights = None if f.weights is None else np.asarray(f.weights, np.float64)
+    return HostLandscape(jax.device_get(replace(f, weights=weights)), w0)
 
 
 class ObjectiveLandscape(Landscape):
+    """For data on a device. They are arguments of the compiled code, not constants in it."""
+
     f: Objective
 
     def _inspect(self) -> tuple[Any, int]:
-        self.ridge = self.f.ridge(self.start.reshape(self.w0.shape)).ravel()
-        return np.float64, max(self.size, self.f.design.shape[0] * self.size // len(self.w0))
+        stored = storage(self.f)
+        entries = max(self.f.design.shape[0], len(stored.values) if isinstance(stored, Sparse) else 0)
+        return np.float64, max(self.size, entries * self.size // len(self.w0))
+
+    def _bind(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        return partial(jax.jit(function), Partial(_at_flat, self.f))
 
     @property
     def units(self) -> np.ndarray:
         """What moves the linear predictor by about 1. For Gaussian noise r, the mean of (Xᵀr)² is XᵀX's diagonal."""
         n = self.f.design.shape[0]
         noise = np.random.default_rng(0).standard_normal((n, 4))
-        spread = np.sqrt((self.f.design.reduce(lambda block, r: block.transpose_dot(r), noise) ** 2).mean(axis=1) / n)
+        products = np.asarray(self.f.design.reduce(lambda block, r: block.transpose_dot(r), noise))
+        spread = np.sqrt((products**2).mean(axis=1) / n)
         return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
 
+    def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+        value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
+        return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
+
+
+def _at_flat(f: Objective, point: Array) -> Array:
+    return by_blocks(f, point.reshape(f.design.shape[1], -1) if f.family.is_multinomial else point)
+
+
+class HostLandscape(ObjectiveLandscape):
+    """For data in NumPy or SciPy, which are neither copied nor converted."""
+
+    @cached_property
+    def ridge(self) -> np.ndarray:
+        return self.f.ridge(self.start.reshape(self.w0.shape)).ravel()
+
     def values(self, points: np.ndarray) -> np.ndarray:
-        return self._total(_tile_values, self.f, points) / self.f.divisor + points**2 @ self.ridge / 2
+        return self._total(_tile_values, self.f, points) + points**2 @ self.ridge / 2
 
     def gradients(self, points: np.ndarray, sample: np.ndarray | None = None) -> np.ndarray:
         """With a `sample` of row numbers, the unbiased estimate from those rows."""
-        f = self.f if sample is None else self.f.take_rows(sample)
-        scale = self.f.design.shape[0] / f.design.shape[0] / self.f.divisor
-        return self._total(_tile_gradients, f, points) * scale + self.ridge * points
+        f = self.f if sample is None else on_sample(self.f, sample)
+        return self._total(_tile_gradients, f, points) + self.ridge * points
 
     def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
         f, w, v = self.f, point.reshape(self.w0.shape), vector.reshape(self.w0.shape)
@@ -72,12 +99,8 @@ class ObjectiveLandscape(Landscape):
 
         return f.design.reduce(product, f.y, f.weights, f.offset).ravel() / f.divisor + self.ridge * vector
 
-    def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
-        value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
-        return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
-
     def _total(self, function: Callable[..., Array], f: Objective, points: np.ndarray) -> np.ndarray:
-        """Sum `function` over tiles of rows × points."""
+        """The mean or sum of `function` over the rows, a tile of rows × points at a time."""
         totals = []
         for first in range(0, len(points), _MOST_POINTS):
             group = points[first : first + _MOST_POINTS]
@@ -85,7 +108,7 @@ class ObjectiveLandscape(Landscape):
             stacked = np.resize(group, (count, *self.w0.shape)).swapaxes(0, 1).copy()
             over_tiles = partial(_over_tiles, function, f.family, stacked)
             totals.append(f.design.reduce(over_tiles, f.y, f.weights, f.offset)[: len(group)])
-        return np.concatenate(totals)
+        return np.concatenate(totals) / f.divisor
 
 
 def _over_tiles(

@@ -28,14 +28,18 @@ def curvature_at(landscape: Landscape, point: np.ndarray, products: int = 200) -
         return None
     # Without their units, the small eigenvalues are not lost in the rounding of the large ones.
     softest = scipy.linalg.eigh(scaled, subset_by_index=(0, 0))[1][:, 0] / scale
-    semidefinite = is_psd(hessian, tolerance=_rounding(landscape))
-    return Curvature(np.linalg.eigvalsh(hessian), softest, bool(semidefinite))
+    return _curvature(np.linalg.eigvalsh(hessian), softest, bool(is_psd(hessian, tolerance=_rounding(landscape))))
 
 
 def largest_eigenvalue(landscape: Landscape, point: np.ndarray) -> float | None:
     """The largest curvature, if there is any."""
     curvature = curvature_at(landscape, point, products=60)
     return None if curvature is None or curvature.eigenvalues[-1] <= 0 else float(curvature.eigenvalues[-1])
+
+
+def _curvature(eigenvalues: np.ndarray, softest: np.ndarray, semidefinite: bool) -> Curvature:
+    """An eigenvalue that only rounding has made negative is reported as 0."""
+    return Curvature(np.maximum(eigenvalues, 0) if semidefinite else eigenvalues, softest, semidefinite)
 
 
 def _rounding(landscape: Landscape) -> float:
@@ -62,4 +66,4 @@ def _lanczos(landscape: Landscape, point: np.ndarray, products: int) -> Curvatur
             break
     values, vectors = scipy.linalg.eigh_tridiagonal(np.array(diagonal), np.array(lengths[1:-1]))
     semidefinite = values[0] >= -_rounding(landscape) * abs(values[-1])
-    return Curvature(values, vectors[:, 0] @ basis[: len(values)], bool(semidefinite))
+    return _curvature(values, vectors[:, 0] @ basis[: len(values)], bool(semidefinite))

@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.errors import InputError
-from jaxglm.solvers.functions import Function, as_argument, starting_point
+from jaxglm.objectives import Objective
+from jaxglm.solvers.functions import Function, starting_point
 from jaxglm.solvers.solution import History, Solution, Status
 
 Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation]
@@ -44,7 +45,11 @@ def gradient_descent(
         raise InputError("step_size must be one number. To try several, use jaxglm.sweep or jax.vmap.")
     # A schedule is a function of the step count, and `jit` takes a function only as a pytree.
     step_size = jax.tree_util.Partial(step_size) if callable(step_size) else step_size
-    return _descend(as_argument(f), w0, step_size, int(steps), optimizer, history)
+    fixed = {"steps": int(steps), "optimizer": optimizer, "history": history}
+    if isinstance(f, Objective):  # its data are arguments, so new data of the same shape compile nothing
+        return jax.jit(_descend, static_argnames=tuple(fixed))(f, w0, step_size, **fixed)
+    # Compiled afresh, so f sees the present value of what it closes over, and no cache keeps that alive.
+    return jax.jit(partial(_descend, f, **fixed))(w0, step_size)
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -65,7 +70,6 @@ def descent_step(
     return optax.apply_updates(params, updates), rule_state, value
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
 def _descend(f: Function, w0: PyTree, step_size: Array, steps: int, optimizer: Optimizer, history: bool) -> Solution:
     w0, rule = starting_point(f, w0), optimizer(step_size)
 

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxglm.analysis.chords import Chords, Search, join
-from jaxglm.analysis.convexity_results import Convexity, Finding, Witness
+from jaxglm.analysis.convexity.chords import Chords, Search, join
+from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
+from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
 from jaxglm.analysis.landscape import Landscape, precision
 from jaxglm.analysis.minima import quasi_newton
 from jaxglm.analysis.options import check_count
 from jaxglm.analysis.passes import landscape_of
 from jaxglm.analysis.spectra import Curvature, curvature_at
-from jaxglm.analysis.witnesses import SAFETY, confirm
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
 from jaxglm.progress import progress
@@ -48,7 +48,7 @@ def check_convexity(
     """
     if samples is not None:
         check_count("samples", samples)
-    with precision(f, w0), np.errstate(all="ignore"), progress("Checking convexity") as advance:
+    with precision(f, w0), progress("Checking convexity") as advance:
         landscape = landscape_of(f, w0)
         reach = _radius(landscape, radius)
         search = Search(landscape, landscape.start - reach, landscape.start + reach, advance)
@@ -141,9 +141,10 @@ def _tangent_test(search: Search, points: np.ndarray, count: int) -> tuple[int, 
     checked = int(np.isfinite(excess).sum() - np.isfinite(excess.diagonal()).sum())
     if not violated.any():
         return checked, 0, None
-    worst = np.argsort(np.where(violated, -excess, np.inf), axis=None)[: min(count, violated.sum())]
-    touching, other = np.unravel_index(worst, excess.shape)
-    return checked, int(violated.sum()), search.scan(points[touching], points[other])
+    # One pair for each plane, or a single kink with a misleading gradient would supply them all.
+    excess = np.where(violated, excess, -np.inf)
+    touching = np.argsort(-excess.max(axis=1))[: min(count, violated.any(axis=1).sum())]
+    return checked, int(violated.sum()), search.scan(points[touching], points[excess[touching].argmax(axis=1)])
 
 
 def _radius(landscape: Landscape, radius: Any) -> np.ndarray:

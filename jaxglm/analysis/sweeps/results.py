@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxglm import plots
-from jaxglm.analysis.outcomes import CONVERGED, SLOW
+from jaxglm.analysis.sweeps.outcomes import CONVERGED, SLOW
 from jaxglm.arrays import PyTree
 from jaxglm.errors import unknown
 from jaxglm.plots.axes import Axes
@@ -89,8 +89,12 @@ class Sweep:
         for outcome, group in groupby(np.argsort(self.step_sizes), key=self.outcomes.__getitem__):
             sizes = self.step_sizes[list(group)]
             lines.append(f"  {outcome:12} {sizes[0]:.3g}" + (f" to {sizes[-1]:.3g}" if len(sizes) > 1 else ""))
-        if thresholds := self._thresholds():
-            lines.append("  stable up to " + ", ".join(f"{value:.3g} ({name})" for name, value in thresholds.items()))
+        limits = self._thresholds()
+        if "observed" in limits:
+            lines.append(f"  stable up to {limits.pop('observed'):.3g} (observed)")
+        if limits:
+            theory = ", ".join(f"{name} = {value:.3g}" for name, value in limits.items())
+            lines.append(f"  in theory, for plain gradient descent: {theory}")
         return "\n".join(lines)
 
 

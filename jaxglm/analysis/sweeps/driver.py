@@ -1,30 +1,26 @@
 """Run an optimizer at many step sizes at once."""
 
-import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
-import jax
 import numpy as np
 import optax
-from jax.tree_util import Partial
 
-from jaxglm.analysis import outcomes, thresholds
 from jaxglm.analysis.landscape import Landscape, precision
 from jaxglm.analysis.minima import Minimum, find_minimum
 from jaxglm.analysis.options import check_count
 from jaxglm.analysis.passes import landscape_of
-from jaxglm.analysis.runs import Trace, left_to_gain, minibatches, run_all
-from jaxglm.analysis.sweep_results import Sweep, Sweeps
+from jaxglm.analysis.sweeps import outcomes, thresholds
+from jaxglm.analysis.sweeps.results import Sweep, Sweeps
+from jaxglm.analysis.sweeps.runs import Trace, minibatches, run_all
+from jaxglm.analysis.sweeps.variants import penalised, variants_of
 from jaxglm.arrays import PyTree
-from jaxglm.errors import InputError, unknown
+from jaxglm.errors import InputError
 from jaxglm.objectives import Objective
 from jaxglm.progress import progress
-from jaxglm.solvers.descent import Optimizer, check_optimizer
+from jaxglm.solvers.descent import Optimizer
 from jaxglm.solvers.functions import Function
 
 
@@ -60,11 +56,11 @@ def sweep(
         raise InputError(f"tolerance={tolerance!r} must be between 0 and 1: it is a fraction of f(w0) − min f.")
     step_sizes = None if step_sizes is None else _checked_step_sizes(step_sizes)
     _check_batch_size(f, batch_size)
-    variants = _variants(optimizer, grid)
+    variants = variants_of(optimizer, grid)
 
     @cache
     def problem(l2: float | None) -> tuple[Landscape, Minimum, float | None]:
-        landscape = landscape_of(_penalised(f, l2), w0, on_host=batch_size is not None)
+        landscape = landscape_of(penalised(f, l2), w0)
         landscape.check_start()
         return landscape, find_minimum(landscape, landscape.start), thresholds.global_threshold(landscape.f)
 
@@ -97,7 +93,7 @@ def sweep(
             local_threshold=edge,
         )
 
-    with precision(f, w0), np.errstate(all="ignore"), progress("Sweeping", steps * len(variants)) as advance:
+    with precision(f, w0), progress("Sweeping", steps * len(variants)) as advance:
         results = {key: one_sweep(*variant, advance) for key, variant in variants.items()}
     return results[()] if () in results else Sweeps(results, next(iter(grid)) if grid else None)
 
@@ -115,69 +111,17 @@ def _goal(landscape: Landscape, minimum: Minimum, trace: Trace, tolerance: float
     allowed = tolerance * gain + noise
     if not isinstance(landscape.f, Objective):
         # f may have other valleys. A run is in one if it has next to nothing left to gain where it is.
-        left = left_to_gain(landscape, trace.params)
+        left = landscape.left_to_gain(landscape.flatten(trace.params))
         settled = (left <= allowed) & (left < 1e-3 * abs(final - minimum.value)) & (final <= start)
         floor = np.where(settled, final - left, floor)
     elif not minimum.attained and final.min() <= minimum.value + noise and minimum.value < 0:
         floor[:] = -np.inf  # the best run is no yardstick for itself
-    return minimum, outcomes.Goal(floor[:, None], allowed, noise, minimum.attained)
+    return minimum, outcomes.Goal(floor[:, None], allowed, noise, landscape.eps, minimum.attained)
 
 
 def _rounding(landscape: Landscape, minimum: Minimum, start: float) -> float:
     eps = landscape.eps
     return 16 * eps * (minimum.size + eps * abs(start)) + np.finfo(np.float64).tiny
-
-
-def _variants(optimizer: Any, grid: Any) -> dict[Any, tuple[Optimizer, float | None]]:
-    """The optimizer and the penalty of each sweep, by its key in the result. A single sweep has the key ()."""
-    named = _named(optimizer)
-    if grid is None:
-        return {name: (Partial(factory), None) for name, factory in named.items()}
-    if not isinstance(grid, Mapping) or len(grid) != 1 or np.ndim(*grid.values()) != 1 or not len(*grid.values()):
-        raise InputError("grid= takes one name with a list of its values, such as {'momentum': [0.5, 0.9]}.")
-    [(option, values)] = grid.items()
-    values = [value.item() if hasattr(value, "item") else value for value in values]
-    return {
-        value if name == () else (name, value): _with_option(factory, option, value)
-        for name, factory in named.items()
-        for value in values
-    }
-
-
-def _named(optimizer: Any) -> dict[Any, Optimizer]:
-    if isinstance(optimizer, Mapping):
-        named = dict(optimizer)
-    elif isinstance(optimizer, list | tuple) and not isinstance(optimizer, optax.GradientTransformation):
-        named = {getattr(getattr(each, "func", each), "__name__", str(each)): each for each in optimizer}
-        if len(named) < len(optimizer):
-            raise InputError("Two of the optimizers have the same name. Pass a dictionary from names to optimizers.")
-    else:
-        named = {(): optimizer}
-    if not named:
-        raise InputError("optimizer= is empty. Pass at least one, such as optax.sgd.")
-    for factory in named.values():
-        check_optimizer(factory)
-    return named
-
-
-def _with_option(factory: Optimizer, option: str, value: Any) -> tuple[Optimizer, float | None]:
-    if option == "l2":
-        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise InputError(f"The grid has l2={value!r}. A penalty must be a finite number, zero or more.")
-        return Partial(factory), float(value)
-    parameters = list(inspect.signature(factory).parameters.values())[1:]
-    if not any(parameter.name == option or parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-        raise unknown("grid option", option, ["l2", *(parameter.name for parameter in parameters)])
-    return Partial(partial(factory, **{option: value})), None
-
-
-def _penalised(f: Function, l2: float | None) -> Function:
-    """An objective with its penalty replaced, or any other function with one added."""
-    if l2 is None:
-        return f
-    if isinstance(f, Objective):
-        return replace(f, l2=l2)
-    return lambda w: f(w) + l2 / 2 * sum((leaf**2).sum() for leaf in jax.tree.leaves(w))
 
 
 def _checked_step_sizes(step_sizes: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.analysis.chords import Chords, Search
+from jaxglm.analysis.convexity.chords import Chords, Search
 
 # The noise is a typical error, and the search has kept the worst of perhaps a million.
 SAFETY = 16

@@ -10,8 +10,8 @@ import optax
 from jaxglm.analysis.landscape import Landscape
 from jaxglm.analysis.minima import Minimum
 from jaxglm.analysis.passes import landscape_of
-from jaxglm.analysis.runs import searches_lines
 from jaxglm.analysis.spectra import largest_eigenvalue
+from jaxglm.analysis.sweeps.stepping import searches_lines
 from jaxglm.families.lookup import resolve
 from jaxglm.objectives import Objective
 from jaxglm.solvers.descent import Optimizer
@@ -49,11 +49,14 @@ def default_step_sizes(
     )
     if _ignores_gradient_size(optimizer, landscape.w0):
         return distance * np.geomspace(1e-4, 10, 32)
-    if not edges:  # no curvature to go by: take the step that would arrive at once
-        slope = abs(landscape.gradients(landscape.start[None])).max()
-        edges = [distance / slope if 0 < slope < np.inf else 1.0]
-    near_edge = edges[-1] * np.array([0.8, 0.9, 0.97, 1.03, 1.1, 1.25])
-    return np.sort(np.append(np.geomspace(min(edges) / 1000, 5 * max(edges), 26), near_edge))
+    # The step that would arrive at once is a guide where kinks hide the curvature.
+    slope = abs(landscape.gradients(landscape.start[None])).max()
+    direct = distance / slope if 0 < slope < np.inf else min(edges, default=1.0)
+    edges = edges or [direct]
+    # On the way to a minimum at infinity the curvature fades, and much larger steps are stable.
+    low, high = min(direct, *edges) / 1000, max(edges) * (5 if minimum.attained else 500)
+    count = int(np.clip(4 * np.log10(high / low), 26, 58))
+    return np.unique(np.append(np.geomspace(low, high, count), edges[-1] * np.array([0.8, 0.9, 0.97, 1.03, 1.1, 1.25])))
 
 
 def _ignores_gradient_size(optimizer: Optimizer, w0: Any) -> bool:

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from jax.tree import leaves
 
-from jaxglm.analysis.runs import Trace
+from jaxglm.analysis.sweeps.runs import Trace
 
 CONVERGED, SLOW, OSCILLATING, DIVERGED = "converged", "slow", "oscillating", "diverged"
 
@@ -15,6 +16,7 @@ class Goal(NamedTuple):
     floor: np.ndarray  # (runs, 1): the minimum that each is heading for
     allowed: float  # this far above it is close enough
     noise: float  # a change this small may be rounding
+    eps: float  # the relative rounding of the loss and the parameters
     attained: bool  # whether f has a minimum at all, as far as is known
 
 
@@ -25,13 +27,14 @@ def classify(trace: Trace, goal: Goal, sampled: bool) -> np.ndarray:
     worst = [losses[:, quarter].max(axis=1) for quarter in quarters]
     stride = [trace.strides[:, min(q.start + 1, q.stop - 1) : q.stop].max(axis=1) for q in quarters]
     late = losses[:, marks[1] :]
-    changes, noise = np.diff(late, axis=1), goal.noise + np.spacing(abs(late[:, 1:]))
+    changes, noise = np.diff(late, axis=1), goal.noise + 16 * goal.eps * abs(late[:, 1:])
 
     # Momentum overshoots on its way to the minimum. That is stable if the swings die down.
     damped = (stride[2] < 0.9 * stride[1]) & (stride[1] < 0.9 * stride[0])
     damped &= (worst[2] < worst[1]) & (worst[1] < worst[0])
-    # A run can hop between two points of equal loss for ever.
-    hopping = trace.turned_back & (stride[2] >= 0.999 * stride[1]) & (stride[2] > 0)
+    # A run can hop between two points of equal loss for ever. Between two neighbouring floats, that is rest.
+    extent = np.max([abs(leaf).reshape(len(leaf), -1).max(axis=1, initial=0) for leaf in leaves(trace.params)], axis=0)
+    hopping = trace.turned_back & (stride[2] >= 0.999 * stride[1]) & (stride[2] > 256 * goal.eps * extent)
     restless = ((changes > noise).any(axis=1) & ~damped) | hopping
     if sampled:  # every minibatch run jitters; what matters is whether the loss still falls beneath the jitter
         restless &= worst[2] >= losses[:, quarters[0]].min(axis=1)

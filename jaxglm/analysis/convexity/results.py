@@ -82,6 +82,8 @@ class Convexity:
             f"  eigenvalues  {self.min_eigenvalue:.3g} to {self.max_eigenvalue:.3g}, "
             f"condition number {self.condition_number:.3g}",
         ]
+        if len(self.eigenvalues):
+            lines.append(f"  at w0 alone  {self.eigenvalues[0]:.3g} to {self.eigenvalues[-1]:.3g}")
         if self.skipped:
             lines.append(f"  skipped      {self.skipped:,} of {self.evaluated:,} points, where f is not finite")
         return "\n".join(lines)

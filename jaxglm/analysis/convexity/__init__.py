@@ -1,0 +1,6 @@
+"""The search for a violation of convexity."""
+
+from jaxglm.analysis.convexity.driver import check_convexity
+from jaxglm.analysis.convexity.results import Convexity
+
+__all__ = ["Convexity", "check_convexity"]
