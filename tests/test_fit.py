@@ -1,3 +1,5 @@
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -209,3 +211,20 @@ def test_model_is_immutable_and_independent_of_the_data():
         model.coef[0] = 1
     with pytest.raises(AttributeError):
         model.n_rows = 1
+
+
+def log_cosh(eta, y):
+    return jnp.log(jnp.cosh(y - eta))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"family": "gamma"}, {"family": "huber"}, {"family": "tweedie", "power": 2}, {"family": log_cosh}],
+    ids=["gamma", "huber", "tweedie", "callable"],
+)
+def test_a_model_can_be_pickled(options):
+    X, y = problem("gamma")
+    model = jaxglm.fit(X, y, **options)
+    copy = pickle.loads(pickle.dumps(model))
+    assert (copy.family, str(copy)) == (model.family, str(model))
+    assert (copy.predict(X) == model.predict(X)).all()

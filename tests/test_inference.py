@@ -132,7 +132,7 @@ def test_diagnostics_of_a_table_with_holes_and_exposure():
 def test_residual_plot_shows_the_residuals():
     X, y, model, peer = both("poisson")
     points = model.plot_residuals(X, y).collections[0].get_offsets()
-    assert_allclose(points, np.column_stack([np.log(peer.mu), peer.resid_deviance]), atol=1e-6)
+    assert_allclose(points, np.column_stack([np.log(peer.mu), peer.resid_pearson]), atol=1e-6)
     plt.close("all")
 
 

@@ -19,7 +19,11 @@ class Support(NamedTuple):
     open_side: Callable[[Array], Array] | None = None
 
 
-REAL = Support("finite", lambda y: abs(y) < math.inf)
+def _is_finite(y: Array) -> Array:  # not a lambda, so that a user's family can be pickled
+    return abs(y) < math.inf
+
+
+REAL = Support("finite", _is_finite)
 POSITIVE = Support("positive", lambda y: y > 0)
 NON_NEGATIVE = Support("zero or positive", lambda y: y >= 0, lambda y: -1.0 * (y == 0))
 UNIT_INTERVAL = Support("between 0 and 1", lambda y: (y >= 0) & (y <= 1), lambda y: 1.0 * (y == 1) - (y == 0))

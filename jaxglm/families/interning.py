@@ -21,13 +21,17 @@ class _Frozen:
 
     key: tuple[Any, ...]
     traced: Any = field(compare=False)
+    source: tuple[Any, str, int] = field(compare=False)  # what `_freeze` was given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _freeze, self.source
 
     def __call__(self, *arguments: Any) -> Any:
         return jax.extend.core.jaxpr_as_fun(self.traced)(*arguments)[0]
 
 
 def interned(family: Family) -> Family:
-    """The family with its functions frozen, for scalar float64 rows. Call it with 64-bit types enabled."""
+    """The family with its functions frozen, for scalar float64 rows."""
     if family.is_builtin:
         return family
     mean = None if family.mean is None else _freeze(family.mean, "mean(eta)", 1)
@@ -38,7 +42,8 @@ def _freeze(function: Any, signature: str, n_arguments: int) -> _Frozen:
     if isinstance(function, _Frozen):
         return function
     try:
-        traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*[np.float64(1)] * n_arguments)
+        with jax.enable_x64(True):
+            traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*[np.float64(1)] * n_arguments)
     except TypeError as error:
         raise InputError(
             f"JAX cannot trace the family's {signature}. Write it for one row with jax.numpy, using jnp.where "
@@ -46,4 +51,5 @@ def _freeze(function: Any, signature: str, n_arguments: int) -> _Frozen:
         ) from error
     if [value.shape for value in traced.out_avals] != [()]:
         raise InputError(f"The family's {signature} must return one number for one row.")
-    return _Frozen((str(traced), *(np.asarray(constant).tobytes() for constant in traced.consts)), traced)
+    key = (str(traced), *(np.asarray(constant).tobytes() for constant in traced.consts))
+    return _Frozen(key, traced, (function, signature, n_arguments))

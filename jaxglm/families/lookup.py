@@ -1,9 +1,10 @@
 """From the `family=` argument and its options to a `Family`."""
 
+import copyreg
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -44,6 +45,26 @@ def resolve(family: FamilyLike, link: str | None = None, **parameters: Any) -> F
 def parameter_option(family: Family) -> str | None:
     """The name of the option that sets this family's parameter, if it has one."""
     return FAMILIES[family.name].parameter if family.is_builtin else None
+
+
+def arguments_of(family: Family) -> tuple[str, str | None, dict[str, float]] | None:
+    """What makes `resolve` give this family, if it is a built-in one."""
+    if not family.is_builtin:
+        return None
+    option = parameter_option(family)
+    own = (family.name, family.link, {option: float(family.parameter)} if option and family.parameter else {})
+    limits = [("tweedie", None, {"power": float(power)}) for power in _TWEEDIE_LIMITS]
+    return next((found for found in (own, *limits) if resolve(*found[:2], **found[2]) == family), None)
+
+
+def _pickled(family: Family) -> tuple[Any, ...]:
+    """A built-in family's functions are closures, which pickle refuses, so it travels by name."""
+    if arguments := arguments_of(family):
+        return partial(resolve, **arguments[2]), arguments[:2]
+    return partial(Family, **vars(family)), ()
+
+
+copyreg.pickle(Family, _pickled)
 
 
 @cache

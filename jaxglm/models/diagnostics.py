@@ -43,11 +43,14 @@ def cooks_distance(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.nd
 def plot_residuals(
     model: "GLM", X: Any, y: Any = None, *, kind: str | None = None, ax: Any = None, **options: Any
 ) -> Any:
-    """Residuals against the linear predictor, with their average in bins. A trend means that a term is missing."""
+    """Residuals against the linear predictor, with their average in bins. A trend means that a term is missing.
+
+    The default is Pearson's residual where the family has one, because its average is 0 if the model is right.
+    """
     from jaxglm.plots.diagnostics import residual_plot
 
     _require_one_predictor(model, "A residual plot")
-    training, kind = training_rows(model, X, y, options), kind or _default_kind(model)
+    training, kind = training_rows(model, X, y, options), kind or ("pearson" if model.family.mean else "response")
     counted = slice(None) if training.setup.f.weights is None else training.setup.f.weights > 0
     return residual_plot(training.eta[counted], _residuals(model, training, kind)[counted], f"{kind} residual", ax=ax)
 
@@ -66,16 +69,15 @@ def plot_calibration(model: "GLM", X: Any, y: Any = None, *, bins: int = 10, ax:
     else:
         observed, weights, _, _ = response_for(problem, model.family)
     names = model.classes if model.family.is_multinomial else None
-    return calibration_plot(predicted, observed, weights, name=model.response_name, classes=names, bins=bins, ax=ax)
-
-
-def _default_kind(model: "GLM") -> str:
-    return "response" if model.family.saturated is None else "deviance"
+    name = model.response_name if model.classes is None else "share of the class"
+    if model.family.is_binomial and model.classes is not None:
+        name = f"share with {model.response_name} = {model.classes[1]}"
+    return calibration_plot(predicted, observed, weights, name=name, classes=names, bins=bins, ax=ax)
 
 
 def _residuals(model: "GLM", training: Training, kind: str | None) -> np.ndarray:
     family, f = model.family, training.setup.f
-    kind = kind or _default_kind(model)
+    kind = kind or ("deviance" if family.saturated else "response")
     if kind not in _KINDS:
         raise unknown("kind of residual", kind, _KINDS)
     mean = model.mean_of(training.eta)

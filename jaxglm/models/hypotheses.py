@@ -1,6 +1,7 @@
 """Wald, likelihood-ratio and F tests."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -112,8 +113,6 @@ def _test(chi_squared: float, df: int, df_residual: float) -> HypothesisTest:
 
 def term_positions(model: "GLM", name: str) -> list[int]:
     """The term of this name, or all the levels of the factor or interaction of this name."""
-    import re
-
     terms = model.terms.tolist()
     if name in terms:
         return [terms.index(name)]
