@@ -26,7 +26,7 @@ def curved(rng, n=150):
 @pytest.mark.parametrize("interactions_only", [False, True])
 def test_polynomial_equals_the_expanded_columns(rng, family, interactions_only):
     X = rng.uniform(-1, 1, (400, 3))
-    y = response(rng, family, X[:, 0] * X[:, 1])
+    y = response(family, X[:, :1] * X[:, 1:], rng)
     expand = PolynomialFeatures(3, include_bias=False, interaction_only=interactions_only).fit(X)
     model = jaxglm.fit(X, y, family=family, features=polynomial(3, interactions_only=interactions_only))
     plain = jaxglm.fit(expand.transform(X), y, family=family)
@@ -41,10 +41,29 @@ def test_polynomial_leaves_out_what_indicators_repeat(rng):
     assert model.terms.tolist() == ["Intercept", "x0", "x1", "x2", "x0:x2", "x1:x2", "x2^2"]
 
 
-def test_polynomial_of_an_uncentred_column():
-    year = np.arange(2000, 2020)
-    model = jaxglm.fit(year, (year - 2008) ** 2, family="gaussian", features=polynomial(2))
-    assert_allclose(model.predict([2030]), 22**2, rtol=1e-8)
+@pytest.mark.parametrize(
+    ("start", "degree", "dtype", "term"),
+    [
+        (2000, 2, float, "x0"),
+        (2000, 5, float, "(x0-2010)"),
+        (2000, 2, np.float32, "(x0-2010)"),
+        (-1.7e9, 2, float, "(x0+1699999990)"),
+    ],
+)
+def test_polynomial_of_an_uncentred_column(start, degree, dtype, term):
+    t = np.arange(20)
+    model = jaxglm.fit((start + t).astype(dtype), (t - 8) ** degree, family="gaussian", features=polynomial(degree))
+    assert_allclose(model.predict([start + 30]), 22**degree, rtol=1e-8)
+    assert model.terms[1] == term
+
+
+def test_a_kernel_keeps_all_levels_equally_far_apart(rng, tmp_path):
+    codes, (X, y) = rng.integers(3, size=150), curved(rng)
+    data = {"g": np.array(list("abc"))[codes], "x": X[:, 0], "y": y}
+    jaxglm.fit("y ~ x + g", data, family="gaussian", features=kernel(gamma=0.3), l2=0.01).save(tmp_path / "m")
+    one_hot = np.column_stack([np.eye(3)[codes], X[:, 0]])
+    expected = jaxglm.fit(one_hot, y, family="gaussian", features=kernel(gamma=0.3), l2=0.01).predict(one_hot)
+    assert_allclose(jaxglm.load(tmp_path / "m").predict(data), expected, atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +155,7 @@ def test_features_too_large_to_hold_give_the_same_fit(rng, monkeypatch, features
         (lambda: kernel(gama=1), "Did you mean 'gamma'"),
         (lambda: kernel(gamma=0), "positive"),
         (lambda: kernel("rbf", degree=2), "does not apply"),
+        (lambda: kernel(seed=None), "whole number"),
         (lambda: kernel(landmarks=0), "whole number"),
         (lambda: kernel(lambda a, b: a * b), "one number"),
         (lambda: kernel(lambda a, b: a @ b + a[0]), "not symmetric"),

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array, random_array
 from scipy.special import expit, softmax
 from scipy.stats import norm
-from sklearn.naive_bayes import BernoulliNB, GaussianNB, MultinomialNB
+from sklearn.naive_bayes import BernoulliNB, CategoricalNB, GaussianNB, MultinomialNB
 
 import jaxglm
 from jaxglm.analysis import event_models
@@ -103,6 +103,20 @@ def test_sparse_input_stays_sparse(rng, event_model):
     X = random_array((60_000, 300_000), density=1e-5, rng=rng, format="csr")  # 144 GB if dense
     y = rng.integers(2, size=X.shape[0])
     assert (jaxglm.naive_bayes(X, y, event_model=event_model).classify(X) == y).mean() > 0.8
+
+
+@pytest.mark.parametrize("event_model", EVENT_MODELS)
+@pytest.mark.parametrize("categories", ["g + h", "0 + g + h", "C(g, Treatment('c')) + h"])
+def test_a_category_is_one_variable(rng, tmp_path, event_model, categories):
+    X, y = counts(rng, n_classes=3)
+    codes = np.minimum(X[:, :2], [3, 1]).astype(int)
+    data = {"g": np.array(list("abcd"))[codes[:, 0]], "h": np.array(["no", "yes"])[codes[:, 1]], "y": y}
+    expected = CategoricalNB().fit(codes, y).predict_proba(codes)
+    assert_allclose(jaxglm.naive_bayes(f"y ~ {categories}", data, event_model=event_model).predict(data), expected)
+    data |= {"u": X[:, 2], "v": X[:, 3]}
+    jaxglm.naive_bayes(f"y ~ u + {categories} + v", data, event_model=event_model).save(tmp_path / "m")
+    joint = expected * jaxglm.naive_bayes(X[:, 2:4], y, event_model=event_model).predict(X[:, 2:4]) / np.bincount(y)
+    assert_allclose(jaxglm.load(tmp_path / "m").predict(data), joint / joint.sum(axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("event_model", EVENT_MODELS)

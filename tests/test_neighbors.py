@@ -13,6 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import jaxglm
 from jaxglm.analysis.pairs import pairwise
+from jaxglm.analysis.search.direct import tree_prunes
 from jaxglm.analysis.votes import vote
 
 
@@ -48,10 +49,11 @@ def test_agrees_with_scikit_learn(rng, metric, weighting, n, p, form):
 
 
 @pytest.mark.parametrize("form", [np.asarray, csr_array])
-def test_distances_that_cancel(form):
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_distances_that_cancel(form, metric):
     X, query = np.zeros((12, 16)), np.zeros((1, 16))
     X[:, 3], query[0, 3] = 1.7e9 + np.arange(12), 1.7e9 + 7.25
-    distances, indices = jaxglm.nearest_neighbors(form(X), np.arange(12) % 2, k=1).neighbors(form(query))
+    distances, indices = jaxglm.nearest_neighbors(form(X), np.arange(12) % 2, k=1, metric=metric).neighbors(form(query))
     assert (distances.tolist(), indices.tolist()) == ([[0.25]], [[7]])
 
 
@@ -61,6 +63,33 @@ def test_exact_where_float32_is_not(rng, gap, scale):
     X, new = rows[:6000], rows[6000:]
     indices = jaxglm.nearest_neighbors(X, rng.integers(2, size=6000), k=4).neighbors(new)[1]
     assert_array_equal(indices, cdist(new, X).argsort(axis=1)[:, :4])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_a_tree_serves_many_columns_of_few_dimensions(rng, metric):
+    full = rng.normal(size=(5050, 14))
+    rows = full[:, :2] @ rng.normal(size=(2, 14)) + 1e-3 * full
+    model = jaxglm.nearest_neighbors(rows[50:], np.arange(5000) % 2, metric=metric)
+    expected = cdist(rows[:50], rows[50:], metric.replace("manhattan", "cityblock")).argsort(axis=1)[:, :5]
+    assert_array_equal(model.neighbors(rows[:50])[1], expected)
+    assert [tree_prunes(points, 2) for points in (rows, full)] == [True, False]
+
+
+@pytest.mark.parametrize(("p", "form"), [(2, np.asarray), (30, np.asarray), (30, csr_array)])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_one_absurd_row_does_not_disturb_the_rest(rng, p, form, metric):
+    X, new = rng.normal(size=(5000, p)), rng.normal(size=(20, p))
+    X[0] = 1e200
+    indices = jaxglm.nearest_neighbors(form(X), np.arange(5000) % 2, metric=metric).neighbors(new)[1]
+    assert_array_equal(indices, 1 + cdist(new, X[1:], metric.replace("manhattan", "cityblock")).argsort(axis=1)[:, :5])
+
+
+@pytest.mark.parametrize("names", ["abc", "cab"])
+def test_the_names_of_levels_do_not_matter(rng, names):
+    codes, x, y = rng.integers(3, size=60), rng.normal(size=60) * 9, rng.integers(2, size=60)
+    data, one_hot = {"g": np.array(list(names))[codes], "x": x, "y": y}, np.column_stack([np.eye(3)[codes], x])
+    model = jaxglm.nearest_neighbors("y ~ g + x", data)
+    assert_allclose(model.neighbors(data)[0], np.sort(cdist(one_hot, one_hot))[:, :5])
 
 
 def test_ties_share_the_vote_in_any_order(rng):
@@ -174,6 +203,7 @@ def test_the_pure_vote_is_traceable(rng, x64):
         ({"y": [1, 1, 1]}, "only one class"),
         ({"new": [np.inf]}, "inf at row 0"),
         ({"new": [1e200]}, "overflow"),
+        ({"new": [1e200], "metric": "cosine"}, "overflow"),
         ({"new": [[1, 2]]}, "2 columns"),
     ],
 )

@@ -23,9 +23,9 @@ class Moments(NamedTuple):
     variances: np.ndarray
 
 
-def cached_slices(X: np.ndarray) -> list[slice]:
+def cached_slices(n: int, p: int) -> list[slice]:
     """Runs of rows that stay in a core's own cache while they are read several times."""
-    return even_slices(len(X), max(16, _CACHED_ENTRIES // max(1, X.shape[1])))
+    return even_slices(n, max(16, _CACHED_ENTRIES // max(1, p)))
 
 
 def class_sums(design: Design, codes: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Sums:
@@ -48,7 +48,7 @@ def class_moments(design: Design, codes: np.ndarray, weights: np.ndarray | None,
         if is_sparse(X):
             return _sparse_deviations(X, codes, np.ones(len(codes)) if weights is None else weights, anchors)
         total = np.zeros((2, *anchors.shape))
-        for rows in cached_slices(X) if n_classes <= _FEW_CLASSES else [slice(None)]:
+        for rows in cached_slices(*X.shape) if n_classes <= _FEW_CLASSES else [slice(None)]:
             members = _members(codes[rows], None if weights is None else weights[rows], n_classes)
             deviations = anchors.take(codes[rows], axis=0)
             total[0] += members @ np.subtract(X[rows], deviations, out=deviations)

@@ -36,7 +36,21 @@ def multinomial(counts: Array, smoothing: Array) -> Linear:
     """
     smoothed = counts + smoothing
     xp = namespace(smoothed)
-    return Linear(xp.zeros_like(smoothed[:, 0]), xp.log(smoothed / smoothed.sum(axis=1, keepdims=True)))
+    totals = smoothed.sum(axis=1)
+    return Linear(xp.zeros_like(totals), xp.log(smoothed / totals[:, None]))
+
+
+def categorical(counts: Array, sizes: Array, smoothing: Array) -> Linear:
+    """One variable, with a column for each level but its baseline, which has the rest of each class's rows.
+
+    >>> import numpy as np
+    >>> np.exp(categorical(np.array([[1.0, 3.0]]), np.array([4.0]), 1.0).slopes).round(6).tolist()
+    [[2.0, 4.0]]
+    """
+    xp = namespace(counts, sizes, smoothing)
+    rest = xp.maximum(sizes - counts.sum(axis=1), 0)
+    logs = multinomial(xp.column_stack([rest, counts]), smoothing).slopes
+    return Linear(logs[:, 0], logs[:, 1:] - logs[:, :1])
 
 
 def pooled_gaussian(means: Array, variances: Array) -> Linear:

@@ -83,7 +83,8 @@ def kept(matrix: Matrix) -> np.ndarray | SparseRows:
     """A read-only copy for a model to hold, which no later change to the caller's X reaches."""
     if is_sparse(matrix):
         return SparseRows(matrix.data.copy(), matrix.indices.copy(), matrix.indptr.copy(), matrix.shape[1])
-    copy = np.array(matrix, order="C")
+    copy = np.empty(matrix.shape)
+    Dense(matrix).reduce(lambda block, rows: np.copyto(rows, block.to_array()), copy)
     copy.flags.writeable = False
     return copy
 

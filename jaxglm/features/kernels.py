@@ -28,8 +28,10 @@ from jaxglm.design.entries import (
     squared_norms,
 )
 from jaxglm.errors import InputError, unknown
-from jaxglm.features.mapping import FeatureMap, Features
+from jaxglm.features.categories import with_baselines
+from jaxglm.features.mapping import FeatureMap, Features, mapped
 from jaxglm.inputs.options import refuse_mistyped, require_count, require_size
+from jaxglm.inputs.problem import Problem
 
 _OPTIONS = {"linear": (), "polynomial": ("gamma", "degree", "constant"), "rbf": ("gamma",)}
 _MOST_EXACT = 2000  # distinct rows
@@ -47,13 +49,15 @@ class Kernel(Features):
     landmarks: int | None
     seed: int
 
-    def learn(self, design: Design, counted: np.ndarray) -> FeatureMap | None:
+    def apply(self, problem: Problem, counted: np.ndarray) -> Problem:
+        problem = with_baselines(problem)
         if self.function == "linear" and self.landmarks is None:
-            return None  # the columns themselves are exact features, for any number of rows
+            return problem  # the columns themselves are exact features, for any number of rows
+        design = problem.design
         landmarks = entries(design.take_rows(self._chosen(design, counted)))
         settled = self if self.gamma is not None else replace(self, gamma=self._natural_gamma(landmarks))
         gram = settled.tabulator(design.shape[1])(landmarks, landmarks)
-        return KernelMap(settled, kept(landmarks), _whitening(gram))
+        return mapped(problem, KernelMap(settled, kept(landmarks), _whitening(gram)))
 
     def _chosen(self, design: Design, counted: np.ndarray) -> np.ndarray:
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
@@ -81,7 +85,8 @@ class Kernel(Features):
     def _built_in(self, A: Matrix, B: Matrix) -> np.ndarray:
         assert self.gamma is not None
         if self.function == "rbf":
-            return np.exp(-self.gamma * _squared_distances(A, B))
+            table = _squared_distances(A, B)
+            return np.exp(np.multiply(table, -self.gamma, out=table), out=table)
         products = dense(A @ B.T)
         return products if self.function == "linear" else (self.gamma * products + self.constant) ** self.degree
 
@@ -113,8 +118,12 @@ class KernelMap(FeatureMap):
 
 def _squared_distances(A: Matrix, B: Matrix) -> np.ndarray:
     if not is_sparse(B):  # the expansion cancels far from the origin
-        A, B = A - B[0], B - B[0]
-    return np.maximum(dense(-2 * A @ B.T) + squared_norms(A)[:, None] + squared_norms(B), 0)
+        centre = np.median(B[:64], axis=0)
+        A, B = A - centre, B - centre
+    table = dense(-2 * A @ B.T)
+    table += squared_norms(A)[:, None]
+    table += squared_norms(B)
+    return np.maximum(table, 0, out=table)
 
 
 def _whitening(gram: np.ndarray) -> np.ndarray:
@@ -160,6 +169,8 @@ def kernel(
     refuse_mistyped(mistyped, kernel)
     if not callable(function) and function not in tuple(_OPTIONS):
         raise unknown("kernel", function, _OPTIONS)
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"seed={seed!r} must be a whole number that is zero or positive.")
     for name, value in {"gamma": gamma, "degree": degree, "constant": constant}.items():
         if value is not None and (callable(function) or name not in _OPTIONS[function]):
             raise InputError(f"{name}= does not apply to this kernel. Remove it, or choose the 'polynomial' kernel.")
@@ -169,5 +180,5 @@ def kernel(
         3 if degree is None else require_count("degree", degree),
         1.0 if constant is None else require_size("constant", constant, zero=True),
         None if landmarks is None else require_count("landmarks", landmarks),
-        seed,
+        int(seed),
     )

@@ -43,8 +43,8 @@ class Features(ABC):
     """A kind of feature map, before it has seen any data."""
 
     @abstractmethod
-    def learn(self, design: Design, counted: np.ndarray) -> FeatureMap | None:
-        """The map for these data, or None for the identity. `counted` numbers the rows with any weight."""
+    def apply(self, problem: Problem, counted: np.ndarray) -> Problem:
+        """Learn the map from these data, and apply it. `counted` numbers the rows with any weight."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +119,13 @@ def with_features(problem: Problem, features: Any) -> Problem:
     if design.shape[1] == 0:
         raise InputError("The data have no columns to make features of. Give at least one predictor.")
     require_finite(design, problem.encoder.terms)
-    learned = features.learn(design, np.arange(design.shape[0]) if weights is None else np.flatnonzero(weights))
-    if learned is None:
-        return problem
-    return replace(problem, design=_held(Mapped(design, learned)), encoder=FeatureEncoder(problem.encoder, learned))
+    counted = np.arange(design.shape[0]) if weights is None else np.flatnonzero(weights)
+    return features.apply(replace(problem, design=design), counted)
+
+
+def mapped(problem: Problem, features: FeatureMap) -> Problem:
+    design = _held(features.design(problem.design, problem.encoder.terms))
+    return replace(problem, design=design, encoder=FeatureEncoder(problem.encoder, features))
 
 
 def _held(design: Design) -> Design:

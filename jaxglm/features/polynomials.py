@@ -12,8 +12,9 @@ from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, dense
 from jaxglm.errors import InputError
-from jaxglm.features.mapping import FeatureMap, Features
+from jaxglm.features.mapping import FeatureMap, Features, mapped
 from jaxglm.inputs.options import require_count
+from jaxglm.inputs.problem import Problem
 
 _MOST_TERMS = 50_000
 
@@ -27,12 +28,16 @@ class Monomials(FeatureMap):
     """
 
     factors: tuple[tuple[int, ...], ...]
+    centres: np.ndarray | None = None  # subtracted from the columns first
 
     @property
     def n_features(self) -> int:
         return len(self.factors)
 
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
+        if self.centres is not None:
+            terms = tuple(f"({t}{-c:+.16g})" if c else t for t, c in zip(terms, self.centres, strict=True))
+
         def power(column: int, count: int) -> str:
             return terms[column] if count == 1 else f"{terms[column]}^{count}"
 
@@ -45,6 +50,7 @@ class Monomials(FeatureMap):
     def __call__(self, X: Matrix) -> Array:
         xp = namespace(X)
         X = dense(X) if xp is np else X
+        X = X if self.centres is None else X - self.centres
         return xp.concatenate([math.prod(X[:, columns] for columns in table) for table in self._by_degree], axis=1)
 
 
@@ -53,21 +59,37 @@ class Polynomial(Features):
     degree: int
     interactions_only: bool
 
-    def learn(self, design: Design, counted: np.ndarray) -> FeatureMap | None:
-        p = design.shape[1]
+    def apply(self, problem: Problem, counted: np.ndarray) -> Problem:
+        n, p = problem.design.shape
         degrees = range(1, 1 + (min(p, self.degree) if self.interactions_only else self.degree))
         count = sum(math.comb(p, d) if self.interactions_only else math.comb(p + d - 1, d) for d in degrees)
         if self.degree == 1:
-            return None
+            return problem
         if count > _MOST_TERMS:
             raise InputError(
                 f"A polynomial of degree {self.degree} in {p:,} columns has {count:,} terms, too many to fit. "
                 f"Use jaxglm.features.kernel('polynomial', degree={self.degree}), which never lists them."
             )
-        idle = _idle_pairs(design if len(counted) == design.shape[0] else design.take_rows(counted))
+        design = problem.design if len(counted) == n else problem.design.take_rows(counted)
+        idle = _idle_pairs(design)
         choose = combinations if self.interactions_only else combinations_with_replacement
         products = (product for degree in degrees for product in choose(range(p), degree))
-        return Monomials(tuple(c for c in products if not any(idle[pair] for pair in combinations(c, 2))))
+        factors = tuple(c for c in products if not any(idle[pair] for pair in combinations(c, 2)))
+        return mapped(problem, Monomials(factors, _centres(design, degrees[-1]) if problem.intercept else None))
+
+
+def _centres(design: Design, degree: int) -> np.ndarray | None:
+    """A round number within each column that lies so far from 0 that its powers would lose half their digits."""
+
+    def extremes(block: Design) -> np.ndarray:
+        values = block.to_array()
+        return np.stack([-values.min(axis=0), values.max(axis=0)])
+
+    low, high = design.reduce(extremes, combine=np.maximum) * [[-1], [1]]
+    middle, width = (low + high) / 2, high - low
+    far = (width > 0) & (np.maximum(low, -high) > width * design.rounding ** (-0.5 / degree))
+    unit = 10 ** np.floor(np.log10(np.where(far, width, 1)))
+    return np.where(far, np.round(middle / unit) * unit, 0) if far.any() else None
 
 
 def _idle_pairs(design: Design) -> np.ndarray:
@@ -84,7 +106,8 @@ def _idle_pairs(design: Design) -> np.ndarray:
 def polynomial(degree: int = 2, *, interactions_only: bool = False) -> Features:
     """Every product of up to `degree` columns; with `interactions_only`, of different columns.
 
-    Powers of a 0/1 column and products of two levels of one category add nothing, and are left out.
+    Powers of a 0/1 column and products of two levels of one category add nothing, and are left out. With an
+    intercept, a column as far from 0 as a timestamp is shifted first, and its terms' names say by how much.
 
     >>> import jaxglm
     >>> model = jaxglm.fit([0, 1, 2, 3], [1, 2, 5, 10], family="gaussian", features=polynomial(2))

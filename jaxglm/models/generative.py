@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxglm.analysis import event_models
 from jaxglm.analysis.class_statistics import Moments, cached_slices, class_moments, class_sums
+from jaxglm.analysis.event_models import Linear
 from jaxglm.bayes import checked_priors, posterior
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, dense, entries, is_sparse, on_host, with_values
 from jaxglm.errors import InputError, listing, unknown
 from jaxglm.families.lookup import resolve
+from jaxglm.features.categories import Category, categories_of
 from jaxglm.features.mapping import FeatureEncoder
 from jaxglm.features.presence import Presence
 from jaxglm.inputs.intake import intake
@@ -35,6 +37,7 @@ class GaussianNaiveBayes(Classifier):
     priors: np.ndarray
     means: np.ndarray
     variances: np.ndarray
+    levels: Linear | None = None  # the evidence of categories, whose columns have mean 0 and variance 1 throughout
 
     def _probabilities(self, design: Design) -> np.ndarray:
         probabilities = design.map(lambda block: posterior(self._log_densities(entries(block)) + np.log(self.priors)))
@@ -47,10 +50,14 @@ class GaussianNaiveBayes(Classifier):
     def _log_densities(self, X: Matrix) -> np.ndarray:
         if not is_sparse(X):
             means, variances = self._informative
-            return np.concatenate([event_models.gaussian(X[rows], means, variances) for rows in cached_slices(X)])
+            scores = np.concatenate(
+                [event_models.gaussian(X[rows], means, variances) for rows in cached_slices(*X.shape)]
+            )
+            return scores if self.levels is None else scores + self.levels.bias + X @ self.levels.slopes.T
         sharp, at_zero, linear, quadratic = self._expansion
-        direct = event_models.gaussian(dense(X[:, sharp]), *(table[:, sharp] for table in self._informative))
-        return direct + at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
+        part, moments = X[:, sharp], [table[:, sharp] for table in self._informative]
+        direct = [event_models.gaussian(dense(part[rows]), *moments) for rows in cached_slices(*part.shape)]
+        return np.concatenate(direct) + at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
 
     @cached_property
     def _informative(self) -> Moments:
@@ -89,10 +96,11 @@ def naive_bayes(
     `event_model` says what a column is: "bernoulli", present (positive) or absent; "multinomial", a count;
     "gaussian", normal with a mean and a variance in each class; or "pooled_gaussian", with one variance for all
     classes. All but "gaussian" are linear and give a `GLM`, whose `coef` yields the log-odds exactly.
+    A table's categorical column is one variable, with a probability for each level, under any of them.
 
     `smoothing` is added to every count (default 1). For the Gaussian models it is the least variance, as a share
-    of the column's own (default 1e-9). `priors` are in the order of the classes, or a mapping from labels; by
-    default they are the classes' shares of the weight.
+    of the column's own (default 1e-9), and levels' counts get 1. `priors` are in the order of the classes, or a
+    mapping from labels; by default they are the classes' shares of the weight.
 
     >>> model = naive_bayes([[3, 0], [0, 3]], ["ham", "spam"], event_model="multinomial")
     >>> np.exp(model.coef).round(4).tolist(), model.predict_proba([[0, 1]]).round(4).tolist()
@@ -111,20 +119,42 @@ def naive_bayes(
     labels = labels_of(problem)
     sizes = np.bincount(labels.codes, problem.columns.get("weights")).astype(np.float64)
     priors = sizes / sizes.sum() if priors is None else _ordered_priors(priors, labels.classes)
+    categories, plain = categories_of(problem.encoder), np.ones(problem.design.shape[1], bool)
+    for category in categories:
+        plain[category.columns] = False
     with np.errstate(all="ignore"):
-        if event_model == "bernoulli":
-            problem = _as_presence(problem)
-            linear = event_models.bernoulli(_counts(problem, labels), sizes, smoothing)
-        elif event_model == "multinomial":
-            linear = event_models.multinomial(_counts(problem, labels), smoothing)
+        if event_model in ("bernoulli", "multinomial"):
+            problem = _as_presence(problem) if event_model == "bernoulli" else problem
+            counts = _counts(problem, labels)
+            linear = _of_levels(categories, counts, sizes, smoothing)
+            own = counts.compress(plain, axis=1)
+            if event_model == "bernoulli":
+                bias, linear.slopes[:, plain] = event_models.bernoulli(own, sizes, smoothing)
+            else:
+                bias, linear.slopes[:, plain] = event_models.multinomial(own, smoothing)
         else:
-            means, variances = _moments(problem, labels, sizes, smoothing, pooled=event_model == "pooled_gaussian")
+            moments = class_moments(problem.design, labels.codes, problem.columns.get("weights"), sizes)
+            linear = _of_levels(categories, moments.means * sizes[:, None], sizes, 1.0)
+            moments = Moments(moments.means * plain, moments.variances * plain)
+            means, variances = _floored(moments, problem, labels, sizes, smoothing, pooled=event_model != "gaussian")
             if event_model == "gaussian":
-                fields = description(problem, labels.classes)
+                fields = description(problem, labels.classes) | {"levels": linear if categories else None}
                 return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances)
-            linear = event_models.pooled_gaussian(means, variances[0])
+            bias, linear.slopes[:, plain] = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
     _require_smoothed(np.isfinite(linear.slopes), problem, labels, "is never seen, or never missing,")
-    return _as_glm(linear, priors, problem, labels)
+    return _as_glm(Linear(linear.bias + bias, linear.slopes), priors, problem, labels)
+
+
+def _of_levels(categories: list[Category], counts: np.ndarray, sizes: np.ndarray, smoothing: float) -> Linear:
+    """A category's indicators are one variable, not independent ones. Other columns get a slope of 0."""
+    bias, slopes = np.zeros(len(sizes)), np.zeros(counts.shape)
+    for columns, baseline in categories:
+        if baseline is None:
+            part = event_models.multinomial(counts[:, columns], smoothing)
+        else:
+            part = event_models.categorical(counts[:, columns], sizes, smoothing)
+        bias, slopes[:, columns] = bias + part.bias, part.slopes
+    return Linear(bias, slopes)
 
 
 def _as_presence(problem: Problem) -> Problem:
@@ -146,8 +176,10 @@ def _counts(problem: Problem, labels: Labels) -> np.ndarray:
     return counts
 
 
-def _moments(problem: Problem, labels: Labels, sizes: np.ndarray, smoothing: float, pooled: bool) -> Moments:
-    means, variances = class_moments(problem.design, labels.codes, problem.columns.get("weights"), sizes)
+def _floored(
+    moments: Moments, problem: Problem, labels: Labels, sizes: np.ndarray, smoothing: float, pooled: bool
+) -> Moments:
+    means, variances = moments
     shares, gaps = sizes / sizes.sum(), means - means[0]
     within = shares @ variances
     overall = within + shares @ (gaps - shares @ gaps) ** 2
@@ -182,9 +214,9 @@ def _ordered_priors(priors: Any, classes: np.ndarray) -> np.ndarray:
     return checked_priors(priors, len(classes))
 
 
-def _as_glm(linear: event_models.Linear, priors: np.ndarray, problem: Problem, labels: Labels) -> GLM:
+def _as_glm(linear: Linear, priors: np.ndarray, problem: Problem, labels: Labels) -> GLM:
     scores = np.vstack([linear.bias + np.log(priors), linear.slopes.T])
-    log_odds = scores - scores[:, :1]
+    log_odds = np.subtract(scores, scores[:, :1], order="C")
     binary = len(priors) == 2
     return GLM(
         **description(problem, labels.classes),

@@ -13,6 +13,7 @@ from jaxglm.analysis.votes import vote
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, SparseRows, entries, kept, on_host, restored
 from jaxglm.errors import InputError, unknown
+from jaxglm.features.categories import with_baselines
 from jaxglm.inputs.intake import intake
 from jaxglm.inputs.options import refuse_mistyped, require_count
 from jaxglm.inputs.problem import require_finite
@@ -118,7 +119,8 @@ def nearest_neighbors(
     if weighting not in _WEIGHTINGS:
         raise unknown("weighting", weighting, _WEIGHTINGS)
     problem = intake(X, y)
-    design = on_host(problem.design)
+    problem = with_baselines(replace(problem, design=on_host(problem.design)))
+    design = problem.design
     if design.shape[1] == 0:
         raise InputError("The data have no columns, so all rows are equally near. Give at least one predictor.")
     classes, codes = labels_of(problem)

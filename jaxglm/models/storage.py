@@ -40,6 +40,8 @@ RECORDS = MODELS | {
     "monomials": "jaxglm.features.polynomials.Monomials",
     "kernel": "jaxglm.features.kernels.Kernel",
     "kernel_map": "jaxglm.features.kernels.KernelMap",
+    "baselines": "jaxglm.features.categories.Baselines",
+    "linear_scores": "jaxglm.analysis.event_models.Linear",
     "presence": "jaxglm.features.presence.Presence",
     "sparse_rows": "jaxglm.design.entries.SparseRows",
 }

@@ -1,6 +1,7 @@
 """Pictures of plain arrays. Each function takes a matplotlib axis, or makes one, and returns it."""
 
+from jaxglm.plots.boundaries import decision_boundary
 from jaxglm.plots.curvature import spectrum, witness
 from jaxglm.plots.descent import final_losses, loss_curves, solver_paths
 
-__all__ = ["final_losses", "loss_curves", "solver_paths", "spectrum", "witness"]
+__all__ = ["decision_boundary", "final_losses", "loss_curves", "solver_paths", "spectrum", "witness"]

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxglm.analysis.search.matches import BUDGET, REACH, Matches, kth_smallest, matches_of, places, require_room
-from jaxglm.design.entries import Matrix, dense, is_sparse, with_values
+from jaxglm.design.entries import Matrix
 from jaxglm.families.rows import even_slices
 
 _CACHED_ENTRIES = 2**16
+# Beyond these, a tree costs more to build or to descend than it can save.
+_MOST_TREE_COLUMNS, _FEWEST_TREE_ROWS = 24, 4096
 
 
 class Tree:
@@ -23,20 +25,38 @@ class Tree:
 
     def nearest(self, queries: np.ndarray, k: int) -> Matches:
         found = self._query(queries, k + 1)
-        reach = found.distances[:, k - 1] * REACH
-        tied = np.flatnonzero(found.distances[:, -1] <= reach)
-        if not len(tied) or k + 1 >= self.tree.n:
-            return found
-        width = max(k + 1, self.tree.query_ball_point(queries[tied], reach[tied], self.power, return_length=True).max())
-        require_room(len(queries), width)
-        margin = (0, 0), (0, width - k - 1)
-        wide = Matches(np.pad(found.distances, margin, constant_values=np.inf), np.pad(found.indices, margin))
-        wide.distances[tied], wide.indices[tied] = self._query(queries[tied], width)
-        return wide
+        while (width := found.distances.shape[1]) < self.tree.n:
+            reach = found.distances[:, k - 1] * REACH
+            tied = np.flatnonzero((found.distances[:, -1] <= reach) & np.isfinite(reach))
+            if not len(tied):
+                break
+            require_room(len(queries), 4 * width)
+            more = self._query(queries[tied], 4 * width)
+            margin = (0, 0), (0, more.distances.shape[1] - width)
+            found = Matches(np.pad(found.distances, margin, constant_values=np.inf), np.pad(found.indices, margin))
+            found.distances[tied], found.indices[tied] = more
+        return found
 
     def _query(self, queries: np.ndarray, width: int) -> Matches:
-        found = self.tree.query(queries, min(width, self.tree.n), p=self.power)
-        return Matches(*(array.reshape(len(queries), -1) for array in found))
+        distances, indices = self.tree.query(queries, min(width, self.tree.n), p=self.power)
+        indices %= self.tree.n  # SciPy gives n for a row whose distance overflows
+        return Matches(distances.reshape(len(queries), -1), indices.reshape(len(queries), -1))
+
+
+def tree_prunes(points: np.ndarray, power: int) -> bool:
+    """Whether a tree beats looking at every row: it does while the rows far outnumber the 2ᵈ corners of a cell.
+
+    d counts the directions in which the rows spread further than from one to the next.
+    """
+    n, p = points.shape
+    most = max(4, np.log2(n) * (0.7 if power == 1 else 0.42))  # only Euclidean distances have a fast scan
+    if p <= most or p > _MOST_TREE_COLUMNS or n < _FEWEST_TREE_ROWS:
+        return p <= most
+    sample = points[:: n // 256]
+    with np.errstate(all="ignore"):
+        spreads = np.linalg.svdvals(np.nan_to_num(sample - sample[0]))
+        spacing = np.exp(((np.log(spreads).cumsum() - np.log(n)) / np.arange(1, p + 1)).max())
+        return bool((np.minimum(spreads / spacing, 1) ** power).sum() <= most)
 
 
 class Scan:
@@ -53,18 +73,11 @@ class Scan:
         return matches_of(len(table), query, indices, table[query, indices])
 
 
-def minkowski(queries: Matrix, points: Matrix, power: int) -> np.ndarray:
+def minkowski(queries: np.ndarray, points: np.ndarray, power: int) -> np.ndarray:
     """(Σ|q − x|ᵖ)^(1/p) for every pair, with a power of 1 or 2."""
     from scipy.spatial.distance import cdist
 
-    (n, p), metric = points.shape, "cityblock" if power == 1 else "euclidean"
-    table, rest = np.empty((queries.shape[0], n)), None
-    if is_sparse(points):  # in a column that no query uses, a row is as far from all of them
-        used = np.zeros(p, bool)
-        used[queries.indices] = True
-        rest = with_values(points, abs(points.data) ** power) @ (1.0 - used)
-        queries, points = queries[:, used], points[:, used]
-    queries = dense(queries)
-    for rows in even_slices(n, max(64, _CACHED_ENTRIES // max(1, queries.shape[1]))):
-        table[:, rows] = cdist(queries, dense(points[rows]), metric)
-    return table if rest is None else (table**power + rest) ** (1 / power)
+    table = np.empty((len(queries), len(points)))
+    for rows in even_slices(len(points), max(64, _CACHED_ENTRIES // points.shape[1])):
+        table[:, rows] = cdist(queries, points[rows], "cityblock" if power == 1 else "euclidean")
+    return table

@@ -1,4 +1,4 @@
-"""Euclidean search in many dimensions: a matrix product rules most rows out, and exact differences rank the rest.
+"""Search in many dimensions: a matrix product rules most rows out, and exact differences rank the rest.
 
 The score of a row x for a query q is ‖x‖² − 2q·x, which is ‖q − x‖² − ‖q‖². It is cheap, but it cancels. So a row
 is only ruled out if it is behind the k-th by more than rounding can explain.
@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from jaxglm.analysis.search.direct import Scan, minkowski
 from jaxglm.analysis.search.matches import (
@@ -35,7 +36,7 @@ class DenseScreen:
         n, p = points.shape
         self.points, self.dtype = points, dtype
         self.centre = np.median(points[:: 1 + n // 256], axis=0)
-        self.group = 32 if n > 2**16 else 8 if n > 2**12 else 2
+        self.group = 32 if n > 2**16 else 8 if n > 2**12 else 1
         tiles = -(-n // _TILE_ROWS)
         self.groups_per_tile = -(-n // (tiles * self.group))
         # Each row, then its squared norm, so that one product gives the score.
@@ -75,9 +76,10 @@ class DenseScreen:
         require_room(m, len(group) * self.group // m)
         order = query.argsort(kind="stable")
         query, group = query[order], group[order]
+        if self.group == 1:
+            return _ranked(queries, self.points, query, group)
         pair, member = places(self._scores(factors, query, group) <= limit[query, None])
-        query, indices = query[pair], group[pair] * self.group + member
-        return _ranked(queries, self.points, query, indices)
+        return _ranked(queries, self.points, query[pair], group[pair] * self.group + member)
 
     def _hand_over(self, queries: np.ndarray, k: int) -> Matches:
         require_room(len(queries), BUDGET // self.finer.batch)
@@ -85,9 +87,11 @@ class DenseScreen:
 
     def _best_of_groups(self, factors: np.ndarray) -> np.ndarray:
         """Groups × queries."""
-        tiles = self.packed.reshape(-1, self.groups_per_tile * self.group, self.packed.shape[1])
-        if len(factors) < 16:  # so few scores make larger tiles fit
+        if self.group == 1:
+            return self.packed @ factors.T
+        if len(factors) * len(self.packed) < _TILE_ROWS * 256:
             return (self.packed @ factors.T).reshape(-1, self.group, len(factors)).min(axis=1)
+        tiles = self.packed.reshape(-1, self.groups_per_tile * self.group, self.packed.shape[1])
         best = np.empty((len(tiles), self.groups_per_tile, len(factors)), self.dtype)
         scores, columns = np.empty((tiles.shape[1], len(factors)), self.dtype), factors.T.copy()
         grouped = scores.reshape(-1, self.group, len(factors))
@@ -104,23 +108,39 @@ class DenseScreen:
 
 
 class SparseScreen:
-    """Scores from a sparse product, in float64."""
+    """Scores in float64, from the columns that a query and a row both use. Power 1 is the Manhattan distance."""
 
-    def __init__(self, points: Matrix) -> None:
-        self.points, self.transposed, self.norms = points, points.T.tocsr(), squared_norms(points)
-        self.batch = min(512, max(1, BUDGET // 2 // points.shape[0]))
+    def __init__(self, points: Matrix, power: int) -> None:
+        self.points, self.power = points, power
+        self.transposed, self.norms = points.T.tocsr(), _powers(points, power)
+        self.batch = min(512, max(1, BUDGET // 8 // points.shape[0]))
 
     def nearest(self, queries: Matrix, k: int) -> Matches:
-        scores = (-2 * queries @ self.transposed).toarray()
+        shared = -2 * queries @ self.transposed if self.power == 2 else self._overlaps(queries)
+        scores = shared.toarray()
         scores += self.norms
-        limit = _limit(kth_smallest(scores, k), squared_norms(queries), queries.shape[1], np.float64)
-        return _ranked(queries, self.points, *places(scores <= limit[:, None]))
+        limit = _limit(kth_smallest(scores, k), _powers(queries, self.power), queries.shape[1], np.float64)
+        # A score that overflowed rules nothing out.
+        return _ranked(queries, self.points, *places(~(scores > limit[:, None])), self.power)
+
+    def _overlaps(self, queries: Matrix) -> Matrix:
+        """Queries × rows, with an entry |q − x| − |q| − |x| for each column that they share."""
+        counts = np.diff(self.transposed.indptr)[queries.indices]
+        require_room(queries.shape[0], counts.sum() // queries.shape[0])
+        x, q = self.transposed[queries.indices], np.repeat(queries.data, counts)
+        arrays = abs(q - x.data) - abs(q) - abs(x.data), x.indices, x.indptr[queries.indptr]
+        return csr_array(arrays, (queries.shape[0], x.shape[1]))
+
+
+def _powers(rows: Matrix, power: int) -> np.ndarray:
+    return squared_norms(rows) if power == 2 else abs(rows).sum(axis=1)
 
 
 def _limit(score: np.ndarray, norms: np.ndarray, p: int, dtype: Any) -> np.ndarray:
     """The worst score that a row can have and still be as near as one with the given score.
 
     A score is off by at most γ(‖q‖² + 2‖x‖²). As ‖x‖ ≤ ‖q‖ + d, that is within γ(5‖q‖² + 4d²) at a distance d.
+    The same holds for Manhattan distances without the squares.
     """
     gamma = (p + 8) * float(np.finfo(dtype).eps) / 2
     slack = 5 * gamma * norms + (p + 8) * float(np.finfo(dtype).tiny)
@@ -128,10 +148,10 @@ def _limit(score: np.ndarray, norms: np.ndarray, p: int, dtype: Any) -> np.ndarr
     return np.nextafter((farthest * (1 + 4 * gamma) + slack - norms).astype(dtype), dtype(np.inf))
 
 
-def _ranked(queries: Matrix, points: Matrix, query: np.ndarray, indices: np.ndarray) -> Matches:
+def _ranked(queries: Matrix, points: Matrix, query: np.ndarray, indices: np.ndarray, power: int = 2) -> Matches:
     """The candidates, by their exact distances."""
     require_room(queries.shape[0], np.bincount(query).max())
     per_pair = 1 + points.size // points.shape[0] + queries.size // queries.shape[0]  # `size` counts what is stored
     parts = even_slices(len(query), 1 + 4 * _CACHED_ENTRIES // per_pair)
-    squares = [squared_norms(points[indices[part]] - queries[query[part]]) for part in parts]
-    return matches_of(queries.shape[0], query, indices, np.sqrt(np.concatenate(squares)))
+    sums = [_powers(points[indices[part]] - queries[query[part]], power) for part in parts]
+    return matches_of(queries.shape[0], query, indices, np.concatenate(sums) ** (1 / power))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxglm.analysis.pairs import PairFunction, tabulator
-from jaxglm.analysis.search.direct import Scan, Tree, minkowski
+from jaxglm.analysis.search.direct import Scan, Tree, minkowski, tree_prunes
 from jaxglm.analysis.search.matches import BUDGET, Crowded, Index, Matches
 from jaxglm.analysis.search.screens import DenseScreen, SparseScreen
 from jaxglm.design.entries import Matrix, in_form_of, is_sparse, row_hashes, squared_norms
@@ -20,12 +20,14 @@ METRICS = ("euclidean", "manhattan", "cosine")
 
 _SMALLEST_BATCH = 128  # worth a thread of its own
 _PARALLEL = 1e-28  # a cosine distance below this is the rounding of two rows that point the same way
+_OVERFLOW = "The distances overflow float64. Divide the columns by their spread first."
 
 
 class Searcher:
     def __init__(self, points: Matrix, metric: str | PairFunction) -> None:
         self.points, self.metric = points, metric
-        self.index = _index(self._embedded(points), metric)
+        with np.errstate(all="ignore"):
+            self.index = _index(self._embedded(points), metric)
 
     def each(
         self,
@@ -63,7 +65,7 @@ class Searcher:
 
     def _checked(self, found: Matches, k: int) -> Matches:
         if found.distances.shape[1] < k or not np.isfinite(found.distances[:, k - 1]).all():
-            raise InputError("The distances overflow float64. Divide the columns by their spread first.")
+            raise InputError(_OVERFLOW)
         if found.distances[:, 0].min() < 0:
             raise InputError(
                 f"The metric gave {found.distances.min():g}, but a distance cannot be negative. "
@@ -76,16 +78,14 @@ class Searcher:
 
 
 def _index(points: Matrix, metric: str | PairFunction) -> Index:
-    n, p = points.shape
     if callable(metric):
-        return Scan(points, tabulator(metric, p, "metric"))
+        return Scan(points, tabulator(metric, points.shape[1], "metric"))
     power = 1 if metric == "manhattan" else 2
-    # A tree prunes while the rows far outnumber the 2ᵖ corners of their box.
-    if not is_sparse(points) and p <= max(4, np.log2(n) / 2):
+    if is_sparse(points):
+        return SparseScreen(points, power)
+    if tree_prunes(points, power):
         return Tree(points, power)
-    if power == 1:
-        return Scan(points, partial(minkowski, power=1))
-    return SparseScreen(points) if is_sparse(points) else DenseScreen(points)
+    return Scan(points, partial(minkowski, power=1)) if power == 1 else DenseScreen(points)
 
 
 def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice]:
@@ -101,6 +101,8 @@ def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np
 def _directions(rows: Matrix) -> Matrix:
     """Unit vectors, between which ½‖u − v‖² is 1 − cos. Rows of zeros get an axis of their own."""
     lengths = np.sqrt(squared_norms(rows))[:, None]
+    if np.isinf(lengths).any():
+        raise InputError(_OVERFLOW)
     empty = 1.0 * (lengths == 0)
     if is_sparse(rows):
         return scipy.sparse.hstack([rows / (lengths + empty), scipy.sparse.csr_array(empty)], format="csr")

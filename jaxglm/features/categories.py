@@ -1,0 +1,63 @@
+"""Categories without a baseline.
+
+A regression leaves one level out at no cost. A distance cannot: that level would be nearer to the others than they
+are to each other, so renaming the levels would change the predictions.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.design.entries import Matrix, dense
+from jaxglm.features.mapping import FeatureMap, mapped
+from jaxglm.inputs.problem import Encoder, Problem
+
+
+class Category(NamedTuple):
+    columns: slice
+    baseline: str | None  # the term that the level without a column would have
+
+
+def categories_of(encoder: Encoder) -> list[Category]:
+    """The terms that are one categorical variable, coded by indicators."""
+    table: Any = encoder
+    if not hasattr(table, "products"):  # an array's, which should not cost the import of pandas
+        return []
+    from jaxglm.inputs.products import term_names
+
+    edges = [0, *accumulate(len(term_names(table.variables, [product])) for product in table.products)]
+    found = []
+    for ((index, reduced), *others), start, stop in zip(table.products, edges, edges[1:], strict=False):
+        name, levels = table.variables[index].name, table.variables[index].levels
+        if not others and levels is not None and not (reduced and levels.contrasts is not None):
+            found.append(Category(slice(start, stop), f"{name}[T.{levels.values[levels.base]}]" if reduced else None))
+    return found
+
+
+@dataclass(frozen=True)
+class Baselines(FeatureMap):
+    """The columns, and then an indicator for each level that had none."""
+
+    n_columns: int
+    spans: tuple[tuple[int, int], ...]  # each category's columns
+    terms: tuple[str, ...]
+
+    @property
+    def n_features(self) -> int:
+        return self.n_columns + len(self.spans)
+
+    def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
+        return terms + self.terms
+
+    def __call__(self, X: Matrix) -> np.ndarray:
+        X = dense(X)
+        return np.column_stack([X, *(1 - X[:, start:stop].sum(axis=1) for start, stop in self.spans)])
+
+
+def with_baselines(problem: Problem) -> Problem:
+    """The problem with a column for every level, so that any two levels of a category are √2 apart."""
+    reduced = {baseline: columns for columns, baseline in categories_of(problem.encoder) if baseline is not None}
+    spans = tuple((columns.start, columns.stop) for columns in reduced.values())
+    return mapped(problem, Baselines(problem.design.shape[1], spans, tuple(reduced))) if reduced else problem
