@@ -116,7 +116,8 @@ class Distribution(ABC):
 
     def excess_risk(self, model: Any, *, points: int = _POINTS, seed: int = 0) -> float:
         """`risk(model)` less the Bayes risk, on the same points, so it is never negative."""
-        return self.risk(model, points=points, seed=seed) - self.risk(points=points, seed=seed)
+        truths = ((share, self.predict_proba(X), self._decisions(model, X)) for share, X in self._nodes(points, seed))
+        return float(sum(share * (risk(P, decisions) - risk(P)) for share, P, decisions in truths))
 
     def _nodes(self, points: int, seed: int) -> Iterator[tuple[float, np.ndarray]]:
         from scipy.stats import qmc

@@ -1,5 +1,6 @@
 """Nearest neighbours and Naive Bayes: the fit and the predictions together."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,25 +13,29 @@ Call = Callable[[], Any]
 K = 10
 
 
-def points(seed: int, n: int, p: int, m: int) -> tuple[np.ndarray, ...]:
-    X, y = table(seed, n + m, p, "binomial", correlated=False)
+def points(seed: int, n: int, p: int, m: int, correlated: bool) -> tuple[np.ndarray, ...]:
+    X, y = table(seed, n + m, p, "binomial", correlated)
     return X[:n], y[:n], X[n:]
+
+
+def fit_and_predict(fit: Callable[[Any, Any], Any], data: Any) -> Call:
+    """A single query is timed alone, on a model that is fitted already."""
+    X, y, queries = data
+    if len(queries) == 1:
+        return partial(fit(X, y).predict_proba, queries)
+    return lambda: fit(X, y).predict_proba(queries)
 
 
 def our_neighbors(metric: str, data: Any, _: None) -> Call:
     from jaxglm import nearest_neighbors
 
-    X, y, queries = data
-    return lambda: nearest_neighbors(X, y, k=K, metric=metric).predict_proba(queries)
+    return fit_and_predict(partial(nearest_neighbors, k=K, metric=metric), data)
 
 
 def their_neighbors(package: str, metric: str, algorithm: str, data: Any, _: None = None) -> Call:
-    import importlib
-
-    X, y, queries = data
     classifier = importlib.import_module(f"{package}.neighbors").KNeighborsClassifier
-    model = classifier(K, metric=metric, algorithm=algorithm, n_jobs=-1)
-    return lambda: model.fit(X, y).predict_proba(queries)
+    jobs = -1 if len(data[2]) > 1000 else None  # for fewer queries, joblib costs more than it saves
+    return fit_and_predict(classifier(K, metric=metric, algorithm=algorithm, n_jobs=jobs).fit, data)
 
 
 def measurements(seed: int, n: int, p: int) -> tuple[np.ndarray, ...]:
@@ -71,16 +76,20 @@ def largest_difference(data: Any, probabilities: np.ndarray, reference: np.ndarr
     return float(abs(probabilities - reference).max())
 
 
-def searching(name: str, target: str, n: int, p: int, m: int, metric: str = "euclidean") -> Workload:
-    algorithm = "kd_tree" if p < 8 else "brute"
-    scikit_learn = partial(their_neighbors, "sklearn", metric, algorithm)
-    contenders = {
-        "jaxglm": Contender(partial(our_neighbors, metric)),
-        "scikit-learn": Contender(scikit_learn),
-        "intelex": Contender(partial(their_neighbors, "sklearnex", metric, algorithm), needs="sklearnex"),
-    }
-    data = partial(points, n=n, p=p, m=m)
-    return Workload(name, target, data, lambda data: scikit_learn(data)(), largest_difference, contenders)
+def searching(
+    name: str, target: str, n: int, p: int, m: int, metric: str = "euclidean", correlated: bool = False
+) -> Workload:
+    contenders = {"jaxglm": Contender(partial(our_neighbors, metric))}
+    for algorithm in ("kd_tree",) if p < 8 else ("kd_tree", "brute") if p < 16 else ("brute",):
+        for peer, package in (("scikit-learn", "sklearn"), ("intelex", "sklearnex")):
+            prepare = partial(their_neighbors, package, metric, algorithm)
+            contenders[f"{peer} {algorithm}"] = Contender(prepare, needs=package)
+
+    def reference(data: Any) -> np.ndarray:
+        return their_neighbors("sklearn", metric, "auto", data)()
+
+    data = partial(points, n=n, p=p, m=m, correlated=correlated)
+    return Workload(name, target, data, reference, largest_difference, contenders)
 
 
 def counting(name: str, target: str, event_model: str, data: Callable[[int], Any]) -> Workload:
@@ -94,6 +103,9 @@ WORKLOADS = [
     searching("neighbours 10k in 20k × 20", "1×", 20_000, 20, 10_000),
     searching("neighbours 50k in 200k × 3", "1×", 200_000, 3, 50_000),
     searching("neighbours 100 in 1,000 × 10", "1×", 1000, 10, 100),
+    searching("neighbours 5,000 in 50k × 12, correlated", "1×", 50_000, 12, 5000, correlated=True),
+    searching("neighbours, one query in 200k × 64", "1×", 200_000, 64, 1),
+    searching("neighbours, one query in 200k × 3", "1×", 200_000, 3, 1),
     searching("neighbours, cosine, 1,024 in 50k × 64", "1×", 50_000, 64, 1024, "cosine"),
     searching("neighbours, Manhattan, 1,024 in 50k × 64", "1×", 50_000, 64, 1024, "manhattan"),
     counting("naive bayes, Gaussian, 1M × 50", "3×", "gaussian", partial(measurements, n=1_000_000, p=50)),
