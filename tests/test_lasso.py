@@ -86,7 +86,7 @@ def test_agrees_with_scikit_learn_on_classes():
 def test_standardize_makes_units_irrelevant(penalty):
     X, y = problem("binomial", 200, 6)
     scaled = fit((X - X.mean(axis=0)) / X.std(axis=0), y, family="binomial", **penalty)
-    given = (X + [0, 1e5, 0, 0, 50, 0]) * np.logspace(-6, 6, 6)
+    given = (X + np.array([0, 1e5, 0, 0, 50, 0])) * np.logspace(-6, 6, 6)
     model = fit(given, y, family="binomial", standardize=True, **penalty)
     assert_allclose(model.coef[1:] * given.std(axis=0), scaled.coef[1:], atol=1e-8)
 
@@ -125,7 +125,7 @@ def test_spared_terms_may_be_aliased_but_not_separated():
     with pytest.warns(FitWarning, match="Aliased: 'x1'"):
         model = fit(np.column_stack([X[:, 0], X]), y, family="binomial", l1=0.02, penalty_factors=[0, 0, 1, 1])
     assert violation(np.delete(model.coef, 2), X, y, "binomial", np.array([0, 0.02, 0.02])) < 1e-9
-    with pytest.raises(SeparationError, match="'x0'.*penalty_factors"):
+    with pytest.raises(SeparationError, match=r"'x0'.*penalty_factors"):
         fit(np.column_stack([y, X]), y, family="binomial", l1=0.02, penalty_factors=[0, 1, 1, 1])
 
 

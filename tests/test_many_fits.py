@@ -15,6 +15,11 @@ def drawn(number, n, seed=0):
     return np.random.default_rng([seed, number]).integers(n, size=n)
 
 
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(refits, "_FEWEST_BATCHED", 32)
+
+
 @pytest.fixture
 def batched_only(monkeypatch):
     monkeypatch.setattr(refits, "alone", lambda *_: pytest.fail("a fit left the batched solver"))

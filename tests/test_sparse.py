@@ -99,5 +99,5 @@ def test_a_cross_validated_path_on_word_counts(family, classes):
 
 
 def test_an_unpenalised_hessian_that_cannot_fit_is_refused():
-    with pytest.raises(InputError, match="GiB.*l2="):
+    with pytest.raises(InputError, match=r"GiB.*l2="):
         fit(*documents(100, 2_000_000, 2), family="binomial")

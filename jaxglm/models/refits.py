@@ -23,9 +23,10 @@ from jaxglm.solvers.curvature import formed_hessian
 
 CONVERGED, SEPARATED, ALIASED, NOT_CONVERGED = "converged", "separated", "aliased", "not converged"
 
-_FEWEST_BATCHED = 32  # fewer fits do not repay a compilation
+_FEWEST_BATCHED = 200  # small fits; fewer do not repay a compilation
+_SMALL_FIT = 30_000  # entries of X, which cost as much as the interpreter does
 _MOST_PARAMETERS = 400
-_BATCH_ENTRIES = 2**17  # rows × fits, so that a batch's predictors stay in cache
+_BATCH_ENTRIES = 2**18  # rows × fits, so that a batch's predictors stay in cache
 # The batched solver takes a dense copy of X, which a design of codes or a sparse one only allows while it is small.
 _LARGEST_COPY, _LARGEST_EXPANSION = 2**26, 2**21
 
@@ -40,7 +41,8 @@ def refit(
     coefs, statuses = np.full((count, *typical.shape), np.nan), np.full(count, CONVERGED, object)
     pending = np.ones(count, bool)
     with progress(description, count) as advance:
-        if count >= _FEWEST_BATCHED and (shared := _shared(typical, options, aliased)) is not None:
+        work = count * (1 + len(typical.f.y) * np.prod(typical.shape) / _SMALL_FIT)
+        if count >= 8 and work >= _FEWEST_BATCHED and (shared := _shared(typical, options, aliased)) is not None:
             size = _batch_size(len(typical.f.y) * int(np.prod(typical.shape[1:])), shared.basis.shape[-1])
             batches = [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -138,10 +140,10 @@ def _together(
     ys, weights = [setup.f.y for setup in filled], [setup.f.weights for setup in filled]
     ones = np.ones(len(typical.f.y))
     members = Member(
-        y=typical.f.y if all(y is typical.f.y for y in ys) else np.array(ys),
-        weights=np.array([ones if row is None else row for row in weights]),
-        l2=np.outer([setup.null.weight for setup in filled], shared.f.l2),
-        start=np.array([_start(setup, options) for setup in filled]),
+        y=typical.f.y if all(y is typical.f.y for y in ys) else np.stack(ys, axis=-1),
+        weights=np.stack([ones if row is None else row for row in weights], axis=-1),
+        l2=np.outer(shared.f.l2, [setup.null.weight for setup in filled]),
+        start=np.stack([_start(s, options) for s in filled], -1) if options.start is None else _start(typical, options),
     )
     found, sound = solve_batch(shared, members, options.max_steps)
     coefs = np.moveaxis(typical.to_user(np.moveaxis(found, 0, -1)), -1, 0)

@@ -5,7 +5,7 @@ the whole batch. That never sees a fit's true Hessian, which may be singular, so
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxglm.arrays import Array, matmul
 from jaxglm.families import rows
 from jaxglm.objectives import Objective, predictor
 from jaxglm.solvers import iteration
-from jaxglm.solvers.economical import EPS
 from jaxglm.solvers.iteration import Probe
 from jaxglm.solvers.solution import Status
 
@@ -47,10 +46,10 @@ class Member(NamedTuple):
 def solve_batch(shared: Shared, members: Member, max_steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients of each member, and whether they are a minimum that is unique and finite.
 
-    A field of `members` with one more axis than `shared.f` has differs between them, along the first.
+    A field of `members` with one more axis than `shared.f` has differs between them, along the last.
     """
     ranks = Member(1, 1, 1, shared.basis.ndim - 1)
-    axes = Member(*(0 if np.ndim(field) > rank else None for field, rank in zip(members, ranks, strict=True)))
+    axes = Member(*(-1 if np.ndim(field) > rank else None for field, rank in zip(members, ranks, strict=True)))
     with jax.enable_x64(True):
         return jax.device_get(_solve_batch(shared, members, min(max_steps, _MOST_STEPS), axes))
 
@@ -62,30 +61,45 @@ def _solve_batch(shared: Shared, members: Member, max_steps: Array, axes: Member
 
 def _solve(shared: Shared, member: Member, max_steps: Array) -> tuple[Array, Array]:
     f = replace(shared.f, y=member.y, weights=member.weights, l2=member.l2)
-    basis = shared.basis.reshape(member.start.size, -1)
 
-    def coefficients(u: Array) -> Array:
-        return member.start + matmul(shared.basis, u)
+    def row_terms(w: Array) -> tuple[Array, ...]:
+        """(wℓ, wℓ′, wℓ″). XLA only computes those that are used."""
+        return rows.over_rows(rows.observed, f.family, predictor(f.design, w, f.offset), f.y, f.weights)
 
-    def provider(u: Array, previous: Probe | None) -> Probe:
-        value, gradient, _, sizes = f.derivatives(coefficients(u), None)
-        gradient = matmul(gradient, basis)
+    def probe(u: Array, w: Array, previous: Probe | None) -> Probe:
+        _, slopes, curvatures = row_terms(w)
+        gradient = _to_basis(shared.basis, f.design.transpose_dot(slopes) + f.ridge(w) * w)
         if previous is None:
-            scale = sizes.curvature / shared.curvature
-            inverse = jnp.diag(1 / (scale * (1 - shared.ridge_share) + shared.ridge_share))
+            steepness = abs(slopes).sum()
+            bend = steepness if f.family.is_multinomial else abs(curvatures).sum()
+            inverse = jnp.diag(1 / (bend / shared.curvature * (1 - shared.ridge_share) + shared.ridge_share))
+            tolerance = _TOLERANCE * steepness**2 / bend
         else:
             inverse = _bfgs_update(previous.memory, u - previous.params, gradient - previous.gradient)
+            tolerance = previous.tolerance
         direction = -matmul(inverse, gradient)
-        spread = jnp.minimum(sizes.slope**2 / sizes.curvature, 4 * sizes.loss)
-        tolerance, noise = _TOLERANCE * spread, 1e5 * EPS * sizes.loss
-        return Probe(u, value, gradient, direction, -matmul(gradient, direction), tolerance, -1.0, noise, inverse)
+        # The loss costs more than all the rest. With infinite noise, the line search goes by the slope alone.
+        return Probe(
+            u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), tolerance, -1, jnp.inf, inverse
+        )
 
-    first = iteration.init(provider(jnp.zeros(basis.shape[1]), None))
+    def provider(u: Array, previous: Probe | None) -> Probe:
+        return probe(u, member.start + matmul(shared.basis, u), previous)
+
+    first = iteration.init(probe(jnp.zeros(shared.basis.shape[-1]), member.start, None))
     state = jax.lax.while_loop(
         lambda state: iteration.is_running(state, max_steps), lambda state: iteration.step(provider, state), first
     )
-    w = coefficients(state.params)
-    return w, (state.status == Status.CONVERGED) & _curves_everywhere(f, w, shared.basis, first.at.memory.diagonal())
+    w = member.start + matmul(shared.basis, state.params)
+    losses, _, curvatures = row_terms(w)
+    # A slope can be finite outside the link's domain.
+    in_domain = True if f.family.curvature_bound else jnp.isfinite(losses.sum())
+    hessian = f.design, curvatures, f.ridge(w), shared.basis * first.at.memory.diagonal() ** 0.5
+    return w, (state.status == Status.CONVERGED) & in_domain & _curves_everywhere(*hessian)
+
+
+def _to_basis(basis: Array, gradient: Array) -> Array:
+    return matmul(gradient.ravel(), basis.reshape(gradient.size, -1))
 
 
 def _bfgs_update(inverse: Array, move: Array, change: Array) -> Array:
@@ -94,17 +108,16 @@ def _bfgs_update(inverse: Array, move: Array, change: Array) -> Array:
     return jnp.where(overlap > 0, inverse + half + half.T, inverse)
 
 
-def _curves_everywhere(f: Objective, w: Array, basis: Array, expected_inverse: Array) -> Array:
+def _curves_everywhere(*hessian: Any) -> Array:
     """Whether Hx = b has a short solution for a random b. It has none if H is flat along any direction."""
-    curvature = rows.over_rows(rows.observed, f.family, predictor(f.design, w, f.offset), f.y, f.weights)[2]
-    basis = basis * expected_inverse**0.5
+    design, curvatures, ridge, basis = jax.tree.map(lambda array: array.astype(jnp.float32), hessian)
 
     def times(u: Array) -> Array:
         v = matmul(basis, u)
-        move = f.design.dot(v)
-        change = curvature * move if move.ndim == 1 else (curvature * move[:, None]).sum(axis=2)
-        return jnp.tensordot(f.design.transpose_dot(change) + f.ridge(w) * v, basis, w.ndim)
+        move = design.dot(v)
+        change = curvatures * move if move.ndim == 1 else (curvatures * move[:, None]).sum(axis=2)
+        return _to_basis(basis, design.transpose_dot(change) + ridge * v)
 
-    b = jnp.asarray(np.random.default_rng(0).standard_normal(basis.shape[-1]))
+    b = jnp.asarray(np.random.default_rng(0).standard_normal(basis.shape[-1]), jnp.float32)
     x, _ = jax.scipy.sparse.linalg.cg(times, b, tol=0.0, atol=1e-4, maxiter=_MOST_STEPS)
     return (jnp.linalg.norm(times(x) - b) < 2e-4) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1) & (matmul(x, b) > 0)

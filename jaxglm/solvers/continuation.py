@@ -16,11 +16,11 @@ from jaxglm.solvers.iteration import State
 from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, by_point, evaluate, row_terms
 from jaxglm.solvers.solution import Status
 
-_ACCURACY = 1e-15
+_ACCURACY = 1e-14
 _STRETCH = 10
 _SPARE_COLUMNS = 200
 # Below this many entries a pass over X is too quick for sharing it to pay.
-_SHARED_PASS = 2**20
+_SHARED_PASS = 2**18
 
 
 class Stretch(NamedTuple):
@@ -37,26 +37,34 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
     p = len(start)
     whole = Proximal(f, start.shape, _ACCURACY)
     (at,) = evaluate(f, start.shape, [start.ravel()])
-    done, spare = 0, _SPARE_COLUMNS
+    done, spare, trend = 0, _SPARE_COLUMNS, np.zeros(start.size)
     while done < len(strengths):
-        columns = _likely_columns(at, unit, p, spare)
+        before, coming = at, strengths[done : done + _STRETCH]
+        reach = np.maximum(
+            abs(at.gradient) / coming[0], abs(at.gradient + trend * (coming[0] - coming[-1])) / coming[-1]
+        )
+        columns = _likely_columns(np.where((at.params != 0) | (unit.l1 == 0), np.inf, reach / unit.l1), p, spare)
         if len(columns) == p:
-            states = _solve(whole, at, unit, strengths[done : done + _STRETCH], max_steps)
+            states = _solve(whole, at, unit, coming, max_steps)
             at = states[-1].at.memory.evaluation
         else:
-            states, at = _solve_screened(whole, columns, at, unit, strengths[done : done + _STRETCH], max_steps)
+            states, at = _solve_screened(whole, columns, at, unit, coming, max_steps)
             spare = _SPARE_COLUMNS if states else 4 * spare
         if states:
             yield Stretch(columns, np.array([s.params for s in states]), [s.steps for s in states], states[-1])
             if states[-1].status != Status.CONVERGED:
                 return
         done += len(states)
+        # How the gradient changes as the strength falls.
+        fall = coming[0] - strengths[min(done, len(strengths) - 1)]
+        trend = (at.gradient - before.gradient) / fall if fall else 0 * trend
 
 
-def _likely_columns(at: Evaluation, unit: Penalty, p: int, spare: int) -> np.ndarray:
-    eagerness = np.where((at.params != 0) | (unit.l1 == 0), np.inf, abs(at.gradient) / unit.l1)
+def _likely_columns(eagerness: np.ndarray, p: int, spare: int) -> np.ndarray:
+    """Those in the model and those nearest to entering, or all if that is most. A parameter enters at 1."""
     eagerness = eagerness.reshape(p, -1).max(axis=1)
-    count = 3 * np.count_nonzero(eagerness == np.inf) + spare
+    within_reach = np.count_nonzero(eagerness > 0.8) + spare // 20
+    count = min(3 * np.count_nonzero(eagerness == np.inf) + spare, within_reach)
     return np.arange(p) if 2 * count > p else np.sort(np.argpartition(-eagerness, count)[:count])
 
 

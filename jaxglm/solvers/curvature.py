@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import lapack
 
 from jaxglm.arrays import Array
 from jaxglm.design.base import Design
@@ -17,6 +16,7 @@ from jaxglm.solvers.columns import column_moments
 
 # Of the diagonal. It makes dependent columns solvable, and only changes the route to the optimum.
 _DAMPING = 1e-12
+_FEWEST_UPDATED = 64  # a smaller factor is quicker to make again
 _MOST_PRODUCTS = 2000  # in one solve
 
 
@@ -46,33 +46,59 @@ def _row_curvature(family: Family, eta: Array, y: Array, weights: Array) -> np.n
 
 
 class Formed:
-    """scale·matrix + diag(ridge), solved by Cholesky's method. It keeps the last factor."""
+    """scale·matrix + diag(ridge), solved by Cholesky's method.
+
+    The active set changes by a few at a time. So the last factor is extended by those that enter, and those that
+    have left are held at zero by a projection.
+    """
 
     is_exact = True
 
     def __init__(self, matrix: np.ndarray, scale: float, ridge: np.ndarray) -> None:
         self.matrix, self.scale, self.ridge = matrix, scale, ridge
         self.diagonal = scale * matrix.diagonal() + ridge
-        self._active, self._factor = b"", np.empty((0, 0))
+        self._order, self._factor = np.empty(0, np.intp), np.empty((0, 0))
 
     def times(self, v: np.ndarray) -> np.ndarray:
         return self.scale * (self.matrix @ v) + self.ridge * v
 
     def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
-        if active.tobytes() != self._active:
-            self._active, self._factor = active.tobytes(), self._factorise(np.flatnonzero(active))
-        solution = np.zeros(len(right))
-        solution[active] = cholesky_solve(self._factor, right[active] / self.scale)
-        return solution
+        solution, entering = np.zeros(len(right)), active.copy()
+        entering[self._order] = False
+        n_changes = np.count_nonzero(entering) + np.count_nonzero(~active[self._order])
+        if n_changes and not (8 * n_changes < len(self._order) > _FEWEST_UPDATED and self._extend(entering)):
+            self._factorise(np.flatnonzero(active))
+        order, factor = self._order, self._factor
+        if not len(order):
+            return solution
+        half = lapack.dtrtrs(factor, (right * active)[order] / self.scale, trans=1)[0]
+        if len(left := np.flatnonzero(~active[order])):
+            normals = lapack.dtrtrs(factor, np.equal.outer(left, np.arange(len(order))).T, trans=1)[0]
+            half -= normals @ cholesky_solve(cholesky(normals.T @ normals), half @ normals)
+        solution[order] = lapack.dtrtrs(factor, half)[0]
+        return solution * active
 
-    def _factorise(self, kept: np.ndarray) -> np.ndarray:
-        part, diagonal = self.matrix.take(kept, axis=0).take(kept, axis=1), self.diagonal[kept] / self.scale
+    def _factorise(self, kept: np.ndarray) -> None:
         for damping in (_DAMPING, 1e-8, 1e-4):
-            np.fill_diagonal(part, diagonal * (1 + damping) + (diagonal == 0))
-            factor = cholesky(part) if len(kept) else part
-            if np.isfinite(factor.diagonal()).all():
+            self._order, self._factor = kept, cholesky(self._part(kept, damping)) if len(kept) else np.empty((0, 0))
+            if np.isfinite(self._factor.diagonal()).all():
                 break
-        return factor
+
+    def _extend(self, entering: np.ndarray) -> bool:
+        """False if the columns are too nearly dependent for a projection to be accurate."""
+        if len(new := np.flatnonzero(entering)):
+            old, size = len(self._order), len(self._order) + len(new)
+            edge = lapack.dtrtrs(self._factor, self.matrix[new][:, self._order].T, trans=1)[0]
+            factor = np.zeros((size, size), order="F")
+            factor[:old, :old], factor[:old, old:] = self._factor, edge
+            factor[old:, old:] = cholesky(self._part(new, _DAMPING) - edge.T @ edge)
+            self._order, self._factor = np.append(self._order, new), factor
+        return bool((self.scale * self._factor.diagonal() ** 2 > 1e-6 * self.diagonal[self._order]).all())
+
+    def _part(self, kept: np.ndarray, damping: float) -> np.ndarray:
+        part, diagonal = self.matrix.take(kept, axis=0).take(kept, axis=1), self.diagonal[kept] / self.scale
+        np.fill_diagonal(part, diagonal * (1 + damping) + (diagonal == 0))
+        return part
 
 
 class Products:
@@ -87,15 +113,19 @@ class Products:
     def __init__(self, f: Objective, w: np.ndarray, ridge: np.ndarray, spread: float, floor: float) -> None:
         self.f, self.shape, self.ridge, self.spread, self.floor = f, w.shape, ridge, spread, floor
 
-        def part(block: Design, y: Array, weights: Array, offset: Array) -> tuple[np.ndarray, np.ndarray]:
+        def part(block: Design, y: Array, weights: Array, offset: Array) -> np.ndarray:
             eta = np.asarray(predictor(block, w, offset))
             if f.family.is_multinomial:
-                return eta, rows.over_rows(_mean_curvature, f.family, eta, y, weights)[0]
-            return eta, _row_curvature(f.family, eta, y, weights)
+                return np.ascontiguousarray(rows.over_rows(rows.mean, f.family, eta)[0])
+            return _row_curvature(f.family, eta, y, weights)
 
-        self.eta, self.curvature = f.design.map(part, f.y, f.weights, f.offset)
-        # Classes share their scales, or steps would stray along the shifts that only the penalty resists.
-        sums, squares = column_moments(f.design, self.curvature)
+        # For each row wℓ″, or the classes' probabilities: ℓ″ is their covariance, and too large to keep.
+        self.rows = curvature = f.design.map(part, f.y, f.weights, f.offset)
+        if f.family.is_multinomial:
+            # Classes share their scales, or steps would stray along the shifts that only the penalty resists.
+            curvature = (self.rows * (1 - self.rows)).sum(axis=1) / (w.shape[1] - 1)
+            curvature = curvature if f.weights is None else curvature * f.weights
+        sums, squares = column_moments(f.design, curvature)
         self.means = sums / sums[0] if f.intercept else np.zeros(len(w))
         self.means[0] = 0
         variances = np.maximum(squares - self.means * sums, 1e-12 * squares)
@@ -104,14 +134,14 @@ class Products:
     def times(self, v: np.ndarray) -> np.ndarray:
         f, direction = self.f, v.reshape(self.shape)
 
-        def part(block: Design, curvature: Array, eta: Array, y: Array, weights: Array) -> np.ndarray:
+        def part(block: Design, factors: Array, weights: Array) -> np.ndarray:
             move = np.asarray(block.dot(direction))
-            if not f.family.is_multinomial:
-                return np.asarray(block.transpose_dot(curvature * move))
-            (change,) = rows.over_rows(_slope_change, f.family, np.hstack([eta, move]), y, weights)
-            return np.asarray(block.transpose_dot(change))
+            if f.family.is_multinomial:
+                move = move - np.einsum("ij,ij->i", factors, move)[:, None]
+                move = move if weights is None else move * weights[:, None]
+            return np.asarray(block.transpose_dot(factors * move))
 
-        return f.design.reduce(part, self.curvature, self.eta, f.y, f.weights).ravel() + self.ridge * v
+        return f.design.reduce(part, self.rows, f.weights).ravel() + self.ridge * v
 
     def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
         from scipy.sparse.linalg import LinearOperator, cg
@@ -133,14 +163,3 @@ class Products:
         operator = LinearOperator((len(b), len(b)), lambda u: to_standard(self.times(to_given(u))), dtype=float)
         forcing = float(np.clip((b @ b / self.spread) ** 0.25, 1e-3, 0.2)) if self.spread > 0 else 1e-3
         return to_given(cg(operator, b, rtol=forcing, atol=self.floor**0.5, maxiter=_MOST_PRODUCTS)[0])
-
-
-def _mean_curvature(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-    """The mean of the eigenvalues of wℓ″, apart from the zero that belongs to a shift of all classes."""
-    return rows.weighted(weight, jnp.trace(jax.hessian(family.row_loss)(eta, y)) / (len(eta) - 1))
-
-
-def _slope_change(family: Family, eta_and_move: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-    """wℓ″ times a move of η, without the classes × classes matrix."""
-    eta, move = jnp.split(eta_and_move, 2)
-    return rows.weighted(weight, jax.jvp(lambda at: jax.grad(family.row_loss)(at, y), (eta,), (move,))[1])

@@ -7,7 +7,7 @@ pass over X, and one Hessian.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,6 @@ class Evaluation(NamedTuple):
 
 class _Memory(NamedTuple):
     evaluation: Evaluation
-    quadratic: Formed | None
     ratio: float  # of this decrement to the one before
 
 
@@ -52,6 +51,7 @@ class _Hessian(NamedTuple):
     columns: np.ndarray  # a mask
     matrix: np.ndarray | None  # None if it is too large to form
     at: Evaluation
+    part: Objective | None = None  # on those columns, for products in place of the matrix
 
 
 def row_terms(f: Objective, points: np.ndarray, block: Design, *row_arrays: Array) -> list[np.ndarray]:
@@ -101,6 +101,7 @@ class Proximal:
         self.f, self.shape, self.accuracy = f, shape, accuracy
         self.n_classes = math.prod(shape[1:])
         self._hessian: _Hessian | None = None
+        self._formed: Formed | None = None  # it keeps a factor
 
     def solve(
         self,
@@ -154,12 +155,14 @@ class Proximal:
         margin = 0.3 if tall else 0.9 if held is None or held.matrix is not None else 1.0
         columns = np.any([self._candidates(*pair, margin) for pair in pairs], axis=0)
         columns[0] = True
-        if tall and columns.mean() > 0.6 and middle.params.size <= LARGEST_HESSIAN:
+        formable = np.count_nonzero(columns) * self.n_classes <= LARGEST_HESSIAN
+        if columns.mean() > 0.6 and (not formable or (tall and middle.params.size <= LARGEST_HESSIAN)):
             columns[:] = True  # picking them out would cost more than the others do
-        matrix = None
-        if np.count_nonzero(columns) * self.n_classes <= LARGEST_HESSIAN:
+        if formable:
             matrix = formed_hessian(self.f, middle.params.reshape(self.shape), np.flatnonzero(columns))
-        self._hessian = _Hessian(columns, matrix, middle)
+            self._hessian = _Hessian(columns, matrix, middle)
+        elif held is None or held.part is None or (held.columns != columns).any():
+            self._hessian = _Hessian(columns, None, middle, on_columns(self.f, np.flatnonzero(columns)))
 
     def _is_stale(self, held: _Hessian, at: Evaluation, ratio: float) -> bool:
         if self.f.family.is_least_squares:
@@ -170,7 +173,7 @@ class Proximal:
 
     def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
         """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
-        chosen = (at.params != 0) | (penalty.l1 == 0)
+        chosen = (at.params != 0) | ((penalty.l1 == 0) & (at.gradient != 0))  # hashed words leave most columns empty
         eager = np.flatnonzero((abs(at.gradient) > margin * penalty.l1) & ~chosen)
         most = max(_FEWEST_CANDIDATES, np.count_nonzero(chosen))
         if len(eager) > most:
@@ -187,7 +190,7 @@ class Proximal:
         kept = np.flatnonzero(np.repeat(self._hessian.columns, self.n_classes))
         spread, gradient = residual_scale(at.sizes), at.gradient + penalty.l2 * at.params
         w, l1 = at.params[kept], penalty.l1[kept]
-        quadratic = self._quadratic(at, penalty.l2[kept], previous, spread)
+        quadratic = self._quadratic(at, penalty.l2[kept], spread)
         guess = beside.direction[kept] if beside and quadratic.is_exact else None
         step, solved = lasso_step(quadratic, gradient[kept], w, l1, guess)
         direction = np.zeros(len(gradient))
@@ -211,22 +214,22 @@ class Proximal:
             tolerance=tolerance if solved else rounding,
             acceptable=1e-15 * spread + 1e4 * rounding if solved else -1.0,
             noise=1e-11 * (at.sizes.loss + abs(value)) + math.sqrt(abs(rounding * at.sizes.loss)),
-            memory=_Memory(at, quadratic if isinstance(quadratic, Formed) else None, ratio),
+            memory=_Memory(at, ratio),
         )
 
-    def _quadratic(self, at: Evaluation, ridge: np.ndarray, previous: Probe | None, spread: float) -> Any:
+    def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> Formed | Products:
         assert self._hessian is not None
-        columns, matrix, formed_at = self._hessian
+        columns, matrix, formed_at, part = self._hessian
         if matrix is None:
-            f, w = on_columns(self.f, np.flatnonzero(columns)), at.params.reshape(self.shape)[columns]
-            return Products(f, w, ridge, spread, 0.01 * self.accuracy * spread)
+            assert part is not None
+            return Products(part, at.params.reshape(self.shape)[columns], ridge, spread, 0.01 * self.accuracy * spread)
         # Most of a Hessian's change is a change of scale.
         scale = at.sizes.curvature / formed_at.sizes.curvature
         scale = scale if 0 < scale < np.inf else 1.0
-        last = previous.memory.quadratic if previous else None
-        if last is not None and last.matrix is matrix and abs(last.scale / scale - 1) < 3e-3:
-            return last
-        return Formed(matrix, scale, ridge)
+        last = self._formed
+        if not (last and last.matrix is matrix and abs(last.scale / scale - 1) < 3e-3 and (last.ridge == ridge).all()):
+            last = self._formed = Formed(matrix, scale, ridge)
+        return last
 
 
 def _value(at: Evaluation, penalty: Penalty) -> float:
