@@ -6,22 +6,24 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from jaxglm.errors import InputError, SeparationError, listing, warn
 from jaxglm.families.base import REAL
 from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.inputs.matrices import MatrixEncoder
 from jaxglm.inputs.options import require_size
 from jaxglm.inputs.problem import INTERCEPT
+from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.vectors import row_columns
 from jaxglm.models.fitting import fit
 from jaxglm.models.glm import GLM
-from jaxglm.models.stored_values import family_arguments
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "jaxglm.estimators needs scikit-learn: pip install scikit-learn", name="sklearn"
@@ -31,19 +33,24 @@ __all__ = ["GLMClassifier", "GLMRegressor"]
 
 # The parameters that are not options of `fit` under the same name.
 _OWN_PARAMETERS = ("fit_intercept", "separation_l2", "class_weight")
+# `fit` and the model name any NaN or infinity in an array themselves, without a pass of their own over X.
+_X_RULES = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32), "ensure_all_finite": False}
 
 
 class _Estimator(BaseEstimator):
     fit_intercept: bool
     separation_l2: float | None
     model_: GLM
+    n_features_in_: int
 
     def _fit(self, X: Any, y: np.ndarray, **options: Any) -> None:
         shared = {name: value for name, value in self.get_params(deep=False).items() if name not in _OWN_PARAMETERS}
         options = shared | options | {"intercept": self.fit_intercept}
         names = list(getattr(self, "feature_names_in_", ()))
         if len(set(names) - {INTERCEPT}) == X.shape[1] and isinstance(X, np.ndarray):
-            X = dict(zip(names, X.T, strict=True))  # so that the coefficient table and the warnings use them
+            with _as_input_error():
+                assert_all_finite(X, input_name="X")  # a table would lose those rows
+            X = pd.DataFrame(X, columns=names, copy=False)  # so that the coefficients and the warnings are named
         self.model_ = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
         self.n_iter_ = self.model_.steps
 
@@ -68,32 +75,30 @@ class _Estimator(BaseEstimator):
         coef = self.model_.coef.copy()
         return (coef[0], coef[1:].T) if self.model_.intercept else (np.zeros(coef.shape[1:]), coef.T)
 
-    def _checked(self, *data: Any, **rules: Any) -> Any:
+    def _training_data(self, X: Any, y: Any, **rules: Any) -> tuple[Any, np.ndarray]:
         with _as_input_error():
-            return validate_data(self, *data, accept_sparse=("csr", "csc"), dtype=(np.float64, np.float32), **rules)
+            return validate_data(self, X, y, **_X_RULES, **rules)
 
-    def _new_rows(self, X: Any) -> Any:
-        check_is_fitted(self, "model_")
-        return self._checked(X, reset=False)
+    def _model_and_rows(self, X: Any) -> tuple[GLM, Any]:
+        """The model, taking columns by position, and X once its columns are known to be in that order."""
+        if not hasattr(self, "model_"):
+            check_is_fitted(self, "model_")
+        names = getattr(self, "feature_names_in_", None)
+        # For a few rows, scikit-learn's checks take longer than the prediction. Plain floats need none.
+        if names is None:
+            values = X
+        else:
+            values = X.to_numpy() if type(X) is pd.DataFrame and np.array_equal(X.columns, names) else None
+        plain = type(values) is np.ndarray and values.dtype.kind == "f" and values.shape[1:] == (self.n_features_in_,)
+        if not (plain and len(values)):
+            with _as_input_error():
+                values = validate_data(self, X, reset=False, **_X_RULES)
+        return replace(self.model_, encoder=MatrixEncoder(self.n_features_in_)), values
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A family's functions are closures, which pickle refuses, so it travels as the arguments that give it."""
-        state = dict(super().__getstate__())
-        if model := state.get("model_"):
-            family = family_arguments(model.family) if model.family.is_builtin else (state["family"], None, {})
-            state["model_"] = replace(model, family=family)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if model := state.get("model_"):
-            family, link, options = model.family
-            state["model_"] = replace(model, family=resolve(family, link, **options))
-        super().__setstate__(state)
 
 
 class GLMRegressor(RegressorMixin, _Estimator):
@@ -141,7 +146,7 @@ class GLMRegressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if self.family == "multinomial":
             raise InputError("family='multinomial' predicts classes. Use GLMClassifier.")
-        X, y = self._checked(X, y, y_numeric=True)
+        X, y = self._training_data(X, y, y_numeric=True)
         self._fit(X, y, weights=sample_weight)
         intercept, self.coef_ = self._split_coef()
         self.intercept_ = float(intercept)
@@ -149,8 +154,8 @@ class GLMRegressor(RegressorMixin, _Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted mean of each row."""
-        rows = self._new_rows(X)
-        return self.model_.predict(rows)
+        model, rows = self._model_and_rows(X)
+        return model.predict(rows)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -202,11 +207,11 @@ class GLMClassifier(ClassifierMixin, _Estimator):
         self.max_steps = max_steps
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = self._checked(X, y)
+        X, y = self._training_data(X, y)
         weights = row_columns({"weights": sample_weight}, len(y)).get("weights")
         with _as_input_error():
-            check_classification_targets(y)
-            labels, codes = np.unique(y, return_inverse=True)
+            labels, codes = factorise(y, "y")
+            check_classification_targets(labels if len(labels) <= 20 else y)  # above 20, it counts the rows too
             if self.class_weight is not None:
                 factors = compute_class_weight(self.class_weight, classes=labels, y=y, sample_weight=weights)[codes]
                 weights = factors if weights is None else np.where(weights > 0, factors, 0) * weights
@@ -223,19 +228,19 @@ class GLMClassifier(ClassifierMixin, _Estimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The linear predictor. For two classes it is measured from even odds, which only moves the cloglog link's."""
-        rows = self._new_rows(X)
-        eta, predictor = self.model_.linear_predictor(rows), self.model_.family.predictor
+        model, rows = self._model_and_rows(X)
+        eta, predictor = model.linear_predictor(rows), model.family.predictor
         return eta if eta.ndim == 2 or predictor is None else eta - predictor(np.float64(0.5))
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+        scores = self.decision_function(X)
+        return self.classes_.take(scores > 0 if scores.ndim == 1 else scores.argmax(axis=1))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Rows × classes, in the order of `classes_`."""
-        rows = self._new_rows(X)
-        return self.model_.predict_proba(rows)
+        model, rows = self._model_and_rows(X)
+        return model.predict_proba(rows)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):

@@ -1,6 +1,6 @@
 """One small model of every kind, for the tests of storage.
 
-`python -m tests.saved_kinds` adds the files that tests/saved_models lacks for the current format version, each
+`python -m tests.saved_kinds` adds the files that tests/data/saved lacks for the current format version, each
 with what it predicted. It never replaces one: they stand for the files that users already have.
 """
 
@@ -17,7 +17,7 @@ import jaxglm
 from jaxglm.features import kernel, polynomial
 from jaxglm.models.storage import FORMAT_VERSION
 
-KEPT = Path(__file__).parent / "saved_models"
+KEPT = Path(__file__).parent / "data/saved"
 PENGUINS = pd.read_csv(str(files("jaxglm") / "data/penguins.csv")).dropna().reset_index(drop=True)
 FEW = PENGUINS[::12]
 BILLS = FEW[["bill_length_mm", "bill_depth_mm"]].to_numpy()
@@ -42,6 +42,8 @@ KINDS = {
     ),
     "gaussian_naive_bayes": (lambda: jaxglm.naive_bayes("species ~ bill_length_mm + body_mass_g", FEW), FEW),
     "bernoulli_naive_bayes": (lambda: jaxglm.naive_bayes(COUNTS, FEW.species, event_model="bernoulli"), COUNTS),
+    "mixed_naive_bayes": (lambda: jaxglm.naive_bayes("sex ~ island + body_mass_g", FEW), FEW),
+    "mixed_neighbors": (lambda: jaxglm.nearest_neighbors("sex ~ island + body_mass_g", FEW, k=3), FEW),
     "neighbors": (lambda: jaxglm.nearest_neighbors("species ~ scale(bill_length_mm)", FEW, k=3), FEW),
     "sparse_neighbors": (lambda: jaxglm.nearest_neighbors(COUNTS, FEW.sex, metric="manhattan"), COUNTS),
 }
@@ -54,7 +56,7 @@ def fitted(kind):
 
 if __name__ == "__main__":
     folder = KEPT / f"version_{FORMAT_VERSION}"
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     record = folder / "predictions.json"
     predictions = json.loads(record.read_text()) if record.exists() else {}
     for kind in [kind for kind in KINDS if kind not in predictions]:

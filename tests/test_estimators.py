@@ -108,6 +108,20 @@ def test_the_inner_model_has_the_names_and_labels_and_can_be_saved(tmp_path):
     assert_array_equal(loaded.classify(X), found.predict(X))
 
 
+@pytest.mark.parametrize("form", [np.array, pd.DataFrame, scipy.sparse.csr_array])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gap_is_refused_in_every_form_even_where_its_coefficient_is_zero(form, bad):
+    def given(X):
+        return form(X).add_prefix("c") if form is pd.DataFrame else form(X)
+
+    X, y = problem("binomial")
+    found = GLMClassifier(l1=10).fit(given(X), y)
+    X[7, 1] = bad
+    for call in (found.predict, found.predict_proba, lambda X: GLMClassifier().fit(X, y)):
+        with pytest.raises(jaxglm.InputError, match=r"NaN|inf"):
+            call(given(X))
+
+
 def log_cosh(eta, y):
     return jnp.logaddexp(y - eta, eta - y)
 

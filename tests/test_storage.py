@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxglm
 from jaxglm.families.builtin import FAMILIES
+from jaxglm.families.lookup import resolve
 from jaxglm.features.mapping import FeatureMap
 from jaxglm.inputs.problem import Encoder
 from jaxglm.models import storage
@@ -89,13 +90,11 @@ def test_a_new_process_predicts_identically(path):
     model.save(path)
     FEW.to_parquet(rows := path.with_name("rows.parquet"))
     code = "import jaxglm, sys; print(jaxglm.load(sys.argv[1]).predict(sys.argv[2]).tobytes().hex())"
-    printed = subprocess.check_output([sys.executable, "-c", code, path, rows], text=True, cwd=KEPT.parent.parent)
+    printed = subprocess.check_output([sys.executable, "-c", code, path, rows], text=True, cwd=KEPT.parents[2])
     assert printed.strip() == model.predict(FEW).tobytes().hex()
 
 
 def test_every_family_and_link_comes_back():
-    from jaxglm.families.lookup import resolve
-
     families = [resolve("tweedie", power=1), resolve("tweedie", power=2)]
     for name, entry in FAMILIES.items():
         families += [resolve(name, link, **{entry.parameter: 1.7} if entry.parameter else {}) for link in entry.links]
@@ -273,6 +272,14 @@ def test_saving_again_keeps_links_and_permissions(path):
     (link := path.with_name("link.json")).symlink_to(path)
     line().save(link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777, jaxglm.load(path).n_rows) == (True, 0o600, 4)
+
+
+def test_a_read_only_file_is_not_replaced(path, monkeypatch):
+    path.write_text("old")
+    monkeypatch.setattr(os, "access", lambda *arguments: False)  # a mode would not stop root
+    with pytest.raises(jaxglm.InputError, match="read-only"):
+        line().save(path)
+    assert path.read_text() == "old"
 
 
 def test_a_pipe_is_written_to_and_not_replaced(path):

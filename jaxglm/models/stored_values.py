@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxglm.errors import InputError
 from jaxglm.families.base import Family
-from jaxglm.families.lookup import parameter_option, resolve
+from jaxglm.families.lookup import arguments_of, resolve
 from jaxglm.inputs.expressions import require_storable
 from jaxglm.inputs.problem import Encoder
 
@@ -39,15 +39,9 @@ class _Kind(NamedTuple):
     build: Callable[..., Any] | None = None  # the class itself, unless given
 
 
-def family_arguments(family: Family) -> tuple[str, str | None, dict[str, float]]:
-    """The arguments that make `resolve` give this family."""
-    if family.is_builtin:
-        option = parameter_option(family)
-        own = (family.name, family.link, {option: float(family.parameter)} if option else {})
-        # At these two powers, Tweedie resolves to a variant of another family.
-        for name, link, options in (own, ("tweedie", None, {"power": 1.0}), ("tweedie", None, {"power": 2.0})):
-            if resolve(name, link, **options) == family:
-                return name, link, options
+def _family_parts(family: Family) -> tuple[str, str | None, dict[str, float]]:
+    if arguments := arguments_of(family):
+        return arguments
     raise InputError(
         "A model with a custom loss cannot be saved: the loss is Python code, and loading a model never runs "
         "code. Use a built-in family, or keep model.coef and the source of the loss."
@@ -64,7 +58,7 @@ _KINDS = {
     "time": _Kind("datetime.time", lambda value: (value.isoformat(),), datetime.time.fromisoformat),
     "datetime": _Kind("datetime.datetime", lambda value: (value.isoformat(),), datetime.datetime.fromisoformat),
     "duration": _Kind("datetime.timedelta", lambda value: (value.days, value.seconds, value.microseconds)),
-    "family": _Kind("jaxglm.families.base.Family", family_arguments, lambda *parts: resolve(*parts[:2], **parts[2])),
+    "family": _Kind("jaxglm.families.base.Family", _family_parts, lambda *parts: resolve(*parts[:2], **parts[2])),
     "pandas_interval": _Kind("pandas.Interval", lambda value: (value.left, value.right, value.closed)),
     "pandas_period": _Kind("pandas.Period", lambda value: (str(value), value.freqstr)),
     "pandas_timedelta": _Kind("pandas.Timedelta", lambda value: (value.to_timedelta64(),)),
