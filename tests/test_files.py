@@ -56,7 +56,7 @@ SAME = {
     "byte-order mark": lambda d: "\ufeff" + csv(d),
     "Windows line ends": lambda d: csv(d, lineterminator="\r\n"),
     "old Mac line ends": lambda d: csv(d, lineterminator="\r"),
-    "blank rows": lambda d: "\n" + csv(d).replace("\n", "\n\n,,,\n", 5) + "\n \n",
+    "blank rows": lambda d: "\n" + csv(d).replace("\n", "\n\n\r\n", 5) + ",,,\n \n",
     "decimal commas": lambda d: csv(d, sep=";", decimal=","),
     "quoted decimal commas": lambda d: csv(d, decimal=","),
     "thousands": lambda d: csv(d.assign(income=d.income.map("{:,.2f}".format))),
@@ -100,9 +100,9 @@ REFUSED = {
     "at row 62 of data.csv, which is the sum": lambda d: csv(d) + f"Total,{d.y.sum():.4f},{d.income.sum():.2f},0\n",
     "'income' is inf at row 5 ": lambda d: csv(with_cell(d, "income", 3, "Inf")),
     "has 2 cells, but the others have 4": lambda d: csv(d) + "Sud,0.1",
-    "has a quote that does not close": lambda d: csv(d.assign(note="-")).replace(",-\n", ',"-\n', 1),
+    "has a quote that does not close": lambda d: csv(d.assign(note="x"), sep=";").replace(";x", ';"x', 1),
     "Row 1 of": lambda d: csv(d[["y", "income"]], header=False),
-    "2 columns named 'income'": lambda d: csv(d.join(d.income, rsuffix="!")).replace("!", ""),
+    "2 columns named 'income'": lambda d: csv(d[[*d.columns, "income"]]),
     "is not UTF-8 text: see line 1": lambda d: csv(d).encode("cp1252"),
     "no rows": lambda d: csv(d[:0]),
     "is empty": lambda d: "",
@@ -128,7 +128,8 @@ def test_levels_that_may_be_a_mistake_are_named_unless_marked(data, write, spoil
     path = write(csv(spoil(data)))
     with pytest.warns(jaxglm.FitWarning, match=message):
         guessed = jaxglm.fit("y ~ count + région", path, family="gaussian")
-    assert_allclose(jaxglm.fit("y ~ C(count) + C(région)", path, family="gaussian").coef, guessed.coef)
+    count = "count" if "count" in guessed.terms else "C(count)"
+    assert_allclose(jaxglm.fit(f"y ~ {count} + C(région)", path, family="gaussian").coef, guessed.coef)
 
 
 def test_a_mark_that_reads_both_ways_is_not_guessed(write):
@@ -141,11 +142,11 @@ def test_a_mark_that_reads_both_ways_is_not_guessed(write):
 
 
 def test_what_each_column_becomes(write):
-    path = write("zip,id,flag,code,n\n02139,9007199254740993,TRUE,None,1\n10001,,false,NA,\n")
+    path = write("zip,id,flag,code,n\n02139,9007199254740993,TRUE,None,1\n10001,,false,NA,\n1,2,true,x,3\n")
     table = jaxglm.read_table(path)
     assert table.iloc[0].tolist() == ["02139", 9007199254740993, True, "None", 1]
     assert table.iloc[1].isna().tolist() == [False, True, False, True, True]
-    assert jaxglm.read_table(path, text={"code": ["NA"]}, columns=["code"]).code.tolist() == ["None", "NA"]
+    assert jaxglm.read_table(path, text={"code": ["NA"]}, columns=["code"]).code.tolist() == ["None", "NA", "x"]
 
 
 def test_another_encoding_by_name(data, write):
@@ -157,6 +158,14 @@ def test_predictions_read_a_file_as_the_model_knows_its_columns(write):
     """Alone, 007 would be a number to some readers, and NA (Namibia) a gap."""
     model = jaxglm.fit("y ~ g", {"y": [1, 1, 2, 2, 4, 4], "g": ["007", "007", "NA", "NA", "x", "x"]}, family="poisson")
     assert_allclose(model.predict(write("other,g\n1,NA\n2,\n3,007\n")), [2, np.nan, 1])
+
+
+@pytest.mark.parametrize("columns", [["income"], ["income", "count"]])
+def test_a_row_of_empty_cells_keeps_its_place_among_predictions(data, write, columns):
+    model = jaxglm.fit(data[columns], data.y, family="gaussian")
+    new = data[columns].reindex([-1, 0, -2, 1])
+    for text in (csv(new), csv(new).replace('""', "")):
+        assert_allclose(model.predict(write(text)), model.predict(new))
 
 
 def test_a_spreadsheet_is_refused(write):

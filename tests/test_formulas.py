@@ -1,6 +1,9 @@
+"""A formula must give the columns that formulaic gives, and remember them for new rows."""
+
 import formulaic
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
@@ -48,3 +51,13 @@ def test_terms_and_columns_are_formulaics(formula, n):
     assert_allclose(dense(problem.design), expected, atol=1e-12)
     assert_allclose(problem.response, y.to_numpy()[:, 0])
     assert_allclose(dense(problem.encoder.encode(data[7:8], {}).design), expected[7:8], atol=1e-12)
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_new_rows_from_polars_are_encoded_with_what_the_fit_learnt(formula):
+    data = table(200)
+    new = table(200, seed=1).query("1.5 < x < 4.5 and -1 < z < 1")[:5]  # within the splines' range
+    expected = formulaic.model_matrix(formula, data, context={}).rhs.model_spec.get_model_matrix(new)
+    problem = intake(formula, pl.from_pandas(data))
+    design = problem.encoder.encode(pl.from_pandas(new[new.columns[::-1]]), {}).design
+    assert_allclose(dense(design), expected.to_numpy(float)[:, int(problem.intercept) :], atol=1e-12)

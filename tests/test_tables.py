@@ -118,6 +118,18 @@ def test_an_unseen_level_is_named():
         model.predict({"g": ["a", None, "z"]})
 
 
+def test_a_factor_with_one_level_does_not_vanish_unannounced():
+    with pytest.warns(jaxglm.FitWarning, match="'h' has one level, 'u'"):
+        assert list(jaxglm.fit("y ~ x + h", table(50).assign(h="u"), family="binomial").terms) == ["Intercept", "x"]
+
+
+def test_booleans_add_as_numbers():
+    data = table(50).assign(heavy=lambda d: d.w > 1.5)
+    design = intake("y ~ I((x > 0) + heavy) + I(heavy - (x > 0))", data).design
+    positive, heavy = 1 * (data.x > 0), 1 * data.heavy
+    assert_array_equal(design.to_array(), np.c_[positive + heavy, heavy - positive])
+
+
 def test_the_callers_functions_and_constants():
     data, knot = table(50), 0.3
 
@@ -143,6 +155,7 @@ def test_the_callers_frame_is_neither_changed_nor_kept():
         ("y ~ frm", {}, "Did you mean 'firm'"),
         ("y ~ x +", {}, "Cannot read the formula"),
         ("x + w", {}, "needs one tilde"),
+        ("y ~ x + x**2", {}, r"write I\(x \*\* 2\)"),
         ("y ~ y + x", {}, "also a term"),
         ("y ~ x + offset(w)", {}, "offset= or exposure="),
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
@@ -176,6 +189,8 @@ def test_codes_multiply_as_dummies_do(codes, rng, n):
         block, h, w = part.block(slice(None)), rng.normal(size=(len(X), 2)), rng.normal(size=(X.shape[1], 2))
         assert_allclose(block.dot(w), X @ w, atol=1e-10)
         assert_allclose(block.transpose_dot(h), X.T @ h, atol=1e-10)
+        assert_allclose(block.squared().to_array(), X**2)
+        assert_array_equal(block.matrix.toarray(), X)
         assert_allclose(block.gram(h[:, 0]), X.T * h[:, 0] @ X, atol=1e-10)
 
 

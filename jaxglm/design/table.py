@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -117,6 +117,23 @@ class Table(Design):
             gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
         gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
         return gram
+
+    def squared(self) -> "Table":
+        """The square of every entry."""
+        coded = tuple(Coded(columns, None if values is None else values**2) for columns, values in self.coded)
+        return replace(self, numbers=Dense(self.numbers.to_array() ** 2), coded=coded)
+
+    @property
+    def matrix(self) -> Any:
+        """X as a SciPy CSR array."""
+        import scipy.sparse
+
+        n, numbers = self.shape[0], self.numbers.to_array()
+        values = np.column_stack([numbers, *(np.ones(n) if v is None else v for _, v in self.coded)])
+        columns = [np.broadcast_to(self.positions, numbers.shape), *(self._to_rows(c) for c, _ in self.coded)]
+        starts = np.arange(n + 1) * values.shape[1]
+        padded = scipy.sparse.csr_array((values.ravel(), np.column_stack(columns).ravel(), starts), (n, self.width + 1))
+        return padded[:, :-1]
 
     def to_array(self) -> np.ndarray:
         array, rows = np.zeros((self.shape[0], self.width + 1), order="F"), np.arange(self.shape[0])

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from jaxglm.design.base import Design
 from jaxglm.design.table import indicator_columns
@@ -55,6 +54,8 @@ def plain_separation(cells: Cells, sides: np.ndarray, separated: np.ndarray, fre
 
     Each level needs a row that is in none of the others, which fixes the sign of its coefficient.
     """
+    import scipy.sparse
+
     columns = np.flatnonzero(sides)
     few = cells.f.design.take_rows(np.flatnonzero(separated))
     if not few.reduce(lambda block: block.transpose_dot(1.0 * (block.dot(abs(sides)) == 1)))[columns].all():

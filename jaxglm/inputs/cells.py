@@ -1,6 +1,7 @@
 """What a column of a text file holds: numbers, booleans or text, with its missing values."""
 
 from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -11,7 +12,7 @@ from jaxglm.inputs.frames import from_arrow
 from jaxglm.inputs.numerals import MISSING, PLAIN
 from jaxglm.inputs.places import Places
 
-Cells = pa.ChunkedArray
+Cells: TypeAlias = pa.ChunkedArray
 
 # Among words these could be levels, but among numbers they can only be gaps.
 _MISSING_NUMBER = MISSING | {"na", "None", "none", "-", "--", "–", "—", ".", "?", "n.a.", "N.A."}

@@ -72,8 +72,8 @@ def expression_of(text: str, available: tuple[str, ...]) -> Expression:
     finder = _ColumnFinder(available)
     try:
         body, coding = finder.visit(ast.parse(source, mode="eval").body), None
-        if isinstance(body, ast.Call) and _dotted(body.func) == "C" and body.args:
-            body, coding = body.args[0], ast.Call(body.func, body.args[1:], body.keywords)
+        if isinstance(call := body, ast.Call) and _dotted(call.func) == "C" and call.args:
+            body, coding = call.args[0], ast.Call(call.func, call.args[1:], call.keywords)
         return Expression(body, coding, tuple(finder.found), _compiled(body))
     except (SyntaxError, RecursionError) as error:
         raise InputError(f"Cannot read {text!r} in the formula: {error}.") from None
@@ -123,7 +123,15 @@ def _compiled(tree: ast.expr) -> CodeType:
     copy = ast.parse(ast.unparse(tree), mode="eval")
     for number, call in enumerate([node for node in ast.walk(copy) if isinstance(node, ast.Call)]):
         call.func, call.args = ast.Name("_call", ast.Load()), [ast.Constant(number), call.func, *call.args]
+    for node in [node for node in ast.walk(copy) if isinstance(node, ast.BinOp)]:
+        if isinstance(node.op, ast.Add | ast.Sub):
+            node.left = ast.Call(ast.Name("_counted", ast.Load()), [node.left], [])
     return compile(ast.fix_missing_locations(copy), "<formula>", "eval")
+
+
+def _counted(value: Any) -> Any:
+    """Booleans add as 0 and 1. NumPy's own sum of two is their "or"."""
+    return value.astype(np.int64) if getattr(value, "dtype", None) == np.bool_ else value
 
 
 @cache
@@ -190,7 +198,9 @@ def evaluate(
     scope = {**names, **_vocabulary(), **{f"{_COLUMN}{i}": column for i, column in enumerate(columns)}}
     try:
         with np.errstate(all="ignore"):
-            return eval(code, {**scope, "_call": call, "__builtins__": {"__import__": __import__}})
+            return eval(
+                code, {**scope, "_call": call, "_counted": _counted, "__builtins__": {"__import__": __import__}}
+            )
     except Exception as error:
         remedy = "A power is written **." if "^" in text else "Check its arguments and its columns' types."
         if "bound" in str(error):

@@ -126,6 +126,7 @@ def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], de
     layout = max((_layout(sample, delimiter) for delimiter in _DELIMITERS), key=lambda layout: layout.evidence)
     if not layout.header:
         raise InputError(f"{file} is empty. It needs a row of column names, and then the data.")
+    _require_closed_quotes(file, content, layout.delimiter)
     header = [cell.strip() for cell in layout.header]
     if all(_is_number(cell) for cell in header if cell):
         raise InputError(f"Row {layout.header_row} of {file} holds numbers, not names. Add a header above it.")
@@ -167,7 +168,11 @@ def _ends_in_total(series: pd.Series, labels: pa.ChunkedArray) -> bool:
 
 
 def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray], np.ndarray]:
-    """Every column as trimmed text, without blank rows, and each row's number in the file."""
+    """Every column as trimmed text, and each row's number in the file.
+
+    A blank line is no row. A row of empty cells is one, unless no data follow it: predictions must line up.
+    """
+    body = re.sub(r"\n(?=\r?\n)", "\n ", "\n" + body)[1:]  # Arrow would read a blank line as a row of empty cells
     odd_rows: list[Any] = []
 
     def note(row: Any) -> str:
@@ -194,23 +199,22 @@ def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray
             f"{layout.width}: {row.text[:80]!r}. Correct or remove it, and put quotes around any cell that contains "
             f"{layout.delimiter!r}, such as a number with a decimal comma."
         ) from None
-    if len(table) + len(odd_rows) < body.count("\n"):
-        _require_closed_quotes(file, body, layout)
     numbers = np.delete(np.arange(1, len(table) + len(odd_rows) + 1), [row.number - 1 for row in odd_rows])
     cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
     filled = np.zeros(len(table), bool)
     for column in cells:
         filled |= pc.binary_length(column).to_numpy() > 0
-    if not filled.all():
-        cells = [column.filter(filled) for column in cells]
-    return cells, numbers[filled] + layout.header_row
+    n_rows = int(np.flatnonzero(filled).max(initial=-1)) + 1
+    return [column[:n_rows] for column in cells], numbers[:n_rows] + layout.header_row
 
 
-def _require_closed_quotes(file: Path, body: str, layout: _Layout) -> None:
+def _require_closed_quotes(file: Path, content: str, delimiter: str) -> None:
     """Arrow lets a stray quote take the rows after it into one cell, without a word."""
-    row = layout.header_row + 1
+    if '"' not in content or not any(line.count('"') % 2 for line in content.splitlines()):
+        return
+    row = 1
     try:
-        for _ in csv.reader(io.StringIO(body, newline=""), delimiter=layout.delimiter, strict=True):
+        for _ in csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, strict=True):
             row += 1
     except csv.Error:
         raise InputError(

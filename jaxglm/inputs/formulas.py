@@ -1,5 +1,6 @@
 """A formula as terms, and which level of a factor each term leaves out. formulaic decides both."""
 
+import itertools
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
     sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
         raise InputError(f"The formula {text!r} needs one tilde with one part on each side. {example}")
+    _refuse_idle_power(text)
     left, right = ([tuple(term.factors) for term in side] for side in sides)  # type: ignore[union-attr]
     if len(left) != 1 or len(left[0]) != 1:
         raise InputError(f"The formula {text!r} must have one response. For a sum or a product, write I(a + b) ~ x.")
@@ -45,6 +47,18 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
     if response in factors:
         raise InputError(f"The response {response[0].name!r} is also a term of {text!r}. Remove it from the right.")
     return Formula(response[0], tuple(factors), len(terms) < len(right), text)
+
+
+def _refuse_idle_power(text: str) -> None:
+    """In a formula, x**2 is x crossed with itself, which is just x."""
+    from formulaic.parser.algos import tokenize
+
+    for base, operator in itertools.pairwise(tokenize(text)):
+        if operator.token in ("**", "^") and base.kind in (base.Kind.NAME, base.Kind.PYTHON) and base.token != ".":
+            raise InputError(
+                f"In a formula, {operator.token} crosses terms, so it leaves {base.token} as it is. "
+                f"For a power, write I({base.token} ** 2) or poly({base.token}, 2)."
+            )
 
 
 def _factor(factor: Any) -> Factor:

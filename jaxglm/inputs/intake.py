@@ -27,6 +27,8 @@ def intake(X: Any, y: Any, *, intercept: bool = True, **columns: Any) -> Problem
 
 def is_table(data: Any) -> bool:
     """Whether this is a formula, a path or anything with named columns. No library is imported to find out."""
+    if hasattr(data, "tocsr"):  # one of SciPy's sparse formats is a dict
+        return False
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping)
     if hasattr(data, "iloc") or hasattr(data, "to_arrow"):

@@ -22,6 +22,8 @@ def table_problem(X: Any, y: Any, options: Mapping[str, Any], intercept: bool) -
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
     if isinstance(X, str):
+        if "~" not in X:
+            parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
         frame = as_frame(y)
         formula = _formula(X, frame.names, list(sources.values()))
     elif isinstance(y, str):
@@ -171,6 +173,9 @@ def _encoder(
     numbering = {factor: index for index, factor in enumerate(formula.factors)}
     terms = tuple(tuple(numbering[factor] for factor in term) for term in formula.terms)
     products = full_rank_products(terms, tuple(v.levels is not None for v in variables), formula.intercept)
+    for index in sorted({index for product in products for index, reduced in product if reduced}):
+        if (levels := variables[index].levels) and len(levels.values) == 1:
+            warn(f"{variables[index].name!r} has one level, {levels.values[0]!r}, so it gets no term. Leave it out.")
     numeric = tuple(name for name, kind in kinds.items() if kind is None)
     text = {name: kind for name, kind in kinds.items() if kind is not None}
     return TableEncoder(tuple(variables), products, formula.intercept, formula.text, response, numeric, text)

@@ -51,8 +51,9 @@ def as_design(X: Any, flat_is_row: bool = False) -> Design:
         from jaxglm.design.sparse import sparse_design
 
         return sparse_design(X)
-    on_devices = isinstance(X, jax.Array) and [device.platform for device in X.sharding.device_set] != ["cpu"]
-    values = X if on_devices or _is_mapped(X) else as_numbers(X, "X")
+    devices: Any = X.sharding.device_set if isinstance(X, jax.Array) else ()
+    on_devices = len(devices) > 1 or any(device.platform != "cpu" for device in devices)
+    values: Any = X if on_devices or _is_mapped(X) else as_numbers(X, "X")
     if values.ndim > 2:
         raise InputError(f"X has shape {values.shape}, but must be rows × columns. Flatten each row first.")
     if values.ndim < 2:

@@ -89,6 +89,7 @@ class _File:
     def batches(self, columns: Sequence["_Column"], most_rows: int) -> Iterator[tuple[int, list[pa.Array]]]:
         with self._open(columns) as (reader, stored):
             for batch in reader.iter_batches(most_rows, columns=stored):
+                self._require_unchanged()
                 yield len(batch), [self._array(column, batch, len(batch)) for column in columns]
 
     def _array(self, column: "_Column", table: Any, n_rows: int) -> Any:

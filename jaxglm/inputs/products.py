@@ -57,7 +57,9 @@ def design_of(
             position = width + sum(shift for shift, _ in choice)
             factor = reduce(_times, (column for _, column in choice)) if choice else None
             if shifts:
-                entries.append((sum(shifts, position), None if factor is None else np.asarray(factor, np.float64)))
+                entries.append(
+                    (position + reduce(np.add, shifts), None if factor is None else np.asarray(factor, np.float64))
+                )
             elif factor is not None:
                 numbers[position] = factor
         width += stride

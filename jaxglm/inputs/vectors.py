@@ -22,10 +22,8 @@ def as_numbers(values: Any, name: str, places: Places = IN_ORDER) -> np.ndarray:
     except (TypeError, ValueError):
         place = next(index for index in np.ndindex(array.shape) if not _is_number(array[index]))
     where = ", column ".join([f" at {places.of(place[0])}", *map(str, place[1:])]) if place else ""
-    raise InputError(
-        f"{name} has {spelled(array[place])}{where}, which is not a number. "
-        "Correct it; or, for a predictor with text levels, pass a data frame."
-    )
+    otherwise = "; or, for a predictor with text levels, pass a data frame" if name == "X" else ""
+    raise InputError(f"{name} has {spelled(array[place])}{where}, which is not a number. Correct it{otherwise}.")
 
 
 def as_vector(values: Any, name: str, n_rows: int) -> np.ndarray:
@@ -85,7 +83,7 @@ def require(
 
 def declared_order(values: Any) -> tuple[Any, ...] | None:
     """The levels of a pandas categorical or a polars enum."""
-    categories = getattr(getattr(values, "dtype", None), "categories", None)
+    categories: Any = getattr(getattr(values, "dtype", None), "categories", None)
     return tuple(categories.to_list()) if hasattr(categories, "to_list") else None
 
 

@@ -93,9 +93,16 @@ def glum(by_formula: bool, data: Data, tol: float) -> Call:
         else:
             X = data.frame[data.factors + data.numbers].astype(dict.fromkeys(data.factors, "category"))
             model = GeneralizedLinearRegressor(**options).fit(X, data.frame.y)
-        return np.append(model.intercept_, model.coef_)
+        return np.append(model.intercept_, model.coef_[in_sorted_order(model.feature_names_)])
 
     return call
+
+
+def in_sorted_order(names: list[str]) -> list[int]:
+    """By formula, glum sorts a factor's numbers as text: 10, 11, 12, 2, ..."""
+    terms, _, levels = zip(*(name.partition("[") for name in names), strict=True)
+    first = {term: terms.index(term) for term in set(terms)}
+    return sorted(range(len(names)), key=lambda i: (first[terms[i]], levels[i].zfill(20)))
 
 
 def statsmodels(data: Data, tol: float) -> Call:
