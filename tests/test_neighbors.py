@@ -48,6 +48,15 @@ def test_agrees_with_scikit_learn(rng, metric, weighting, n, p, form):
     assert_array_equal(model.classify(new[:1]), peer.predict(new[:1]))
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("commonest", [1, 0.05])
+def test_text_with_common_words_rare_words_and_empty_rows(rng, metric, commonest):
+    rows = rng.integers(1, 4, (640, 200)) * (rng.random((640, 200)) < commonest / np.arange(1, 201))
+    X, new, y = rows[:600], rows[600:], rng.integers(2, size=600)
+    expected = shared_vote(cdist(new, X, metric.replace("manhattan", "cityblock")), y, 5)
+    assert_allclose(jaxglm.nearest_neighbors(csr_array(X), y, metric=metric).predict_proba(csr_array(new)), expected)
+
+
 @pytest.mark.parametrize("form", [np.asarray, csr_array])
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
 def test_distances_that_cancel(form, metric):

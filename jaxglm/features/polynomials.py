@@ -85,9 +85,9 @@ def _centres(design: Design, degree: int) -> np.ndarray | None:
         values = block.to_array()
         return np.stack([-values.min(axis=0), values.max(axis=0)])
 
-    low, high = design.reduce(extremes, combine=np.maximum) * [[-1], [1]]
-    middle, width = (low + high) / 2, high - low
-    far = (width > 0) & (np.maximum(low, -high) > width * design.rounding ** (-0.5 / degree))
+    negated, high = design.reduce(extremes, combine=lambda a, b: np.maximum(a, b))
+    middle, width = (high - negated) / 2, high + negated
+    far = (width > 0) & (-np.minimum(negated, high) > width * design.rounding ** (-0.5 / degree))
     unit = 10 ** np.floor(np.log10(np.where(far, width, 1)))
     return np.where(far, np.round(middle / unit) * unit, 0) if far.any() else None
 

@@ -11,7 +11,7 @@ from jaxglm.design.base import Design
 from jaxglm.design.entries import on_host
 from jaxglm.errors import listing
 from jaxglm.inputs.problem import Encoder, Problem
-from jaxglm.models.summary import printable
+from jaxglm.text import printable
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

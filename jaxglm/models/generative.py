@@ -138,8 +138,8 @@ def naive_bayes(
             moments = Moments(moments.means * plain, moments.variances * plain)
             means, variances = _floored(moments, problem, labels, sizes, smoothing, pooled=event_model != "gaussian")
             if event_model == "gaussian":
-                fields = description(problem, labels.classes) | {"levels": linear if categories else None}
-                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances)
+                fields, levels = description(problem, labels.classes), linear if categories else None
+                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances, levels=levels)
             bias, linear.slopes[:, plain] = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
     _require_smoothed(np.isfinite(linear.slopes), problem, labels, "is never seen, or never missing,")
     return _as_glm(Linear(linear.bias + bias, linear.slopes), priors, problem, labels)

@@ -21,7 +21,7 @@ from jaxglm.analysis.search.matches import (
     places,
     require_room,
 )
-from jaxglm.design.entries import Matrix, squared_norms
+from jaxglm.design.entries import Matrix, squared_norms, with_values
 from jaxglm.design.threads import in_parallel
 from jaxglm.families.rows import even_slices
 
@@ -90,7 +90,8 @@ class DenseScreen:
         if self.group == 1:
             return self.packed @ factors.T
         if len(factors) * len(self.packed) < _TILE_ROWS * 256:
-            return (self.packed @ factors.T).reshape(-1, self.group, len(factors)).min(axis=1)
+            scores = (self.packed @ factors.T).reshape(-1, self.group, len(factors))
+            return scores.swapaxes(0, 1).copy().min(axis=0)  # NumPy is slow to reduce short rows
         tiles = self.packed.reshape(-1, self.groups_per_tile * self.group, self.packed.shape[1])
         best = np.empty((len(tiles), self.groups_per_tile, len(factors)), self.dtype)
         scores, columns = np.empty((tiles.shape[1], len(factors)), self.dtype), factors.T.copy()
@@ -113,15 +114,24 @@ class SparseScreen:
     def __init__(self, points: Matrix, power: int) -> None:
         self.points, self.power = points, power
         self.transposed, self.norms = points.T.tocsr(), _powers(points, power)
+        # In text, a few words make most of the products. Their dense copy is at most 8 times the entries stored.
+        self.common = np.diff(self.transposed.indptr) > points.shape[0] / 8
+        self.common_rows = self.transposed[self.common].toarray() if power == 2 else None
         self.batch = min(512, max(1, BUDGET // 8 // points.shape[0]))
 
     def nearest(self, queries: Matrix, k: int) -> Matches:
-        shared = -2 * queries @ self.transposed if self.power == 2 else self._overlaps(queries)
-        scores = shared.toarray()
+        scores = self._products(-2 * queries) if self.power == 2 else self._overlaps(queries).toarray()
         scores += self.norms
         limit = _limit(kth_smallest(scores, k), _powers(queries, self.power), queries.shape[1], np.float64)
         # A score that overflowed rules nothing out.
         return _ranked(queries, self.points, *places(~(scores > limit[:, None])), self.power)
+
+    def _products(self, queries: Matrix) -> np.ndarray:
+        products = queries[:, self.common].toarray() @ self.common_rows
+        rare = with_values(queries, queries.data * ~self.common[queries.indices]).copy()
+        rare.eliminate_zeros()
+        products += (rare @ self.transposed).toarray()
+        return products
 
     def _overlaps(self, queries: Matrix) -> Matrix:
         """Queries × rows, with an entry |q − x| − |q| − |x| for each column that they share."""
