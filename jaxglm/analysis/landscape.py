@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxglm.analysis.rounding import shaken
 from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.objectives import Objective
 from jaxglm.solvers.descent import remaining_decrease
@@ -34,6 +36,7 @@ def precision(f: Function, w0: PyTree) -> Iterator[None]:
     with (
         jax.enable_x64(wide or jax.enable_x64.value),
         jax.default_matmul_precision("highest" if on_accelerator() else jax.default_matmul_precision.value),
+        nullcontext() if on_accelerator() else single_threaded_blas(),  # idle BLAS threads would slow XLA's
         np.errstate(all="ignore"),
     ):
         yield
@@ -103,6 +106,10 @@ class Landscape:
         """An estimate of how far f could still fall near each point."""
         return self._in_batches(_left_to_gain, points)
 
+    def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
+        """The values at a few points, under the rounding errors that a vector of signs picks."""
+        return self._run(_shaken_values, points, signs)
+
     def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return self._run(_hessian_times, point, vector)
 
@@ -134,6 +141,10 @@ class Landscape:
 
 def _values(f: Function, points: Array) -> Array:
     return jax.vmap(f)(points)
+
+
+def _shaken_values(f: Function, points: Array, signs: Array) -> Array:
+    return jax.lax.map(lambda point: shaken(f, point, signs), points)
 
 
 def _gradients(f: Function, points: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxglm.analysis.landscape import Landscape, on_accelerator
+from jaxglm.analysis.rounding import shaken
 from jaxglm.analysis.traced import by_blocks, in_float64, is_traceable, on_sample, storage
 from jaxglm.arrays import Array, PyTree
 from jaxglm.design.base import Design
@@ -69,6 +70,15 @@ class ObjectiveLandscape(Landscape):
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
         return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
+
+    def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
+        family = replace(self.f.family, loss=self._shaken_loss, parameter=signs)
+        return type(self)(replace(self.f, family=family), self.w0).values(points)
+
+    @cached_property
+    def _shaken_loss(self) -> Callable[..., Array]:
+        row_loss = self.f.family.row_loss
+        return lambda eta, y, signs: shaken(lambda eta: row_loss(eta, y), eta, signs)
 
 
 def _at_flat(f: Objective, point: Array) -> Array:

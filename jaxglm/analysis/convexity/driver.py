@@ -73,7 +73,11 @@ def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:
 
     suspects = (descended.starts + descended.ends) / 2
     places = np.concatenate([[landscape.start, lowest], suspects[: few // 2], points[:few]])
-    curvatures = [curvature_at(landscape, place, 200 if index == 0 else 40) for index, place in enumerate(places)]
+    # Outside f's domain, automatic derivatives can be finite and meaningless.
+    curvatures = [
+        curvature_at(landscape, place, 200 if index == 0 else 40) if np.isfinite(value) else None
+        for index, (place, value) in enumerate(zip(places, search.values(places), strict=True))
+    ]
     proposals = {
         "chord": (checked, violated, chords),
         "hessian": _hessian_test(search, places, curvatures),

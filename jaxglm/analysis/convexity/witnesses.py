@@ -11,6 +11,7 @@ from jaxglm.analysis.convexity.chords import Chords, Search
 SAFETY = 16
 _CANDIDATES = 4  # by each of two rankings
 _PROBES = 4  # directions in which the noise is measured
+_SIGNS = (8, 61)  # evaluations with other rounding errors, and the signs of those errors in each
 
 
 class Refutation(NamedTuple):
@@ -28,7 +29,10 @@ def confirm(search: Search, chords: Chords, rng: np.random.Generator) -> Refutat
         values = search.values(points)
         gap = values[1] - values[0] / 2 - values[2] / 2
         if gap > 0 and gap > SAFETY * (noise := max(_noise(search, point, rng) for point in points)):
-            return Refutation(points, float(gap), noise)
+            shaken = [search.landscape.shaken_values(points, signs) for signs in rng.choice([-1.0, 1.0], _SIGNS)]
+            noise = float(np.max(abs(shaken - values), initial=noise))  # NaN if rounding decides that f is finite
+            if gap > SAFETY * noise:
+                return Refutation(points, float(gap), noise)
     return None
 
 
