@@ -68,7 +68,8 @@ class _Estimator(BaseEstimator):
             f"{cause}, so the model was refitted with l2={self.separation_l2:g} on standardised columns. "
             "Set l2= to choose the penalty yourself."
         )
-        return fit(X, y, **options | {"l2": self.separation_l2, "standardize": True, "penalty_factors": None})
+        options.update(l2=self.separation_l2, standardize=True, penalty_factors=None)
+        return fit(X, y, **options)
 
     def _split_coef(self) -> tuple[Any, np.ndarray]:
         """The intercept, and the slopes with the features along the last axis."""

@@ -58,10 +58,20 @@ def test_the_classifier_matches_logistic_regression(family, form, options, rng):
     assert_array_equal(ours.predict(form(X)), theirs.predict(X))
 
 
-def test_the_regressor_matches_elastic_net():
-    X, y = problem("gaussian")
-    theirs = linear_model.ElasticNet(alpha=0.2, l1_ratio=0.75, tol=1e-14).fit(X, y)
-    assert_allclose(GLMRegressor(l1=0.15, l2=0.05).fit(X, y).coef_, theirs.coef_, atol=1e-8)
+@pytest.mark.parametrize(
+    ("options", "theirs"),
+    [
+        ({"l2": 30 / 200}, linear_model.Ridge(alpha=30)),
+        ({"l1": 0.15, "l2": 0.05}, linear_model.ElasticNet(alpha=0.2, l1_ratio=0.75, tol=1e-14)),
+        ({"family": "poisson", "l2": 0.2}, linear_model.PoissonRegressor(alpha=0.2, **TIGHT)),
+        ({"family": "gamma", "l2": 0.2}, linear_model.GammaRegressor(alpha=0.2, **TIGHT)),
+        ({"family": "tweedie", "power": 1.5, "l2": 0.2}, linear_model.TweedieRegressor(power=1.5, alpha=0.2, **TIGHT)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_penalties_convert_as_the_manual_says(options, theirs):
+    X, y = problem("gamma")
+    assert_allclose(GLMRegressor(**options).fit(X, y).coef_, theirs.fit(X, y).coef_, atol=1e-8)
 
 
 def test_separable_data_get_a_ridge_on_standardised_columns():
