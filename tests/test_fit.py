@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
 import jaxglm
+from jaxglm.design import fused
 from tests.problems import irls, problem, response
 
 G = np.array([0, 0, 0, 0, 1, 1, 1, 1])
@@ -228,3 +229,14 @@ def test_a_model_can_be_pickled(options):
     copy = pickle.loads(pickle.dumps(model))
     assert (copy.family, str(copy)) == (model.family, str(model))
     assert (copy.predict(X) == model.predict(X)).all()
+
+
+@pytest.mark.parametrize(("dtype", "skipped"), [(np.float64, 0), (np.float32, 3)])
+def test_the_fused_pass_covers_every_row_at_any_alignment(dtype, skipped, monkeypatch):
+    for name, value in {"_FUSED_ENTRIES": 0, "_CACHED_ENTRIES": 256}.items():
+        monkeypatch.setattr(fused, name, value)
+    X, y = problem("poisson", 9000, 3)
+    X, y = X.astype(dtype)[skipped:], y[skipped:]
+    assert fused.is_worth_fusing(X)
+    model = jaxglm.fit(X, y, family="poisson")
+    assert_allclose([model.coef, model.std_errors], irls(X, y, "poisson"), rtol=1e-6)

@@ -16,13 +16,14 @@ from jaxglm.design.threads import in_parallel
 _ALIGNMENT = 64
 _CACHED_ENTRIES = 2**17  # a block this size stays in a core's own cache
 _BLOCKS_PER_WINDOW = 32
+_FUSED_ENTRIES = 2**25  # below this, the compiled loop saves too little to repay a second of compilation
 DEVICE_ENTRIES = 2**27  # an accelerator wants large blocks, but each makes a weighted copy of itself
 
 
 def is_worth_fusing(values: np.ndarray) -> bool:
     """Whether XLA can read the array in place, and it is large enough to repay a compilation."""
     plain = values.dtype in (np.float64, np.float32) and values.flags.c_contiguous and values.flags.aligned
-    return plain and values.size >= 2**23 and len(values) >= 2 * _BLOCKS_PER_WINDOW * _block_rows(values)
+    return plain and values.size >= _FUSED_ENTRIES and len(values) >= 2 * _BLOCKS_PER_WINDOW * _block_rows(values)
 
 
 def sum_in_place(function: Callable[..., PyTree], values: np.ndarray, row_arrays: Any) -> tuple[PyTree, np.ndarray]:

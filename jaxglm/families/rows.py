@@ -16,6 +16,7 @@ RowFunction = Callable[..., tuple[Array, ...]]
 
 # NumPy rows are padded to a power of two in this range, so that few shapes are ever compiled.
 _FEWEST_ROWS, _MOST_ROWS = 1024, 65536
+_HANDFUL = 16  # with many classes, padding a single row any further costs more than the call
 
 
 def slope(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
@@ -50,6 +51,13 @@ def mean(family: Family, eta: Array) -> tuple[Array, ...]:
     return (eta if family.mean is None else family.mean(eta),)
 
 
+def both_chances(family: Family, eta: Array) -> tuple[Array, ...]:
+    """((1 − μ, μ),) for a binomial family. Where the link is symmetric, a tiny 1 − μ keeps its digits."""
+    assert family.mean is not None
+    chance = family.mean(eta)
+    return (jnp.stack([1 - chance if family.link == "cloglog" else family.mean(-eta), chance]),)
+
+
 def weighted(weight: Array, *values: Array) -> tuple[Array, ...]:
     """A row of weight zero counts for nothing, even where its loss overflows."""
     return tuple(jnp.where(weight == 0, 0, weight * value) for value in values)
@@ -82,7 +90,8 @@ def even_slices(n: int, most: int) -> list[slice]:
 def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns: Any) -> tuple[Array, ...]:
     # One array in and one out: each further one costs as much as the arithmetic on a thousand rows.
     n, width = len(eta), math.prod(eta.shape[1:])
-    packed = np.empty((width + len(columns), max(_FEWEST_ROWS, 1 << (n - 1).bit_length())))
+    fewest = _HANDFUL if n <= _HANDFUL and width > 4 else _FEWEST_ROWS
+    packed = np.empty((width + len(columns), max(fewest, 1 << (n - 1).bit_length())))
     packed[:, n:] = 1
     packed[:width, :n] = eta.T
     for channel, column in enumerate(columns, width):

@@ -52,6 +52,7 @@ class GLM:
     rank: int = 0
     penalties: Mapping[str, float] = field(default_factory=dict)
     firth: bool = False
+    method: str = ""  # what gave the coefficients, if `fit` did not
     steps: int = 0
     fingerprint: int = 0
 
@@ -144,6 +145,8 @@ class GLM:
         """The covariance's factor, if tests and intervals are valid for this model."""
         if self.penalised:
             raise InputError("A penalty biases the coefficients, so tests and intervals do not hold. Refit without it.")
+        if self.method:
+            raise InputError(f"A {self.method} model has no standard errors. Use fit for tests and intervals.")
         if self.covariance_factor is None:
             raise InputError("The model has no covariance. Refit it without covariance=None.")
         return self.covariance_factor
@@ -278,11 +281,9 @@ class GLM:
         if self.classes is None:
             raise InputError(f"A {self.family.name} model has no classes. Call predict for its fitted means.")
         eta = self.predictor_of(encoded)
-        mean = self.mean_of(eta)
-        if mean.ndim == 2:
-            return mean
-        # Where the link is symmetric, a tiny probability of the first class keeps its digits.
-        return np.column_stack([1 - mean if self.family.link == "cloglog" else self.mean_of(-eta), mean])
+        if eta.ndim == 2:
+            return self.mean_of(eta)
+        return np.array(rows.over_rows(rows.both_chances, self.family, eta)[0], order="C")
 
     def cautions(self) -> list[str]:
         """What a reader of the coefficients must know."""

@@ -1,7 +1,6 @@
 """Newton's method with the exact Hessian, for any function."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxglm.arrays import Array, PyTree, namespace
 from jaxglm.objectives import Objective
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease
-from jaxglm.solvers.functions import Function, as_argument, starting_point
+from jaxglm.solvers.functions import Function, compiled, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.solution import History, Solution, Status
 
@@ -30,10 +29,9 @@ def newton(f: Function, w0: PyTree, *, max_steps: int = 100, history: bool = Fal
     >>> bool(solution.converged), round(float(solution.params), 4)  # log 2
     (True, 0.6931)
     """
-    return _newton(as_argument(f), w0, max_steps, max_steps + 1 if history else 0)
+    return compiled(_newton, f, n_recorded=max_steps + 1 if history else 0)(w0, max_steps)
 
 
-@partial(jax.jit, static_argnums=3)
 def _newton(f: Function, w0: PyTree, max_steps: Array, n_recorded: int) -> Solution:
     flat0, unravel = ravel_pytree(starting_point(f, w0))
 

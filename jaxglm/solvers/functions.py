@@ -1,7 +1,8 @@
 """Prepare any scalar function of any pytree for a solver."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import chex
 import jax
@@ -11,15 +12,18 @@ from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.objectives import Objective
 
 Function: TypeAlias = Callable[[PyTree], Array]
+T = TypeVar("T")
 
 
-def as_argument(f: Function) -> Function:
-    """f as something that `jit` accepts.
+def compiled(solver: Callable[..., T], f: Function, **static: Any) -> Callable[..., T]:
+    """`solver(f, ..., **static)` under `jit`.
 
-    An objective's data become arguments, so new data of the same shape compile nothing. Any other function
-    is wrapped afresh, so it is traced again and sees the present value of whatever it closes over.
+    An objective's data become arguments, so new data of the same shape compile nothing. Any other function is
+    compiled afresh, so it sees the present value of whatever it closes over, and no cache keeps that alive.
     """
-    return f if isinstance(f, Objective) else jax.tree_util.Partial(lambda w: f(w))
+    if isinstance(f, Objective):
+        return partial(jax.jit(solver, static_argnames=tuple(static)), f, **static)
+    return jax.jit(partial(solver, f, **static))
 
 
 def starting_point(f: Function, w0: PyTree) -> PyTree:

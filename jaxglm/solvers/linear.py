@@ -34,16 +34,19 @@ def least_squares(
 
 @jax.jit
 def _least_squares(f: Objective) -> Solution:
-    x = f.design.map(lambda block: block.to_array())
-    zeros = jnp.zeros(x.shape[1], jnp.result_type(x, f.y))
-    w, factor, steps, converged = _solve(*jax.lax.stop_gradient((f, x.astype(zeros.dtype))), zeros)
+    zeros = jnp.zeros(f.design.shape[1], jnp.result_type(jax.eval_shape(_matrix, f), f.y))
+    w, factor, steps, converged = _solve(jax.lax.stop_gradient(f), zeros)
     w, _ = implicit.minimiser(f, zeros, lambda _: (w, ()), lambda b: matmul(factor, matmul(b, factor)))
     params = implicit.differentiable_if(converged, w)
     failure = jnp.where(jnp.isfinite(w).all(), Status.STALLED, Status.NON_FINITE)
     return Solution(params, f(params), jnp.where(converged, Status.CONVERGED, failure), steps)
 
 
-def _solve(f: Objective, x: Array, zeros: Array) -> tuple[Array, Array, Array, Array]:
+def _matrix(f: Objective) -> Array:
+    return f.design.map(lambda block: block.to_array())
+
+
+def _solve(f: Objective, zeros: Array) -> tuple[Array, Array, Array, Array]:
     """The solution, an F with F Fᵀ = H⁻¹, the number of steps, and whether they converged."""
     eps = jnp.finfo(zeros.dtype).eps
     _, gradient, hessian, _ = f.derivatives(zeros)
@@ -56,6 +59,7 @@ def _solve(f: Objective, x: Array, zeros: Array) -> tuple[Array, Array, Array, A
         return w, inverse, jnp.asarray(2), jnp.isfinite(w).all()
 
     def qr() -> tuple[Array, Array, Array, Array]:
+        x = _matrix(f).astype(zeros.dtype)
         weights = None if f.weights is None else f.weights.astype(x.dtype)
         y = (f.y if f.offset is None else f.y - f.offset).astype(x.dtype)
         y = y if weights is None else jnp.where(weights == 0, 0, y)
