@@ -2,6 +2,8 @@
 
 from typing import Any, TypeAlias
 
+from jaxglm.text import printable
+
 Axes: TypeAlias = Any
 
 
@@ -16,5 +18,5 @@ def axis(ax: Axes | None) -> Axes:
 
 def literal(text: object) -> str:
     """A user's name as matplotlib will show it unchanged: no mathematics, and not hidden from a legend."""
-    escaped = str(text).replace("$", r"\$")
+    escaped = printable(text).replace("$", r"\$")
     return "\u200b" + escaped if escaped.startswith("_") else escaped

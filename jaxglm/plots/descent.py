@@ -33,7 +33,7 @@ def loss_curves(
     order = np.argsort(step_sizes)
     shown = order[np.unique(np.linspace(0, len(order) - 1, 12).round().astype(int))]
     top = _HEADROOM * excess[:, 0].max()
-    for run, colour in zip(shown, colormaps["turbo"](np.linspace(0.05, 0.95, len(shown))), strict=True):
+    for run, colour in zip(shown, colormaps["plasma"](np.linspace(0, 0.85, len(shown))), strict=True):
         curve = np.fmin(excess[run], 1e3 * top)  # so that an overflow leaves through the top
         label = f"{step_sizes[run]:.3g}, {outcomes[run]}"
         ax.plot(steps, curve, _STYLES[outcomes[run]][0], color=colour, linewidth=1.3, label=label)

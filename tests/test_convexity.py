@@ -1,0 +1,141 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer
+
+import jaxglm
+from jaxglm import margins
+from jaxglm.analysis.landscape import Landscape
+from tests.problems import problem
+
+X, Y = load_breast_cancer(return_X_y=True)
+AXIS = np.full(20, 20**-0.5)
+
+
+def naive_cross_entropy(eta, y):
+    return -y * jnp.log(jax.nn.sigmoid(eta)) - (1 - y) * jnp.log(1 - jax.nn.sigmoid(eta))
+
+
+CONVEX = {
+    "hinge": (margins.hinge, 0.0),
+    "a slope at the kink that is no subgradient": (lambda w: jax.nn.relu(w) - jax.nn.relu(-w), 0.0),
+    "unscaled data in float32": (lambda w: margins.empirical_risk(w, X, Y, margins.logistic), jnp.zeros(30)),
+    "unscaled data": (jaxglm.objective(X, Y, family="binomial", intercept=True), np.zeros(31)),
+    "large terms cancel": (lambda w: (w + 1e4) ** 2 - 2e4 * w - 1e8, 0.0),
+    "a probability rounds to 1": (lambda w: naive_cross_entropy(w, 0), 5.0),
+    "the same in an objective": (jaxglm.objective(X[:, :4], Y, family=naive_cross_entropy), np.zeros(4)),
+}
+NOT_CONVEX = {
+    "zero-one": (margins.zero_one, 0.0),
+    "ramp": (lambda z: jnp.clip(1 - z, 0, 1), 0.0),
+    "sigmoid": (lambda z: jax.nn.sigmoid(-z), 0.0),
+    "Cauchy": (lambda z: jnp.log(1 + (1 - z) ** 2), 0.0),
+    "a narrow dent": (lambda w: w**2 - 0.01 * jnp.exp(-(((w - 3.3) / 0.01) ** 2)), 0.0),
+    "a jump": (lambda w: w**2 + (w > 2), 0.0),
+    "tiny values, behind control flow": (jax.checkpoint(lambda w: jax.lax.cond(w > 0, jnp.sin, abs, w) * 1e-20), 0.0),
+    "one soft direction of 20": (lambda w: w @ w - 1.001 * (AXIS @ w) ** 2, jnp.zeros(20)),
+    "a pytree": (lambda w: ((w["a"] * w["b"] - 1) ** 2).sum(), {"a": jnp.zeros(2), "b": 0.0}),
+    "an objective": (jaxglm.objective(X[:, :4], Y, family=lambda eta, y: (jax.nn.sigmoid(eta) - y) ** 2), np.zeros(4)),
+}
+
+
+@pytest.mark.parametrize("name", CONVEX)
+def test_no_false_alarm(name):
+    check = jaxglm.check_convexity(*CONVEX[name])
+    assert (check.refuted, check.witness) == (False, None)
+    assert "not a proof" in str(check)
+
+
+@pytest.mark.parametrize("name", NOT_CONVEX)
+def test_the_witness_can_be_checked(name):
+    f, w0 = NOT_CONVEX[name]
+    check = jaxglm.check_convexity(f, w0)
+    start, middle, end = check.witness
+    jax.tree.map(np.testing.assert_array_equal, middle, jax.tree.map(lambda a, b: (a + b) / 2, start, end))
+    at_start, at_middle, at_end = map(jax.jit(lambda w: f(w)), check.witness)
+    assert at_middle - (at_start + at_end) / 2 == pytest.approx(check.gap, rel=0.05, abs=0)
+    assert check.gap > 16 * check.noise > 0
+
+
+def test_each_definition_is_reported():
+    smooth, flat = jaxglm.check_convexity(jnp.cos, 0.0), jaxglm.check_convexity(margins.zero_one, 0.0)
+    assert [smooth.hessian.confirmed, smooth.chord.confirmed, smooth.tangent.confirmed] == [True] * 3
+    assert smooth.min_eigenvalue == pytest.approx(-1)
+    assert (flat.hessian.violations, flat.chord.confirmed, flat.tangent.confirmed) == (0, True, True)
+
+
+def test_the_region_is_respected():
+    assert not jaxglm.check_convexity(jnp.cos, np.pi, radius=1.5).refuted
+    assert all(abs(w - np.pi) <= 2 for w in jaxglm.check_convexity(jnp.cos, np.pi, radius=2).witness)
+    assert not jaxglm.check_convexity(lambda w: w[0] ** 2 - w[1] ** 2, jnp.zeros(2), radius=[1, 0]).refuted
+
+
+def test_points_outside_the_domain_are_skipped_and_counted():
+    check = jaxglm.check_convexity(lambda w: (w * jnp.log(w)).sum(), jnp.ones(3))
+    assert not check.refuted
+    assert 0 < check.skipped < check.evaluated
+    assert check.min_eigenvalue > 0
+
+
+def test_eigenvalues_of_least_squares():
+    X, y = problem("gaussian")
+    check = jaxglm.check_convexity(jaxglm.objective(X, y, family="gaussian"), np.zeros(4))
+    expected = np.linalg.eigvalsh(X.T @ X / len(y))
+    np.testing.assert_allclose(check.eigenvalues, expected)
+    np.testing.assert_allclose([check.min_eigenvalue, check.max_eigenvalue], expected[[0, -1]])
+    assert check.condition_number == pytest.approx(np.linalg.cond(X) ** 2)
+
+
+def test_ten_thousand_parameters_need_no_matrix(rng, monkeypatch):
+    monkeypatch.delattr(Landscape, "derivatives")
+    axis = rng.normal(size=10_000)
+    axis /= np.linalg.norm(axis)
+    check = jaxglm.check_convexity(lambda w: w @ w - 1.1 * (axis @ w) ** 2, np.zeros(10_000), samples=4)
+    assert check.hessian.confirmed
+    assert [check.min_eigenvalue, check.max_eigenvalue] == pytest.approx([-0.2, 2])
+
+
+def test_the_accelerator_route(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    f, w0 = NOT_CONVEX["an objective"]
+    start, middle, end = ((1 / (1 + np.exp(-X[:, :4] @ w)) - Y) ** 2 for w in jaxglm.check_convexity(f, w0).witness)
+    assert middle.mean() > (start + end).mean() / 2
+
+
+def test_is_psd_eagerly_and_under_jit_and_vmap():
+    cases = [
+        ([[2, 1], [1, 2]], True),
+        ([[1, 1], [1, 1]], True),
+        ([[0, 0], [0, 0]], True),
+        ([[1, 5], [-5, 1]], True),
+        ([[1e12, 0.9], [0.9, 1e-12]], True),
+        ([[1e12, 1.1], [1.1, 1e-12]], False),
+        ([[1, 2], [2, 1]], False),
+        ([[0, 1e-9], [1e-9, 1]], False),
+        ([[np.nan, 0], [0, 1]], False),
+    ]
+    matrices, expected = zip(*cases, strict=True)
+    assert tuple(map(jaxglm.is_psd, matrices)) == expected
+    assert tuple(jax.jit(jax.vmap(jaxglm.is_psd))(np.array(matrices))) == expected
+
+
+def test_a_singular_gram_matrix_in_float32_is_psd():
+    rows = X[:10].astype(np.float32)
+    assert np.linalg.eigvalsh(rows.T @ rows)[0] < 0
+    assert jaxglm.is_psd(rows.T @ rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"radius": -1}, "positive"),
+        ({"radius": [1, 2]}, "shapes of w0"),
+        ({"samples": 0}, "whole number"),
+        ({"f": 3}, "Pass a function"),
+        ({"f": lambda w: w * jnp.nan}, "not finite"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(jaxglm.InputError, match=message):
+        jaxglm.check_convexity(**{"f": jnp.square, "w0": 1.0} | options)
