@@ -40,8 +40,9 @@ class Batches:
             start += batch.n_rows
 
     def whole(self, names: Sequence[str]) -> Selection:
-        pyarrow.default_memory_pool().release_unused()  # Arrow keeps what the last column took, and NumPy cannot use it
-        return Selection(self.frame, names, {}, self.rows.complete)
+        rows = Selection(self.frame, names, {}, self.rows.complete)
+        pyarrow.default_memory_pool().release_unused()
+        return rows
 
     def drop_missing(self, compute: Callable[[Selection], object] | None = None) -> np.ndarray:
         """Drop from `rows` those with a value missing here, or once computed. Returns how many each batch keeps."""

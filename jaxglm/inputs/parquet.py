@@ -31,8 +31,10 @@ def open_parquet(path: Path) -> Frame:
 
     def fetch(position: int) -> pd.Series:
         column = _Column(whole.names[position], files)
-        chunks = [chunk for file in files for chunk in file.column(column).chunks]
-        return column.to_series(pa.chunked_array(chunks, column.type))
+        chunks = (chunk for file in files for chunk in file.column(column).chunks)
+        series = column.to_series(pa.chunked_array(chunks, column.type))
+        pa.default_memory_pool().release_unused()  # Arrow keeps what the chunks took, and NumPy cannot use it
+        return series
 
     def batches(wanted: Sequence[str], most_rows: int) -> Iterator[Frame]:
         columns = [_Column(name, files) for name in wanted]

@@ -75,10 +75,12 @@ class Variable:
         return learned, parts
 
     def learn_states(self, data: Mapping[str, Column]) -> None:
-        """Fill in `states` alone, in less memory than `learn` needs."""
+        """Fill in `states` alone, in less memory than `learn` needs. `data` must not be the caller's own."""
         assert self.expression is not None
         is_call = isinstance(self.expression.body, ast.Call)
-        evaluate(self.name, self.expression.code, self._inputs(data), self.names, self.states, only_learn=is_call)
+        evaluate(
+            self.name, self.expression.code, self._inputs(data, copy=False), self.names, self.states, only_learn=is_call
+        )
 
     def require_numbers(self, data: Mapping[str, Column], places: Places) -> None:
         """Name the cell that made a column of numbers text, before arithmetic on it fails less clearly."""
@@ -86,8 +88,9 @@ class Variable:
             for name in self.columns:
                 require_categories(data[name], places, warns=False)
 
-    def _inputs(self, data: Mapping[str, Column]) -> list[pd.Series]:
-        return [_widened(data[name], self.is_marked).to_series() for name in self.columns]
+    def _inputs(self, data: Mapping[str, Column], copy: bool = True) -> list[pd.Series]:
+        """Copies, which no expression can write through."""
+        return [_widened(data[name], self.is_marked, copy).to_series() for name in self.columns]
 
     def _require_rowwise(self, data: Mapping[str, Column], parts: Parts, places: Places) -> None:
         n = len(data[self.columns[0]].values)
@@ -115,12 +118,12 @@ def columns_of(variables: Iterable[Variable]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for variable in variables for name in variable.columns))
 
 
-def _widened(column: Column, whole: bool) -> Column:
+def _widened(column: Column, whole: bool, copy: bool) -> Column:
     """Integers would overflow silently in a power. In C(...) they stay whole, for the levels' names."""
     if not column.is_numeric or column.values.dtype.kind == "b":
         return column
     dtype = np.int64 if whole and column.values.dtype.kind != "f" else np.float64
-    return replace(column, values=column.values.astype(dtype))  # a copy, which no expression can write through
+    return replace(column, values=column.values.astype(dtype, copy=copy))
 
 
 def _split(result: Any) -> dict[str, Any]:
