@@ -25,6 +25,11 @@ MOST_DENSE = 1024
 _HOST_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
 
 
+def gaussian_noise(*shape: int) -> np.ndarray:
+    """Always the same. A common seed could reproduce the user's own simulated data, which is no random probe."""
+    return np.random.default_rng(0x9E3779B97F4A7C15).standard_normal(shape)
+
+
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 

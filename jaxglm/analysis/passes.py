@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxglm.analysis.landscape import Landscape, on_accelerator
+from jaxglm.analysis.landscape import Landscape, gaussian_noise, on_accelerator
 from jaxglm.analysis.rounding import shaken
 from jaxglm.analysis.traced import by_blocks, in_float64, is_traceable, on_sample, storage
 from jaxglm.arrays import Array, PyTree
@@ -62,8 +62,7 @@ class ObjectiveLandscape(Landscape):
     def units(self) -> np.ndarray:
         """What moves the linear predictor by about 1. For Gaussian noise r, the mean of (Xᵀr)² is XᵀX's diagonal."""
         n = self.f.design.shape[0]
-        noise = np.random.default_rng(0).standard_normal((n, 4))
-        products = np.asarray(self.f.design.reduce(lambda block, r: block.transpose_dot(r), noise))
+        products = np.asarray(self.f.design.reduce(lambda block, r: block.transpose_dot(r), gaussian_noise(n, 4)))
         spread = np.sqrt((products**2).mean(axis=1) / n)
         return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxglm.analysis.definiteness import is_psd
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, gaussian_noise
 from jaxglm.linalg import diagonal_scale
 
 
@@ -50,7 +50,7 @@ def _lanczos(landscape: Landscape, point: np.ndarray, products: int) -> Curvatur
     """ARPACK gives nothing when the eigenvalues at an end are too close to tell apart, as they usually are here."""
     times = partial(landscape.hessian_times, point)
     basis = np.empty((min(products, max(20, 2**25 // landscape.size)), landscape.size))
-    vector = np.random.default_rng(0).standard_normal(landscape.size)
+    vector = gaussian_noise(landscape.size)
     diagonal, lengths = [], [np.linalg.norm(vector)]
     for count in range(1, len(basis) + 1):
         basis[count - 1] = vector / lengths[-1]
