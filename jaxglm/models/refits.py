@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
 import jax
 import numpy as np
 
 from jaxglm.design.dense import Dense
-from jaxglm.design.threads import WORKERS, in_parallel
+from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import null_vectors
@@ -49,10 +50,9 @@ def refit(
             def run(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
                 return _together(typical, shared, [variation(number) for number in numbers], size, options)
 
-            # The first compiles. The others go in rounds, so that an interruption leaves little work queued.
-            step = 16 * WORKERS
-            for some in [batches[:1], *(batches[start : start + step] for start in range(1, len(batches), step))]:
-                for numbers, (found, sound) in zip(some, in_parallel(run, some), strict=True):
+            # Closing cancels the batches that still wait, if the user interrupts.
+            with closing(in_parallel(run, batches)) as results:  # type: ignore[type-var]
+                for numbers, (found, sound) in zip(batches, results, strict=True):
                     coefs[numbers], pending[numbers] = found, ~sound
                     advance(np.count_nonzero(sound))
         for number in np.flatnonzero(pending):

@@ -15,7 +15,7 @@ from jaxglm.models.folds import require_seed
 from jaxglm.models.glm import GLM
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
 from jaxglm.models.setup import Setup, set_up
-from jaxglm.models.summary import printable
+from jaxglm.text import printable
 
 _MOST_PRINTED = 60
 

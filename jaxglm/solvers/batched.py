@@ -19,7 +19,7 @@ from jaxglm.solvers.iteration import Probe
 from jaxglm.solvers.solution import Status
 
 # The squared change of the predictors, relative to the residuals, that the last step may make.
-_TOLERANCE = 1e-14
+_TOLERANCE = 1e-13
 _MOST_STEPS = 60
 # A Hessian with less than this of the shared one along some direction may belong to separated or aliased data.
 _LEAST_CURVATURE = 1e-3

@@ -13,7 +13,7 @@ import numpy as np
 from jaxglm.objectives import Objective
 from jaxglm.solvers.curvature import on_columns
 from jaxglm.solvers.iteration import State
-from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, by_point, evaluate, row_terms
+from jaxglm.solvers.proximal import Evaluation, Penalty, Proximal, by_point, evaluate, row_terms
 from jaxglm.solvers.solution import Status
 
 _ACCURACY = 1e-14
@@ -71,7 +71,7 @@ def _likely_columns(eagerness: np.ndarray, p: int, spare: int) -> np.ndarray:
 def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int) -> list[State]:
     """Up to the first that fails to converge."""
     n, p = solver.f.design.shape
-    together = n * p > _SHARED_PASS and n > 10 * at.params.size and at.params.size <= LARGEST_HESSIAN
+    together = n * p > _SHARED_PASS and n > 10 * at.params.size and solver.can_form(p)
     states: list[State] = []
     while len(states) < len(strengths):
         batch = strengths[len(states) :][: None if together else 1]

@@ -1,5 +1,6 @@
 """The Hessian of a penalised fit in two forms: as a matrix, and as products when that would be too large."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,10 @@ from scipy.linalg import lapack
 
 from jaxglm.arrays import Array
 from jaxglm.design.base import Design
+from jaxglm.design.threads import in_parallel
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.families.rows import even_slices
 from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.objectives import Objective, chain_curvature, predictor
 from jaxglm.solvers.columns import column_moments
@@ -17,6 +20,7 @@ from jaxglm.solvers.columns import column_moments
 # Of the diagonal. It makes dependent columns solvable, and only changes the route to the optimum.
 _DAMPING = 1e-12
 _FEWEST_UPDATED = 64  # a smaller factor is quicker to make again
+_WORTH_SHARING = 2e7  # multiplications
 _MOST_PRODUCTS = 2000  # in one solve
 
 
@@ -33,7 +37,14 @@ def formed_hessian(f: Objective, w: np.ndarray, columns: np.ndarray) -> np.ndarr
         curvature = _row_curvature(f.family, predictor(block, w[columns], offset), y, weights)
         return np.asarray(chain_curvature(block, curvature))
 
-    return f.design.reduce(part, f.y, f.weights, f.offset)
+    def total(some: Objective) -> np.ndarray:
+        return some.design.reduce(part, some.y, some.weights, some.offset)
+
+    n = f.design.shape[0]
+    if n > 1024 or n * len(columns) ** 2 < _WORTH_SHARING or not f.design.on_host:
+        return total(f)
+    # So few rows are a single block, which would leave all workers but one idle.
+    return functools.reduce(np.add, in_parallel(total, [f.take_rows(half) for half in even_slices(n, n // 2 + 1)]))
 
 
 def _row_curvature(family: Family, eta: Array, y: Array, weights: Array) -> np.ndarray:
@@ -58,6 +69,13 @@ class Formed:
         self.matrix, self.scale, self.ridge = matrix, scale, ridge
         self.diagonal = scale * matrix.diagonal() + ridge
         self._order, self._factor = np.empty(0, np.intp), np.empty((0, 0))
+
+    def rescale(self, scale: float) -> bool:
+        """Whether the factor will do for this scale. Without a ridge it always does."""
+        if self.ridge.any():
+            return abs(self.scale / scale - 1) < 3e-3
+        self.scale, self.diagonal = scale, scale * self.matrix.diagonal()
+        return True
 
     def times(self, v: np.ndarray) -> np.ndarray:
         return self.scale * (self.matrix @ v) + self.ridge * v

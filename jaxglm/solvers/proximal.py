@@ -23,7 +23,9 @@ from jaxglm.solvers.quadratic import lasso_step
 
 LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
 _FEWEST_CANDIDATES = 50
-_CHEAP_HESSIAN = 2e8  # multiplications
+_MARGIN = 0.95  # a column whose gradient has reached this much of its penalty may soon enter
+# In multiplications: a Hessian that costs less than another step, and one that is not worth planning ahead for.
+_FREE_HESSIAN, _CHEAP_HESSIAN = 1e7, 2e8
 
 
 class Penalty(NamedTuple):
@@ -111,10 +113,14 @@ class Proximal:
         advance: Callable[[float], None] = lambda steps: None,
     ) -> list[State]:
         """The final state for each penalty. They come in falling order."""
-        self._update_hessian([start], penalties[-1:], None)
+        # The last Hessian will do to leave the start, if not to prove that the start is optimal.
+        if self._hessian is None or self._hessian.matrix is None or len(penalties) > 1:
+            self._update_hessian([start], penalties[-1:], None)
         states: list[State] = []
         for penalty in penalties:
-            states.append(iteration.init(self._probe(start, penalty, None, states[-1].at if states else None)))
+            first = self._probe(start, penalty, None, states[-1].at if states else None)
+            unproven = self._lacks_column(start, penalty)
+            states.append(iteration.init(first._replace(tolerance=-1.0, acceptable=-1.0) if unproven else first))
         while running := [index for index, state in enumerate(states) if iteration.is_running(state, max_steps)]:
             trials = self._trials([states[index] for index in running], [penalties[index] for index in running])
             for index, trial in zip(running, trials, strict=True):
@@ -122,9 +128,13 @@ class Proximal:
             advance(1)
         return states
 
-    def is_cheap(self, n_columns: int) -> bool:
-        """Whether a Hessian of so many columns costs little beside the rest of a step."""
-        return self.f.design.shape[0] * (n_columns * self.n_classes) ** 2 < _CHEAP_HESSIAN
+    def can_form(self, n_columns: int) -> bool:
+        """Whether the Hessian of so many columns beats products. It takes a Gram matrix for each pair of classes."""
+        many_pairs = self.n_classes > 8 and self.f.design.shape[0] * self.n_classes**2 > 5e5
+        return n_columns * self.n_classes <= LARGEST_HESSIAN and not many_pairs
+
+    def _cost(self, n_columns: int) -> float:
+        return self.f.design.shape[0] * (float(n_columns) * self.n_classes) ** 2
 
     def _trials(self, states: list[State], penalties: list[Penalty]) -> list[Probe]:
         found = evaluate(self.f, self.shape, [s.at.params + s.length * s.at.direction for s in states])
@@ -147,16 +157,18 @@ class Proximal:
         held, middle = self._hessian, points[len(points) // 2]
         pairs = list(zip(points, penalties, strict=True))
         if held is not None and held.matrix is not None:
-            lacking = any(self._candidates(*pair, 1.0)[~held.columns].any() for pair in pairs)
+            lacking = any(self._lacks_column(*pair) for pair in pairs)
             if not lacking and (ratio is None or not self._is_stale(held, middle, ratio)):
                 return
-        cheap = self.is_cheap(max(_FEWEST_CANDIDATES, np.count_nonzero(self._by_column(middle.params != 0))))
+        cheap = (
+            self._cost(max(_FEWEST_CANDIDATES, np.count_nonzero(self._by_column(middle.params != 0)))) < _CHEAP_HESSIAN
+        )
         tall = not cheap and self.f.design.shape[0] > 10 * middle.params.size
-        margin = 0.3 if tall else 0.9 if held is None or held.matrix is not None else 1.0
+        margin = 0.3 if tall else _MARGIN if held is None or held.matrix is not None else 1.0
         columns = np.any([self._candidates(*pair, margin) for pair in pairs], axis=0)
         columns[0] = True
-        formable = np.count_nonzero(columns) * self.n_classes <= LARGEST_HESSIAN
-        if columns.mean() > 0.6 and (not formable or (tall and middle.params.size <= LARGEST_HESSIAN)):
+        formable = self.can_form(np.count_nonzero(columns))
+        if columns.mean() > 0.6 and (not formable or (tall and self.can_form(len(columns)))):
             columns[:] = True  # picking them out would cost more than the others do
         if formable:
             matrix = formed_hessian(self.f, middle.params.reshape(self.shape), np.flatnonzero(columns))
@@ -164,12 +176,17 @@ class Proximal:
         elif held is None or held.part is None or (held.columns != columns).any():
             self._hessian = _Hessian(columns, None, middle, on_columns(self.f, np.flatnonzero(columns)))
 
+    def _lacks_column(self, at: Evaluation, penalty: Penalty) -> bool:
+        assert self._hessian is not None
+        return bool(self._by_column((at.params != 0) | (abs(at.gradient) > penalty.l1))[~self._hessian.columns].any())
+
     def _is_stale(self, held: _Hessian, at: Evaluation, ratio: float) -> bool:
         if self.f.family.is_least_squares:
             return False
         move = (at.params - held.at.params)[np.repeat(held.columns, self.n_classes)]
         drift = move @ held.matrix @ move / residual_scale(at.sizes)
-        return bool(ratio > 0.03 or not drift < (1e-4 if self.is_cheap(np.count_nonzero(held.columns)) else 3e-3))
+        is_free = self._cost(np.count_nonzero(held.columns)) < _FREE_HESSIAN
+        return bool(ratio > 0.03 or not drift < (1e-4 if is_free else 7e-3))
 
     def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
         """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
@@ -227,7 +244,7 @@ class Proximal:
         scale = at.sizes.curvature / formed_at.sizes.curvature
         scale = scale if 0 < scale < np.inf else 1.0
         last = self._formed
-        if not (last and last.matrix is matrix and abs(last.scale / scale - 1) < 3e-3 and (last.ridge == ridge).all()):
+        if not (last and last.matrix is matrix and (last.ridge == ridge).all() and last.rescale(scale)):
             last = self._formed = Formed(matrix, scale, ridge)
         return last
 

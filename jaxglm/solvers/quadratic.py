@@ -33,7 +33,8 @@ def lasso_step(
     """
     step, slope = (np.zeros(len(w)), gradient) if guess is None else (guess, gradient + hessian.times(guess))
     unpenalised = l1 == 0
-    signs = _with_entering(np.sign(w + step), slope, l1, hessian.is_exact)
+    # Most zeros that want to enter no longer do once the others have moved, so those move first if that is cheap.
+    signs = np.sign(w + step) if hessian.is_exact else _with_entering(np.sign(w + step), slope, l1, False)
     # An inexact solve is dear, and the next Newton step carries on from wherever this one ends.
     for _ in range(100 + 4 * len(w) if hessian.is_exact else 6):
         z, pull = w + step, slope + l1 * signs

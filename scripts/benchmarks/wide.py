@@ -86,10 +86,10 @@ def exact_lasso(X: np.ndarray, y: np.ndarray, penalty: float, start: np.ndarray)
 
 def lasso_path(name: str, target: str, n: int, p: int) -> Workload:
     # adelie's tolerance is on squared changes.
-    squared = (1e-12, 1e-13, 1e-14, 1e-15, 1e-16, 1e-17, 1e-18, 1e-20)
+    squared = (1e-13, 1e-14, 1e-15, 1e-16, 1e-17, 1e-18, 1e-20)
     contenders = {
         "jaxglm": Contender(our_path),
-        "glum": Contender(glum_path, TOLERANCES[2:]),
+        "glum": Contender(glum_path, (1e-6, 1e-7, 1e-8, 1e-9)[n < p :]),
         "adelie": Contender(partial(adelie_path, 1), squared, needs="adelie"),
         "adelie, two threads": Contender(partial(adelie_path, 2), squared, needs="adelie"),
     }
@@ -169,9 +169,7 @@ WORKLOADS = [
             "jaxglm": Contender(our_ridge),
             # liblinear penalises the intercept, so it solves another problem.
             **{
-                f"scikit-learn {solver}": Contender(
-                    partial(scikit_learn_ridge, solver), (*TOLERANCES[3:-1], 1e-9, 1e-10)
-                )
+                f"scikit-learn {solver}": Contender(partial(scikit_learn_ridge, solver), (1e-7, 1e-8, 1e-10))
                 for solver in ("newton-cg", "lbfgs")
             },
         },
