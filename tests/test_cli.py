@@ -134,6 +134,12 @@ def test_a_lone_gap_is_no_blank_line(run):
     assert_array_equal(run("predict m.json penguins.csv").table.prediction.isna(), PENGUINS.body_mass_g.isna())
 
 
+def test_a_row_of_empty_cells_keeps_its_place(run):
+    jaxglm.fit("y ~ x", {"x": [0, 1, 2], "y": [1, 3, 5]}, family="gaussian").save("m.json")
+    pd.DataFrame({"x": [1, None, 3]}).to_csv("new.csv", index=False)
+    assert_allclose(run("predict m.json new.csv").table.prediction, [3, np.nan, 7])
+
+
 def test_predict_takes_the_exposure_from_the_file_or_a_flag(run):
     pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 19, 6, 54], "t": [10, 190, 20, 180]}).to_csv("c.csv")
     run("fit c.csv 'y ~ x' --family poisson --exposure t --save m.json")

@@ -95,7 +95,7 @@ def _heading(model: "GLM") -> list[str]:
         details.append(f"{option} = {family.parameter:.6g}")
     details += [f"{name} = {value:g}" for name, value in model.penalties.items() if value]
     details += ["Firth's bias reduction"] * model.firth
-    lines = [", ".join([f"{family.name} model of {model.response_name}", *details])]
+    lines = [", ".join([f"{model.method or family.name} model of {model.response_name}", *details])]
     if model.classes is not None and family.is_binomial:
         lines.append(f"positive class: {model.classes[1]}")
     elif model.classes is not None and not model.coef[:, 0].any():
