@@ -72,9 +72,10 @@ class Objective:
             with jax.enable_x64(True):
                 return jax.device_get(_derivatives_on_device(self._placed, w, order))
         f = self if namespace(w) is np else self.on_device()
-        # BLAS forms a wide Hessian in half the time of a compiled loop, because it uses the symmetry.
-        narrow = order is None or (w.size <= 80 and w.ndim == 1)
-        bind = Partial if not f.design.on_host or (narrow and f.design.shape[0] > 4096) else partial
+        # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
+        unweighted = f.family.is_least_squares and f.weights is None
+        fusible = order is None or (w.size <= 80 and w.ndim == 1 and not unweighted)
+        bind = Partial if not f.design.on_host or (fusible and f.design.shape[0] > 4096) else partial
         block_derivatives = bind(_block_derivatives, f.family, w, order and bind(order))
         value, gradient, hessian, sizes = f.design.reduce(block_derivatives, f.y, f.weights, f.offset)
         if f.reduction == "mean":
@@ -133,7 +134,10 @@ _derivatives_on_device = jax.jit(Objective.derivatives, static_argnums=2)
 
 def predictor(block: Design, w: Array, offset: Array | None) -> Array:
     """The linear predictor of a block of rows."""
-    eta = block.dot(w)
+    if isinstance(block, WithIntercept) and namespace(w) is np and not w[1:].any():  # as where a fit starts
+        eta = np.full((block.shape[0], *w.shape[1:]), w[0])
+    else:
+        eta = block.dot(w)
     return eta if offset is None else eta + per_row(offset, eta)
 
 
