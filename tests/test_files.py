@@ -93,6 +93,9 @@ REFUSED = {
     "'income' has 'refused' at row 2 ": lambda d: csv(with_cell(d, "income", range(45), "refused")),
     "'count' has 'two' at row 5 ": lambda d: csv(with_cell(d, "count", 3, "two")),
     "'y' has '#DIV/0!' at row 5 ": lambda d: csv(with_cell(d, "y", 3, "#DIV/0!")),
+    "'income' has '0x1F' at row 102 ": lambda d: csv(
+        with_cell(pd.concat([d, d], ignore_index=True), "income", 100, "0x1F")
+    ),
     "'income' has '1,5' at row 5 ": lambda d: csv(with_cell(d, "income", 3, "1,5")),
     "at row 2 of data.csv, a number written with a symbol": lambda d: csv(d.assign(income=d.income.map("${}".format))),
     "at row 2 of data.csv, a number written with a": lambda d: csv(d.assign(income=d.income.map("{} EUR".format))),

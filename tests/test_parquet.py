@@ -171,7 +171,7 @@ def test_files_may_differ_in_their_types_and_order_of_columns(either_way, tmp_pa
         pq.write_table(pa.table(part), tmp_path / f"{number}.parquet")
     clean = {"y": [1, 3, 2, 4.5, 1, 7], "x": [1, 2, 4, 0.5, 2.5, 3], "g": list("bbcaca")}
     with pytest.warns(jaxglm.FitWarning, match="Dropped 1 of 7"):
-        model = jaxglm.fit("y ~ x + g", tmp_path, family="gaussian")
+        model = jaxglm.fit("y ~ g + x", tmp_path, family="gaussian")
     assert_allclose(model.coef, smf.ols("y ~ x + g", pd.DataFrame(clean)).fit().params)
 
 

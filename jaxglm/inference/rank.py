@@ -126,7 +126,7 @@ def batches(vectors: np.ndarray) -> list[np.ndarray]:
 def _triangular_factor(design: Design, weights: Array | None) -> np.ndarray:
     """The R of √weights·X = QR, merged over blocks."""
 
-    def factor(block: Design, w: Array) -> np.ndarray:
+    def factor(block: Design, w: Array) -> Array:
         x = np.asarray(block.to_array())
         return np.linalg.qr(x if w is None else x * np.sqrt(np.asarray(w))[:, None], mode="r")
 

@@ -7,6 +7,7 @@ to suspect. A linear program then finds the direction, and it is checked against
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,7 +126,7 @@ class Cells:
 
         def measure(cells: np.ndarray, chosen: np.ndarray) -> Any:
             arrays = self.f.y, self.side, cells
-            parts = self.f.design.reduce(lambda *block: moves(*block, chosen), *arrays, combine=list.__add__)
+            parts = self.f.design.reduce(partial(moves, chosen=chosen), *arrays, combine=list.__add__)
             return scipy.sparse.vstack(parts, format="csr")
 
         # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells. A column

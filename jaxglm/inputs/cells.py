@@ -1,6 +1,7 @@
 """What a column of a text file holds: numbers, booleans or text, with its missing values."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import pandas as pd
@@ -42,6 +43,9 @@ def typed(
             whole = pc.utf8_ltrim(present, "+").cast(pa.int64())
             # With gaps they become floats, as in pandas, unless that would round them.
             return from_arrow(whole) if (pc.max(pc.abs(whole)).as_py() or 0) > 2**53 else whole.to_pandas()
+        if decimal != "," and _possible_marks(present[:64]) == ["."]:
+            with suppress(pa.ArrowInvalid):  # plain decimals, the usual case, need no pattern matched on every cell
+                return present.cast(pa.float64()).to_pandas()
         present = pc.replace_substring(present, "−", "-")
         marks = _possible_marks(present, decimal)
         if marks and not (_all_match(present, r"\d+") and _any_match(present, _CODE)):
@@ -73,7 +77,8 @@ def _decimal_mark(name: str, cells: Cells, delimiter: str, neighbours: Sequence[
 
 
 def _without(cells: Cells, spellings: Collection[str]) -> Cells:
-    return pc.if_else(pc.is_in(cells, pa.array(list(spellings), pa.string())), None, cells)
+    gaps = pc.is_in(cells, pa.array(list(spellings), pa.string()))
+    return pc.if_else(gaps, None, cells) if pc.any(gaps).as_py() else cells
 
 
 def _all_match(cells: Cells, pattern: str) -> bool:

@@ -72,7 +72,7 @@ class Search:
             run = self._open(f, start, free, may_sample)
             free = run.free
             watch = watch and _Watch(f, self.shape, free)
-        aliased = asked.reshape(len(self.shift), -1).any(axis=1) & ~free.reshape(len(self.shift), -1).any(axis=1)
+        aliased = self._columns(asked) & ~self._columns(free)
         while True:
             found = None
             for state in run.states(self.max_steps):
@@ -91,6 +91,10 @@ class Search:
             run = self._open(watch.cells.without(found.separated), params * found.free, found.free, False)
         require_converged(state, self.max_steps)
         return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
+
+    def _columns(self, parameters: np.ndarray) -> np.ndarray:
+        """The columns that have any of these flat parameters."""
+        return np.asarray(parameters.reshape(len(self.shift), -1).any(axis=1))
 
     def _open_in_limit(
         self, watch: "_Watch", start: np.ndarray, sides: np.ndarray, separated: np.ndarray
@@ -116,7 +120,7 @@ class Search:
         if first := provider.opening(start, derivatives):
             return _Run(f, free, provider, first)
         movable = free.reshape(len(self.shift), -1)
-        columns = movable.any(axis=1)
+        columns = self._columns(free)
         whole_columns = (movable[columns] == movable[columns][:1]).all()
         if np.any(f.l2) or not whole_columns:
             return _Run(f, free, provider, provider.probe(start, derivatives, rows.observed, None))
