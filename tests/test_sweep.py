@@ -1,6 +1,8 @@
+import _thread
 import os
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -131,6 +133,14 @@ def test_many_runs_on_many_rows_take_little_memory_and_report_progress(monkeypat
     assert scratch[0] < 30e6  # a predictor for every row and run would take 240 MB
     assert sum(amounts) == pytest.approx(2)
     assert len(amounts) > 2
+
+
+def test_ctrl_c_stops_a_sweep_that_would_take_hours(monkeypatch):
+    X, y = problem("binomial", n=100_001, p=2)
+    timer = threading.Timer(0.3, _thread.interrupt_main)
+    monkeypatch.setattr(driver, "progress", contextmanager(lambda *_: iter([lambda _: timer.ident or timer.start()])))
+    with pytest.raises(KeyboardInterrupt):
+        jaxglm.sweep(jaxglm.objective(X, y, family="binomial"), np.zeros(2), np.geomspace(0.01, 1, 301), steps=10**5)
 
 
 def test_optimizers_side_by_side_and_a_grid_of_penalties():

@@ -1,7 +1,6 @@
 """Gradient descent, and any optax optimizer, for a fixed number of steps."""
 
 from collections.abc import Callable
-from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -13,8 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.errors import InputError
-from jaxglm.objectives import Objective
-from jaxglm.solvers.functions import Function, starting_point
+from jaxglm.solvers.functions import Function, compiled, starting_point
 from jaxglm.solvers.solution import History, Solution, Status
 
 Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation]
@@ -45,11 +43,7 @@ def gradient_descent(
         raise InputError("step_size must be one number. To try several, use jaxglm.sweep or jax.vmap.")
     # A schedule is a function of the step count, and `jit` takes a function only as a pytree.
     step_size = jax.tree_util.Partial(step_size) if callable(step_size) else step_size
-    fixed = {"steps": int(steps), "optimizer": optimizer, "history": history}
-    if isinstance(f, Objective):  # its data are arguments, so new data of the same shape compile nothing
-        return jax.jit(_descend, static_argnames=tuple(fixed))(f, w0, step_size, **fixed)
-    # Compiled afresh, so f sees the present value of what it closes over, and no cache keeps that alive.
-    return jax.jit(partial(_descend, f, **fixed))(w0, step_size)
+    return compiled(_descend, f, steps=int(steps), optimizer=optimizer, history=history)(w0, step_size)
 
 
 def check_optimizer(optimizer: object) -> None:

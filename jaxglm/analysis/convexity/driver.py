@@ -87,7 +87,7 @@ def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:
     findings = {name: Finding(total, failed, bool(confirmed[name])) for name, (total, failed, _) in proposals.items()}
     best = max((each for each in confirmed.values() if each), key=lambda each: each.gap, default=None)
     profile = None if best is None else search.values(np.linspace(best.points[0], best.points[2], _PROFILE_POINTS))
-    extremes = np.array([each.eigenvalues[[0, -1]] for each in curvatures if each] or [[np.nan, np.nan]])
+    extremes = np.array([each.eigenvalues[[0, -1]] for each in curvatures if each] or [np.full(2, np.nan)])
     return Convexity(
         witness=None if best is None else Witness(*map(landscape.unflatten, best.points)),
         gap=None if best is None else best.gap,

@@ -66,7 +66,7 @@ class Sweep:
         return self._plot_final(ax, thresholds=self._thresholds())
 
     def _plot_final(self, ax: Axes | None, **options: Any) -> Axes:
-        start, final = self._excess(self.losses[0, 0]), self._excess(self.losses[:, -1])
+        start, final = float(self._excess(self.losses[0, 0])), self._excess(self.losses[:, -1])
         return plots.final_losses(self.step_sizes, final, self.outcomes, start=start, ax=ax, **options)
 
     def _excess(self, losses: np.ndarray) -> np.ndarray:

@@ -74,10 +74,12 @@ def compiled(
     grouped = _grouped(step_sizes, _runs_at_a_time(f, landscape), devices, WORKERS if threaded else 1)
     groups = [_start(optimizer, landscape.w0, sizes) for sizes in grouped]
 
-    first = None if samples is None else next(samples)
-    capacity = _MOST_STEPS if first is None else min(max(_MOST_SAMPLED // len(first), 1), _MOST_STEPS)
-    samples = None if samples is None else itertools.chain([first], samples)
-    rows = None if first is None else np.zeros((capacity, len(first)), first.dtype)
+    capacity = _MOST_STEPS
+    rows: Array = None  # the sample for each step of a call
+    if samples is not None:
+        first = next(samples)
+        capacity = min(max(_MOST_SAMPLED // len(first), 1), _MOST_STEPS)
+        samples, rows = itertools.chain([first], samples), np.tile(first, (capacity, 1))
 
     # A plain function is traced anew, and what it closes over is not kept alive by a cache of compiled code.
     is_data = isinstance(f, Objective | Partial)
@@ -102,7 +104,7 @@ def compiled(
     while count := min(count, len(wanted) - done):
         started, results = time.monotonic(), []
         if samples is not None:
-            rows = np.resize(list(itertools.islice(samples, count)), np.shape(rows))
+            rows = np.resize(list(itertools.islice(samples, count)), rows.shape)
         each = partial(step_group, np.resize(wanted[done : done + count], capacity), count, rows)
         for result in in_parallel(each, groups) if threaded else map(each, groups):
             results.append(result)
