@@ -141,6 +141,12 @@ def test_a_wide_dense_fit_goes_without_its_hessian(family, l1, p, monkeypatch):
     assert violation(coef, X, y, family, l1, 0.5) < 1e-8 and max(sizes) <= 1500
 
 
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+def test_no_penalty_cures_counts_that_are_all_zero(penalty):
+    with pytest.raises(SeparationError, match="response varies"):
+        fit(problem("poisson")[0], np.zeros(200), family="poisson", **{penalty: 0.1})
+
+
 def test_a_lasso_model_survives_saving(tmp_path):
     X, y = problem("poisson")
     model = fit(X, y, family="poisson", l1=0.1)

@@ -1,5 +1,6 @@
 """The bootstrap, and many responses against one X."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,6 +86,15 @@ def test_a_draw_without_the_baseline_level_leaves_the_contrasts_open(rng):
         assert np.isnan(coef).tolist() == [0 not in drawn(number, 41) and term != "x" for term in result.terms]
 
 
+def test_a_term_that_is_always_aliased_has_no_interval():
+    X, y = problem("poisson")
+    with pytest.warns(FitWarning, match="Aliased: 'x4'"):
+        result = bootstrap(np.column_stack([X, X[:, 0]]), y, family="poisson", draws=5)
+    assert result.n_failed == 0
+    assert np.isnan(result.confidence_intervals()[:, 0]).tolist() == [False] * 5 + [True]
+    assert np.isnan(result.std_errors).tolist() == [False] * 5 + [True]
+
+
 def test_a_draw_with_one_class_fails():
     with pytest.warns(FitWarning, match="separated"):
         result = bootstrap(np.arange(9.0), np.arange(9) == 4, family="binomial", l2=0.1, draws=10)
@@ -122,6 +132,15 @@ def test_a_formula_drops_missing_responses_from_their_own_fit_only(rng):
         alone = fit(f"`{name}` ~ x + g", data.dropna(subset=[name, "x"]), family="gaussian")
         assert_allclose(fits.to_frame().loc[name, alone.terms], alone.coef)
     assert np.isnan(fits.predict(data)).any(axis=1).tolist() == (data.index == 9).tolist()
+
+
+def test_an_own_loss_with_a_domain(rng):
+    X = rng.uniform(0, 2, (200, 1))
+    Y = rng.poisson(np.exp(0.5 * X), (200, 40))
+    fits = fit_many(X, Y, family=lambda eta, y: (1 + eta) - y * jnp.log(1 + eta))
+    expected = fit(X, Y[:, 3], family="poisson", link="identity").coef - [1, 0]
+    assert_allclose(fits.coefs[3], expected, atol=1e-6)
+    assert fits.converged.all()
 
 
 def test_labels_in_a_table(rng):

@@ -73,7 +73,8 @@ def estimate(setup: Setup, options: Options) -> Optimum:
 def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool) -> Optimum:
     shares = shares_of(setup, options.penalty_factors, options.standardize)
     base = None
-    if not shares.l1[int(setup.f.intercept) :].all():
+    all_zero = setup.f.family.support.open_side is not None and setup.null.mean == 0  # the intercept separates
+    if all_zero or not shares.l1[int(setup.f.intercept) :].all():
         base = base_fit(setup, shares, default_start(setup))
     aliased = None if base is None else base.aliased
     if proximal:

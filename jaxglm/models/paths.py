@@ -263,7 +263,7 @@ def _validated(
         optimum = optimum_at(setup.f, setup.from_user(path.coefs[index].copy()), steps[index])
         return assemble(setup, optimum, replace(options, l1=strength * options.l1, l2=strength * options.l2))
 
-    validation = {"fold_losses": found, "losses": losses, "loss_errors": errors}
+    validation: dict[str, Any] = {"fold_losses": found, "losses": losses, "loss_errors": errors}
     return replace(path, best_index=best, one_se_index=one_se, best=model(best), one_se=model(one_se), **validation)
 
 

@@ -54,8 +54,8 @@ def refit(
             with closing(in_parallel(run, batches)) as results:  # type: ignore[type-var]
                 for numbers, (found, sound) in zip(batches, results, strict=True):
                     coefs[numbers], pending[numbers] = found, ~sound
-                    advance(np.count_nonzero(sound))
-        for number in np.flatnonzero(pending):
+                    advance(int(sound.sum()))
+        for number in np.flatnonzero(pending).tolist():
             coefs[number], statuses[number] = alone(variation(number), options, aliased)
             advance(1)
     if typical.f.family.is_multinomial and options.penalised:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from jaxglm.plots.axes import Axes, axis, literal
 
@@ -54,3 +55,7 @@ def _finish(ax: Axes, penalties: np.ndarray, quantity: str, choices: Mapping[str
         ax.axvline(penalties[index], color="black", linestyle=style, linewidth=1, label=f"penalty: {name}")
     ax.set(xscale="log", xlabel="penalty (falling)", ylabel=quantity)
     ax.xaxis.set_inverted(True)
+    # Over a decade or two, the default labels of the minor ticks run into each other.
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if penalties[0] < 300 * penalties[-1] else (1,)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())

@@ -124,7 +124,7 @@ class Proximal:
         while running := [index for index, state in enumerate(states) if iteration.is_running(state, max_steps)]:
             trials = self._trials([states[index] for index in running], [penalties[index] for index in running])
             for index, trial in zip(running, trials, strict=True):
-                states[index] = iteration.step(lambda *_, trial=trial: trial, states[index])  # type: ignore[misc]
+                states[index] = iteration.step(lambda *_, trial=trial: trial, states[index])
             advance(1)
         return states
 
@@ -160,14 +160,12 @@ class Proximal:
             lacking = any(self._lacks_column(*pair) for pair in pairs)
             if not lacking and (ratio is None or not self._is_stale(held, middle, ratio)):
                 return
-        cheap = (
-            self._cost(max(_FEWEST_CANDIDATES, np.count_nonzero(self._by_column(middle.params != 0)))) < _CHEAP_HESSIAN
-        )
+        cheap = self._cost(max(_FEWEST_CANDIDATES, int(self._by_column(middle.params != 0).sum()))) < _CHEAP_HESSIAN
         tall = not cheap and self.f.design.shape[0] > 10 * middle.params.size
         margin = 0.3 if tall else _MARGIN if held is None or held.matrix is not None else 1.0
         columns = np.any([self._candidates(*pair, margin) for pair in pairs], axis=0)
         columns[0] = True
-        formable = self.can_form(np.count_nonzero(columns))
+        formable = self.can_form(int(columns.sum()))
         if columns.mean() > 0.6 and (not formable or (tall and self.can_form(len(columns)))):
             columns[:] = True  # picking them out would cost more than the others do
         if formable:
@@ -185,21 +183,21 @@ class Proximal:
             return False
         move = (at.params - held.at.params)[np.repeat(held.columns, self.n_classes)]
         drift = move @ held.matrix @ move / residual_scale(at.sizes)
-        is_free = self._cost(np.count_nonzero(held.columns)) < _FREE_HESSIAN
+        is_free = self._cost(int(held.columns.sum())) < _FREE_HESSIAN
         return bool(ratio > 0.03 or not drift < (1e-4 if is_free else 7e-3))
 
     def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
         """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
         chosen = (at.params != 0) | ((penalty.l1 == 0) & (at.gradient != 0))  # hashed words leave most columns empty
         eager = np.flatnonzero((abs(at.gradient) > margin * penalty.l1) & ~chosen)
-        most = max(_FEWEST_CANDIDATES, np.count_nonzero(chosen))
+        most = max(_FEWEST_CANDIDATES, int(chosen.sum()))
         if len(eager) > most:
             eager = eager[np.argpartition(penalty.l1[eager] / abs(at.gradient[eager]), most)[:most]]
         chosen[eager] = True
         return self._by_column(chosen)
 
     def _by_column(self, flat: np.ndarray) -> np.ndarray:
-        return flat if self.n_classes == 1 else flat.reshape(self.shape).any(axis=1)
+        return flat if self.n_classes == 1 else np.asarray(flat.reshape(self.shape).any(axis=1))
 
     def _probe(self, at: Evaluation, penalty: Penalty, previous: Probe | None, beside: Probe | None = None) -> Probe:
         """`beside` is a probe of the same point at a nearby penalty, whose direction is a good guess."""
