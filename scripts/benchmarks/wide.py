@@ -85,11 +85,12 @@ def exact_lasso(X: np.ndarray, y: np.ndarray, penalty: float, start: np.ndarray)
 
 
 def lasso_path(name: str, target: str, n: int, p: int) -> Workload:
-    # adelie's tolerance is on squared changes.
-    squared = (1e-13, 1e-14, 1e-15, 1e-16, 1e-17, 1e-18, 1e-20)
+    # Looser tolerances miss by a wide margin, and each try takes many seconds. adelie's are on squared changes.
+    plain = (1e-8, 1e-9, 1e-10) if n < p else (1e-6, 1e-7, 1e-8)
+    squared = (1e-17, 1e-18, 1e-20) if n < p else (1e-13, 1e-14, 1e-15, 1e-16)
     contenders = {
         "jaxglm": Contender(our_path),
-        "glum": Contender(glum_path, (1e-6, 1e-7, 1e-8, 1e-9)[n < p :]),
+        "glum": Contender(glum_path, plain),
         "adelie": Contender(partial(adelie_path, 1), squared, needs="adelie"),
         "adelie, two threads": Contender(partial(adelie_path, 2), squared, needs="adelie"),
     }
