@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -127,7 +127,7 @@ def test_many_runs_on_many_rows_take_little_memory_and_report_progress(monkeypat
         return program
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", measured)
-    monkeypatch.setattr(driver, "progress", contextmanager(lambda *_: iter([amounts.append])))
+    monkeypatch.setattr(driver, "progress", lambda *_: nullcontext(amounts.append))
     s = jaxglm.sweep(jaxglm.objective(X, y, family="binomial"), np.zeros(2), sizes, steps=2)
     np.testing.assert_allclose(s.params[::50], by_hand(X, y, sizes[::50], 2), rtol=1e-10)
     assert scratch[0] < 30e6  # a predictor for every row and run would take 240 MB
@@ -138,7 +138,7 @@ def test_many_runs_on_many_rows_take_little_memory_and_report_progress(monkeypat
 def test_ctrl_c_stops_a_sweep_that_would_take_hours(monkeypatch):
     X, y = problem("binomial", n=100_001, p=2)
     timer = threading.Timer(0.3, _thread.interrupt_main)
-    monkeypatch.setattr(driver, "progress", contextmanager(lambda *_: iter([lambda _: timer.ident or timer.start()])))
+    monkeypatch.setattr(driver, "progress", lambda *_: nullcontext(lambda _: timer.ident or timer.start()))
     with pytest.raises(KeyboardInterrupt):
         jaxglm.sweep(jaxglm.objective(X, y, family="binomial"), np.zeros(2), np.geomspace(0.01, 1, 301), steps=10**5)
 

@@ -21,6 +21,7 @@ def spectrum(eigenvalues: Any, *, ax: Axes | None = None) -> Axes:
         ax.axhline(0, color="0.7", linewidth=1)
         smallest = abs(values[values != 0]).min(initial=abs(values).max(initial=0) or 1)
         ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(smallest)))
+        ax.autoscale_view()  # the margins, on the new scale
         ax.set_title(f"{negative.sum()} of {len(values)} negative")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="rank", ylabel="eigenvalue of the Hessian")

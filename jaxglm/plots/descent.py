@@ -36,7 +36,9 @@ def loss_curves(
     for run, colour in zip(shown, colormaps["plasma"](np.linspace(0, 0.85, len(shown))), strict=True):
         curve = np.fmin(excess[run], 1e3 * top)  # so that an overflow leaves through the top
         label = f"{step_sizes[run]:.3g}, {outcomes[run]}"
-        ax.plot(steps, curve, _STYLES[outcomes[run]][0], color=colour, linewidth=1.3, label=label)
+        # A run that swings would hide the others, so it is drawn thin and beneath them.
+        weight = {"linewidth": 0.7, "zorder": 1} if outcomes[run] == "oscillating" else {"linewidth": 1.3}
+        ax.plot(steps, curve, _STYLES[outcomes[run]][0], color=colour, label=label, **weight)
     if newton is not None:
         ax.plot(newton, "k.-", linewidth=1, label="Newton")
     ax.set(xlabel="step", ylabel=_EXCESS, yscale="log", xlim=(0, steps[-1]))
@@ -76,7 +78,8 @@ def final_losses(
         style = {"linestyle": ("-", "--", ":")[index % 3], "color": "0.6" if index == 0 else "k"}
         ax.axvline(value, linewidth=1, label=f"{name} = {value:.3g}", **style)
     ax.set(xlabel="step size", ylabel=f"final {_EXCESS}", xscale="log", yscale="log")
-    ax.legend(fontsize="small")
+    entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda entry: entry[1] in _STYLES)
+    ax.legend(*zip(*entries, strict=True), fontsize="small")
     return ax
 
 
