@@ -34,7 +34,7 @@ __all__ = ["GLMClassifier", "GLMRegressor"]
 # The parameters that are not options of `fit` under the same name.
 _OWN_PARAMETERS = ("fit_intercept", "separation_l2", "class_weight")
 # `fit` and the model name any NaN or infinity in an array themselves, without a pass of their own over X.
-_X_RULES = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32), "ensure_all_finite": False}
+_X_RULES: Any = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32), "ensure_all_finite": False}
 
 
 class _Estimator(BaseEstimator):
@@ -77,7 +77,12 @@ class _Estimator(BaseEstimator):
         return (coef[0], coef[1:].T) if self.model_.intercept else (np.zeros(coef.shape[1:]), coef.T)
 
     def _training_data(self, X: Any, y: Any, **rules: Any) -> tuple[Any, np.ndarray]:
+        values, response = X.to_numpy() if _is_small_frame(X) else X, y.to_numpy() if type(y) is pd.Series else y
+        numbers = type(response) is np.ndarray and response.dtype.kind in "biuf" and np.isfinite(response).all()
         with _as_input_error():
+            if numbers and _is_plain(values) and response.shape == values.shape[:1]:
+                validate_data(self, X, y, skip_check_array=True)
+                return values, response
             return validate_data(self, X, y, **_X_RULES, **rules)
 
     def _model_and_rows(self, X: Any) -> tuple[GLM, Any]:
@@ -85,13 +90,11 @@ class _Estimator(BaseEstimator):
         if not hasattr(self, "model_"):
             check_is_fitted(self, "model_")
         names = getattr(self, "feature_names_in_", None)
-        # For a few rows, scikit-learn's checks take longer than the prediction. Plain floats need none.
         if names is None:
             values = X
         else:
-            values = X.to_numpy() if type(X) is pd.DataFrame and np.array_equal(X.columns, names) else None
-        plain = type(values) is np.ndarray and values.dtype.kind == "f" and values.shape[1:] == (self.n_features_in_,)
-        if not (plain and len(values)):
+            values = X.to_numpy() if _is_small_frame(X) and np.array_equal(X.columns, names) else None
+        if not (_is_plain(values) and values.shape[1] == self.n_features_in_):
             with _as_input_error():
                 values = validate_data(self, X, reset=False, **_X_RULES)
         return replace(self.model_, encoder=MatrixEncoder(self.n_features_in_)), values
@@ -212,7 +215,8 @@ class GLMClassifier(ClassifierMixin, _Estimator):
         weights = row_columns({"weights": sample_weight}, len(y)).get("weights")
         with _as_input_error():
             labels, codes = factorise(y, "y")
-            check_classification_targets(labels if len(labels) <= 20 else y)  # above 20, it counts the rows too
+            if y.dtype.kind not in "biu" or len(labels) > 20:  # a few whole numbers always pass
+                check_classification_targets(y if len(labels) > 20 else labels)
             if self.class_weight is not None:
                 factors = compute_class_weight(self.class_weight, classes=labels, y=y, sample_weight=weights)[codes]
                 weights = factors if weights is None else np.where(weights > 0, factors, 0) * weights
@@ -246,6 +250,16 @@ class GLMClassifier(ClassifierMixin, _Estimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
+
+
+def _is_small_frame(X: Any) -> bool:
+    """A large one may have sparse columns, which scikit-learn keeps sparse."""
+    return type(X) is pd.DataFrame and X.size <= 2**20
+
+
+def _is_plain(X: Any) -> bool:
+    """Such an X needs none of scikit-learn's checks, which take longer than the work on a few rows."""
+    return type(X) is np.ndarray and X.dtype in _X_RULES["dtype"] and X.ndim == 2 and X.size > 0
 
 
 @contextmanager
