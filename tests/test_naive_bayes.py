@@ -61,6 +61,8 @@ def test_coef_gives_the_log_odds(rng, event_model):
     assert isinstance(model, jaxglm.GLM)
     assert_allclose(model.coef[0] + features @ model.coef[1:], joint[:, 1] - joint[:, 0])
     assert "x5" in str(model)
+    with pytest.raises(jaxglm.InputError, match="Naive Bayes model has no standard errors"):
+        model.confidence_intervals()
 
 
 @pytest.mark.parametrize("event_model", ["bernoulli", "pooled_gaussian"])

@@ -222,5 +222,6 @@ def _as_glm(linear: Linear, priors: np.ndarray, problem: Problem, labels: Labels
         **description(problem, labels.classes),
         family=resolve("binomial" if binary else "multinomial"),
         intercept=True,
+        method="Naive Bayes",
         finite_coef=log_odds[:, 1].copy() if binary else log_odds,
     )
