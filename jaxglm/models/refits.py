@@ -140,8 +140,8 @@ def _together(
     ys, weights = [setup.f.y for setup in filled], [setup.f.weights for setup in filled]
     ones = np.ones(len(typical.f.y))
     members = Member(
-        y=typical.f.y if all(y is typical.f.y for y in ys) else np.stack(ys, axis=-1),
-        weights=np.stack([ones if row is None else row for row in weights], axis=-1),
+        y=typical.f.y if all(y is typical.f.y for y in ys) else np.array(ys).T,
+        weights=np.array([ones if row is None else row for row in weights]).T,
         l2=np.outer(shared.f.l2, [setup.null.weight for setup in filled]),
         start=np.stack([_start(s, options) for s in filled], -1) if options.start is None else _start(typical, options),
     )

@@ -23,6 +23,7 @@ _TOLERANCE = 1e-13
 _MOST_STEPS = 60
 # A Hessian with less than this of the shared one along some direction may belong to separated or aliased data.
 _LEAST_CURVATURE = 1e-3
+_SOLVED = 1e-8  # a squared residual; along a flat direction, it stays at the square of a standard normal number
 
 
 class Shared(NamedTuple):
@@ -119,5 +120,18 @@ def _curves_everywhere(*hessian: Any) -> Array:
         return _to_basis(basis, design.transpose_dot(change) + ridge * v)
 
     b = jnp.asarray(np.random.default_rng(0).standard_normal(basis.shape[-1]), jnp.float32)
-    x, _ = jax.scipy.sparse.linalg.cg(times, b, tol=0.0, atol=1e-4, maxiter=_MOST_STEPS)
-    return (jnp.linalg.norm(times(x) - b) < 2e-4) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1) & (matmul(x, b) > 0)
+
+    # Conjugate gradients. JAX's own do not return their residual, and take two more products to find it.
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, residual, direction, size, steps = state
+        image = times(direction)
+        bend = matmul(direction, image)
+        length = jnp.where(bend > 0, size / bend, jnp.nan)
+        residual = residual - length * image
+        new_size = matmul(residual, residual)
+        return x + length * direction, residual, residual + new_size / size * direction, new_size, steps + 1
+
+    x, _, _, size, _ = jax.lax.while_loop(
+        lambda state: (state[3] > _SOLVED) & (state[4] < _MOST_STEPS), advance, (0 * b, b, b, matmul(b, b), 0)
+    )
+    return (size <= _SOLVED) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1)
