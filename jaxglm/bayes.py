@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.errors import InputError
-from jaxglm.inputs.options import require_count
 from jaxglm.inputs.vectors import as_numbers
+from jaxglm.options import require_count, require_seed
 
 __all__ = ["Distribution", "GaussianClasses", "LogisticModel", "decide", "posterior", "risk"]
 
@@ -98,7 +98,7 @@ class Distribution(ABC):
 
     def sample(self, n: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """X of shape (n, p) and labels 0, 1, ... of shape (n,)."""
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(require_seed(seed))
         component = rng.choice(len(self.shares), require_count("n", n), p=self.shares)
         X = rng.standard_normal((n, self.means.shape[1]))
         for index, (mean, factor) in enumerate(zip(self.means, self.factors, strict=True)):
@@ -122,7 +122,7 @@ class Distribution(ABC):
     def _nodes(self, points: int, seed: int) -> Iterator[tuple[float, np.ndarray]]:
         from scipy.stats import qmc
 
-        normal = qmc.MultivariateNormalQMC(np.zeros(self.means.shape[1]), rng=seed)
+        normal = qmc.MultivariateNormalQMC(np.zeros(self.means.shape[1]), rng=require_seed(seed))
         standard = normal.random(1 << (require_count("points", points) - 1).bit_length())
         for share, mean, factor in zip(self.shares, self.means, self.factors, strict=True):
             yield share, mean + standard @ factor.T

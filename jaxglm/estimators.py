@@ -12,12 +12,12 @@ from jaxglm.errors import InputError, SeparationError, listing, warn
 from jaxglm.families.base import REAL
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inputs.matrices import MatrixEncoder
-from jaxglm.inputs.options import require_size
 from jaxglm.inputs.problem import INTERCEPT
 from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.vectors import row_columns
 from jaxglm.models.fitting import fit
 from jaxglm.models.glm import GLM
+from jaxglm.options import require_size
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

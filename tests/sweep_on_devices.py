@@ -18,17 +18,18 @@ def watched(*arguments):
         yield stretch
 
 
-runs.compiled = watched
-X, y = problem("binomial")
-expected = by_hand(X, y, SIZES, 12)
-for f in (
-    jaxglm.objective(X, y, family="binomial"),
-    jaxglm.objective(scipy.sparse.csr_array(X), y, family="binomial"),
-    lambda w: (jnp.log1p(jnp.exp(X @ w)) - y * (X @ w)).mean(),
-):
-    np.testing.assert_allclose(jaxglm.sweep(f, np.zeros(4), SIZES, steps=12).params, expected, rtol=1e-10)
-assert layouts == {(2, 2, 2)}, layouts
+if __name__ == "__main__":
+    runs.compiled = watched
+    X, y = problem("binomial")
+    expected = by_hand(X, y, SIZES, 12)
+    for f in (
+        jaxglm.objective(X, y, family="binomial"),
+        jaxglm.objective(scipy.sparse.csr_array(X), y, family="binomial"),
+        lambda w: (jnp.log1p(jnp.exp(X @ w)) - y * (X @ w)).mean(),
+    ):
+        np.testing.assert_allclose(jaxglm.sweep(f, np.zeros(4), SIZES, steps=12).params, expected, rtol=1e-10)
+    assert layouts == {(2, 2, 2)}, layouts
 
-# Rows that are sharded already stay so, and every device takes part in every run.
-f = jaxglm.objective(*jaxglm.shard(X, y), family="binomial")
-np.testing.assert_allclose(jaxglm.sweep(f, np.zeros(4), SIZES, steps=12).params, expected, rtol=1e-10)
+    # Rows that are sharded already stay so, and every device takes part in every run.
+    f = jaxglm.objective(*jaxglm.shard(X, y), family="binomial")
+    np.testing.assert_allclose(jaxglm.sweep(f, np.zeros(4), SIZES, steps=12).params, expected, rtol=1e-10)

@@ -38,9 +38,7 @@ def _formula(text: str) -> str:
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a Parquet folder, or - for stdin.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit --save wrote.")]
-Formula = Annotated[
-    str, Argument(metavar="FORMULA", callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")
-]
+Formula = Annotated[str, Argument(metavar="FORMULA", callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")]
 Family = Annotated[str, Option(help=_FAMILIES)]
 Link = Annotated[str | None, Option(help="Such as probit, in place of the family's usual link.")]
 Power = Annotated[float | None, Option(help="Tweedie's variance power.")]

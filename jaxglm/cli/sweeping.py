@@ -12,11 +12,11 @@ from jaxglm.cli.output import as_json, records
 from jaxglm.design.entries import dense, entries
 from jaxglm.errors import unknown
 from jaxglm.families.lookup import resolve
-from jaxglm.inputs.options import require_size
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
 from jaxglm.models.atomic import replacing
 from jaxglm.objectives import Objective, objective
+from jaxglm.options import require_size
 
 _OPTIMIZERS = {
     "sgd": optax.sgd,

@@ -34,7 +34,7 @@ class Sharded(Design):
     shift: Array | None = None
 
     @classmethod
-    def of(cls, parts: Sequence[jax.Array], counts: Sequence[int], devices: Sequence[Any]) -> "Sharded":
+    def of(cls, parts: Sequence[jax.Array], counts: Sequence[int], devices: Any) -> "Sharded":
         """From this process's parts, each on its device already. `counts` and `devices` are everyone's."""
         mesh, longest = Mesh(np.array(devices), ("rows",)), max(1, *counts)
         with jax.enable_x64(True):

@@ -4,7 +4,7 @@ import functools
 import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Streamed(Design):
 
 def from_memory_map(values: np.memmap) -> Design:
     """A matrix in a file. The pages of each batch are handed back, so the file never counts as used memory."""
-    mapping = values.base
+    mapping: Any = values.base
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
     array = np.asarray(values)
@@ -80,7 +80,7 @@ def from_memory_map(values: np.memmap) -> Design:
     def batches() -> Iterator[Design]:
         for rows in slices:
             yield Dense(array[rows])
-            mapping.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     edges = np.array([0, *(rows.stop for rows in slices)])
     return Streamed(batches, edges, Dense(array[:: 1 + len(array) // 128].copy()))

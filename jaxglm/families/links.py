@@ -46,7 +46,7 @@ def _log_normal_cdf(z: Array) -> Array:
     far, upper = z < -8, z > 0
     near_z, far_z = jnp.where(far, 0, z), jnp.where(far, -z, 8)
     tail = jax.scipy.special.erfc(jnp.where(upper, near_z, -near_z) / math.sqrt(2)) / 2
-    series = 0
+    series: Array = 0
     for coefficient in _MILLS_SERIES:
         series = series * far_z**-2 + coefficient
     return jnp.where(

@@ -47,13 +47,13 @@ def parameter_option(family: Family) -> str | None:
     return FAMILIES[family.name].parameter if family.is_builtin else None
 
 
-def arguments_of(family: Family) -> tuple[str, str | None, dict[str, float]] | None:
+def arguments_of(family: Family) -> tuple[str, str | None, dict[str, Any]] | None:
     """What makes `resolve` give this family, if it is a built-in one."""
     if not family.is_builtin:
         return None
     option = parameter_option(family)
-    own = (family.name, family.link, {option: float(family.parameter)} if option and family.parameter else {})
-    limits = [("tweedie", None, {"power": float(power)}) for power in _TWEEDIE_LIMITS]
+    own: Any = (family.name, family.link, {option: float(family.parameter)} if option and family.parameter else {})
+    limits: Any = [("tweedie", None, {"power": float(power)}) for power in _TWEEDIE_LIMITS]
     return next((found for found in (own, *limits) if resolve(*found[:2], **found[2]) == family), None)
 
 

@@ -30,8 +30,8 @@ from jaxglm.design.entries import (
 from jaxglm.errors import InputError, unknown
 from jaxglm.features.categories import with_baselines
 from jaxglm.features.mapping import FeatureMap, Features, mapped
-from jaxglm.inputs.options import refuse_mistyped, require_count, require_size
 from jaxglm.inputs.problem import Problem
+from jaxglm.options import refuse_mistyped, require_count, require_seed, require_size
 
 _OPTIONS = {"linear": (), "polynomial": ("gamma", "degree", "constant"), "rbf": ("gamma",)}
 _MOST_EXACT = 2000  # distinct rows
@@ -169,8 +169,6 @@ def kernel(
     refuse_mistyped(mistyped, kernel)
     if not callable(function) and function not in tuple(_OPTIONS):
         raise unknown("kernel", function, _OPTIONS)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"seed={seed!r} must be a whole number that is zero or positive.")
     for name, value in {"gamma": gamma, "degree": degree, "constant": constant}.items():
         if value is not None and (callable(function) or name not in _OPTIONS[function]):
             raise InputError(f"{name}= does not apply to this kernel. Remove it, or choose the 'polynomial' kernel.")
@@ -180,5 +178,5 @@ def kernel(
         3 if degree is None else require_count("degree", degree),
         1.0 if constant is None else require_size("constant", constant, zero=True),
         None if landmarks is None else require_count("landmarks", landmarks),
-        int(seed),
+        require_seed(seed),
     )

@@ -13,8 +13,8 @@ from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, dense
 from jaxglm.errors import InputError
 from jaxglm.features.mapping import FeatureMap, Features, mapped
-from jaxglm.inputs.options import require_count
 from jaxglm.inputs.problem import Problem
+from jaxglm.options import require_count
 
 _MOST_TERMS = 50_000
 

@@ -42,7 +42,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         response_name=problem.response_name,
         row_options={name: problem.sources.get(name) for name in problem.columns},
         aliased_columns=aliased,
-        limit=_limit(setup, optimum),
+        limit=limit_of(setup, optimum),
         covariance_type=None if factor is None else options.covariance,
         covariance_factor=factor,
         statistics=statistics,
@@ -91,7 +91,7 @@ def _covariance_factor(
     return setup.to_user(sandwich_factor(optimum.f, w, optimum.factor, kind, setup.null.n_rows, rank, clusters))
 
 
-def _limit(setup: Setup, optimum: Optimum) -> Limit | None:
+def limit_of(setup: Setup, optimum: Optimum) -> Limit | None:
     separation = optimum.separation
     if separation is None:
         return None

@@ -9,7 +9,6 @@ from jaxglm.errors import InputError, listing, warn
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inference.rank import column_basis
-from jaxglm.inputs.options import refuse_mistyped
 from jaxglm.inputs.outputs import Outputs, separate_outputs
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
@@ -18,6 +17,7 @@ from jaxglm.models.glm import GLM
 from jaxglm.models.penalties import shares_of
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
 from jaxglm.models.setup import Setup, set_up
+from jaxglm.options import refuse_mistyped
 from jaxglm.solvers.curvature import on_columns
 
 

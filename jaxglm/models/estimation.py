@@ -9,13 +9,13 @@ import numpy as np
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.families.lookup import parameter_option
-from jaxglm.inputs.options import require_count, require_size
 from jaxglm.linalg import diagonal_scale
 from jaxglm.models.optimum import Optimum, Search, require_converged
 from jaxglm.models.penalised import PenalisedSearch, base_fit, summed_penalty
 from jaxglm.models.penalties import checked_factors, shares_of
 from jaxglm.models.setup import Setup
 from jaxglm.objectives import Objective
+from jaxglm.options import require_count, require_size
 from jaxglm.solvers.economical import last
 from jaxglm.solvers.iteration import iterate
 from jaxglm.solvers.proximal import LARGEST_HESSIAN

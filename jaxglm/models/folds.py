@@ -9,17 +9,12 @@ import numpy as np
 from jaxglm.errors import InputError
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.setup import Setup
+from jaxglm.options import require_seed
 
 
 class Fold(NamedTuple):
     training: np.ndarray  # a weight for every row
     held_out: np.ndarray  # the indices of rows that count
-
-
-def require_seed(seed: Any) -> int:
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise InputError(f"seed={seed!r} must be a whole number that is zero or positive.")
-    return int(seed)
 
 
 def are_labels(folds: Any) -> bool:

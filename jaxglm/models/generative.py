@@ -19,11 +19,11 @@ from jaxglm.features.categories import Category, categories_of
 from jaxglm.features.mapping import FeatureEncoder
 from jaxglm.features.presence import Presence
 from jaxglm.inputs.intake import intake
-from jaxglm.inputs.options import refuse_mistyped, require_size
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import Labels, labels_of
 from jaxglm.models.classifier import Classifier, description
 from jaxglm.models.glm import GLM
+from jaxglm.options import refuse_mistyped, require_size
 
 _DEFAULT_SMOOTHING = {"bernoulli": 1.0, "multinomial": 1.0, "gaussian": 1e-9, "pooled_gaussian": 1e-9}
 # Expanding (x − μ)²/σ² loses as many digits as μ²/σ² has.

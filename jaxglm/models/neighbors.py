@@ -15,10 +15,10 @@ from jaxglm.design.entries import Matrix, SparseRows, entries, kept, on_host, re
 from jaxglm.errors import InputError, unknown
 from jaxglm.features.categories import with_baselines
 from jaxglm.inputs.intake import intake
-from jaxglm.inputs.options import refuse_mistyped, require_count
 from jaxglm.inputs.problem import require_finite
 from jaxglm.inputs.responses import labels_of
 from jaxglm.models.classifier import Classifier, description
+from jaxglm.options import refuse_mistyped, require_count
 
 _WEIGHTINGS = ("uniform", "distance")
 

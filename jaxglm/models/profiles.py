@@ -39,7 +39,7 @@ def profile_intervals(
     chosen = np.arange(model.coef.size).reshape(model.coef.shape)[[i for n in names for i in term_positions(model, n)]]
     intervals = np.full((chosen.size, 2), np.nan)
     with np.errstate(all="ignore"), progress("Profiling", chosen.size) as advance:
-        for interval, index in zip(intervals, chosen.ravel(), strict=True):
+        for interval, index in zip(intervals, chosen.ravel().tolist(), strict=True):
             if model.estimated.flat[index] or not np.isfinite(model.coef.flat[index]):
                 profile = _profile(model, training.setup, index, training.loss.sum())
                 interval[:] = [_end(model, profile, index, side, critical) for side in (-1, 1)]

@@ -14,7 +14,7 @@ from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import null_vectors
 from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
-from jaxglm.models.assembly import _limit, centre_spared
+from jaxglm.models.assembly import centre_spared, limit_of
 from jaxglm.models.estimation import Options, default_start, estimate
 from jaxglm.models.penalties import shares_of
 from jaxglm.models.setup import Setup
@@ -74,7 +74,7 @@ def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[n
     except ConvergenceError:
         return np.nan, NOT_CONVERGED
     coef, status = setup.to_user(optimum.params).reshape(setup.shape), CONVERGED
-    if (limit := _limit(setup, optimum)) is not None:
+    if (limit := limit_of(setup, optimum)) is not None:
         coef, status = coef + limit.signs, SEPARATED
     if optimum.aliased is not None and (optimum.aliased & ~aliased).any():
         coef[_entangled(setup, ~aliased, optimum.aliased)], status = np.nan, ALIASED

@@ -7,14 +7,13 @@ import numpy as np
 
 from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import FamilyLike, resolve
-from jaxglm.inputs.options import refuse_mistyped, require_count
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.assembly import assemble
 from jaxglm.models.estimation import checked_options, estimate
-from jaxglm.models.folds import require_seed
 from jaxglm.models.glm import GLM
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
 from jaxglm.models.setup import Setup, set_up
+from jaxglm.options import refuse_mistyped, require_count, require_seed
 from jaxglm.text import printable
 
 _MOST_PRINTED = 60

@@ -10,11 +10,11 @@ from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
 from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
 from jaxglm.analysis.landscape import Landscape, precision
 from jaxglm.analysis.minima import quasi_newton
-from jaxglm.analysis.options import check_count
 from jaxglm.analysis.passes import landscape_of
 from jaxglm.analysis.spectra import Curvature, curvature_at
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
+from jaxglm.options import require_count, require_seed
 from jaxglm.progress import progress
 from jaxglm.solvers.functions import Function
 
@@ -47,12 +47,13 @@ def check_convexity(
     True
     """
     if samples is not None:
-        check_count("samples", samples)
+        require_count("samples", samples)
     with precision(f, w0), progress("Checking convexity") as advance:
         landscape = landscape_of(f, w0)
         reach = _radius(landscape, radius)
         search = Search(landscape, landscape.start - reach, landscape.start + reach, advance)
-        return _check(search, samples or min(max(2**19 // landscape.width, 16), 256), np.random.default_rng(seed))
+        lines = samples or min(max(2**19 // landscape.width, 16), 256)
+        return _check(search, lines, np.random.default_rng(require_seed(seed)))
 
 
 def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:

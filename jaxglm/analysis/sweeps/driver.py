@@ -10,7 +10,6 @@ import optax
 
 from jaxglm.analysis.landscape import Landscape, precision
 from jaxglm.analysis.minima import Minimum, find_minimum
-from jaxglm.analysis.options import check_count
 from jaxglm.analysis.passes import landscape_of
 from jaxglm.analysis.sweeps import outcomes, thresholds
 from jaxglm.analysis.sweeps.results import Sweep, Sweeps
@@ -19,6 +18,7 @@ from jaxglm.analysis.sweeps.variants import penalised, variants_of
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
 from jaxglm.objectives import Objective
+from jaxglm.options import require_count, require_seed
 from jaxglm.progress import progress
 from jaxglm.solvers.descent import Optimizer
 from jaxglm.solvers.functions import Function
@@ -51,7 +51,7 @@ def sweep(
     >>> s.outcomes.tolist(), s.best_step_size, s.local_threshold
     (['slow', 'converged', 'oscillating', 'diverged'], 0.2, 0.5)
     """
-    check_count("steps", steps)
+    steps, seed = require_count("steps", steps), require_seed(seed)
     if not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
         raise InputError(f"tolerance={tolerance!r} must be between 0 and 1: it is a fraction of f(w0) − min f.")
     step_sizes = None if step_sizes is None else _checked_step_sizes(step_sizes)

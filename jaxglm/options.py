@@ -22,6 +22,12 @@ def require_count(name: str, value: Any) -> int:
     return int(value)
 
 
+def require_seed(seed: Any) -> int:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise InputError(f"seed={seed!r} must be a whole number that is zero or positive.")
+    return int(seed)
+
+
 def require_size(name: str, value: Any, *, zero: bool = False) -> float:
     """A finite, positive number, or else zero if that is allowed."""
     if not (isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value != 0)):
