@@ -24,7 +24,10 @@ def namespace(*arrays: object) -> Any:
 
 def matmul(a: Array, b: Array) -> Array:
     """a @ b in full precision: by default a GPU rounds float32 factors to TF32."""
-    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+    if namespace(a, b) is not np:
+        return jnp.matmul(a, b, precision="highest")
+    # `@` holds the interpreter lock when its result is small. `dot` never does, but copies a strided array.
+    return np.dot(a, b) if a.flags.forc and b.flags.forc and b.ndim <= 2 else a @ b
 
 
 def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:

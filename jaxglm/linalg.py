@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-import scipy.linalg
 from scipy.linalg import lapack
 
 Array = Any
@@ -36,12 +35,13 @@ def triangular_inverse(factor: np.ndarray) -> np.ndarray:
 
 def square_root(matrix: np.ndarray) -> np.ndarray:
     """An F with F Fᵀ = matrix, for a positive semidefinite matrix whose rows may differ in units."""
-    factor = cholesky(matrix)
-    if np.isfinite(factor).all():
-        return factor.T
+    if not matrix.size:
+        return matrix
     scale = diagonal_scale(matrix)
-    eigenvalues, vectors = scipy.linalg.eigh(matrix / np.outer(scale, scale))
-    return scale[:, None] * vectors * np.sqrt(np.maximum(eigenvalues, 0))
+    pivoted, order, rank, _ = lapack.dpstrf((matrix / scale / scale[:, None]).T, overwrite_a=True)
+    root = np.zeros_like(matrix)
+    root[order - 1, :rank] = np.triu(pivoted[:rank]).T
+    return root * scale[:, None]
 
 
 def diagonal_scale(matrix: Array) -> Array:

@@ -39,6 +39,12 @@ def test_a_far_and_correct_point_costs_nothing_in_float32(link, y):
     assert (found == 0).all()
 
 
+def test_the_logistic_loss_is_right_to_the_last_digit(x64):
+    z = np.linspace(-40, 40, 8001)
+    f = jaxglm.objective([[1.0]], [0], family="binomial")
+    assert_allclose(jax.vmap(f)(z[:, None]), np.logaddexp(0, z), rtol=1e-15)
+
+
 def test_multinomial_loss_keeps_its_digits_when_the_class_is_certain(x64):
     f = jaxglm.objective([[1.0]], [1], family="multinomial")
     w, tail = jnp.array([[0.0, 50.0, 0.0]]), np.exp(-50)

@@ -48,6 +48,17 @@ def test_sparse_equals_dense(family, options):
     assert_allclose(sparse.predict(X), dense.predict(X), atol=1e-7)
 
 
+@pytest.mark.parametrize("n_clusters", [4, 40])  # fewer and more than the coefficients
+def test_clustered_errors_agree_with_statsmodels(n_clusters):
+    import statsmodels.api as sm
+
+    X, y = small("poisson")
+    groups = np.arange(len(y)) % n_clusters
+    peer = sm.GLM(y, sm.add_constant(X), sm.families.Poisson()).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    for x in (X, scipy.sparse.csr_array(X)):
+        assert_allclose(fit(x, y, family="poisson", cluster=groups).covariance, peer.cov_params(), rtol=1e-5)
+
+
 def test_repeated_entries_add_up_and_the_input_is_untouched():
     X = scipy.sparse.csr_array((np.array([100, 100, 1, 3], np.int8), [0, 0, 0, 0], [0, 2, 3, 4, 4]), shape=(4, 1))
     assert_allclose(fit(X, [401, 3, 7, 1], family="gaussian").coef, [1, 2])

@@ -36,8 +36,8 @@ class Design(ABC):
     """A matrix X of n rows and p columns, however it is stored.
 
     Callers use `reduce`, `map`, `take_rows` and `take_columns`. The first two hand a function one block of
-    rows at a time. A block is a design too, ready for arithmetic: `dot`, `transpose_dot`, `gram` and
-    `to_array` are only ever called on blocks.
+    rows at a time. A block is a design too, ready for arithmetic: `dot`, `transpose_dot`, `gram`,
+    `combine_rows` and `to_array` are only ever called on blocks.
     """
 
     @property
@@ -126,6 +126,10 @@ class Design(ABC):
     def gram(self, h: Array | None) -> Array:
         """Xᵀdiag(h)X as a new dense array, or XᵀX without h. Entries of h may be negative."""
         raise NotImplementedError
+
+    def combine_rows(self, amounts: Any) -> np.ndarray:
+        """amounts·X as a dense array, for a SciPy sparse matrix with a column for each row of X."""
+        return amounts @ np.asarray(self.to_array())
 
     def to_array(self) -> Any:
         """X as a dense array."""

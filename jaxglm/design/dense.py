@@ -109,7 +109,7 @@ class Dense(Design):
         most = max(1024, _GRAM_ENTRIES // max(1, x.shape[1]))
         for rows in even_slices(len(x), most):
             scaled = x[rows] * factor[rows, None]
-            total += scaled.T @ (scaled if symmetric else x[rows])
+            total += matmul(scaled.T, scaled if symmetric else x[rows])
         return total
 
     def to_array(self) -> Array:

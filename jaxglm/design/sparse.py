@@ -135,6 +135,9 @@ class Sparse(Design):
         values = self.matrix.data if h is None else self.matrix.data * np.repeat(h, np.diff(self.row_starts))
         return (self._transposed.tocsr() @ replace(self, values=values).matrix).toarray()
 
+    def combine_rows(self, amounts: Any) -> np.ndarray:
+        return (amounts.tocsr() @ self.matrix).toarray()
+
     def squared(self) -> "Sparse":
         """The square of every entry."""
         return replace(self, values=np.square(self.values, dtype=np.float64))

@@ -118,6 +118,9 @@ class Table(Design):
         gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
         return gram
 
+    def combine_rows(self, amounts: Any) -> np.ndarray:
+        return (amounts.tocsr() @ self.matrix).toarray()
+
     def squared(self) -> "Table":
         """The square of every entry."""
         coded = tuple(Coded(columns, None if values is None else values**2) for columns, values in self.coded)

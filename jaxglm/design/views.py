@@ -97,6 +97,9 @@ class WithIntercept(View):
         gram[0], gram[:, 0], gram[1:, 1:] = edge, edge, corner
         return gram
 
+    def combine_rows(self, amounts: Any) -> np.ndarray:
+        return np.column_stack([amounts.sum(axis=1), self.inner.combine_rows(amounts)])
+
     def to_array(self) -> Array:
         x = self.inner.to_array()
         xp = namespace(x)

@@ -5,6 +5,7 @@ JAX takes them, stay accurate in both tails. A branch that is not taken gets a h
 `where` masks a value but not its NaN derivative.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,9 +26,24 @@ class Link(NamedTuple):
     log_complement: Function = jnp.zeros_like  # only probabilities have one
 
 
+@jax.custom_jvp
+def _log1p_of_fraction(t: Array) -> Array:
+    """log(1 + t) for t in [0, 1], as 2·artanh(t/(2 + t)). XLA vectorises this series, and not its own logarithm."""
+    s = t / (2 + t)
+    return t - s * (t - s * s * _polynomial(_ARTANH_SERIES, s * s))  # the first term, 2s, is t − st
+
+
+_log1p_of_fraction.defjvp(lambda t, dt: (_log1p_of_fraction(*t), jax.jvp(jnp.log1p, t, dt)[1]))
+_ARTANH_SERIES = [2 / (2 * k + 1) for k in range(16, 0, -1)]  # s ≤ 1/3, so the next term is under 1e-17
+
+
+def _polynomial(coefficients: list[float], x: Array) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
+
+
 def _logistic_tail(z: Array) -> Array:
     # One mask picks both this sign and the linear term. `abs` and `maximum` give the wrong slope at 0.
-    return jnp.log1p(jnp.exp(jnp.where(z > 0, -z, z)))
+    return _log1p_of_fraction(jnp.exp(jnp.where(z > 0, -z, z)))
 
 
 def log_sigmoid(z: Array) -> Array:
@@ -46,9 +62,7 @@ def _log_normal_cdf(z: Array) -> Array:
     far, upper = z < -8, z > 0
     near_z, far_z = jnp.where(far, 0, z), jnp.where(far, -z, 8)
     tail = jax.scipy.special.erfc(jnp.where(upper, near_z, -near_z) / math.sqrt(2)) / 2
-    series: Array = 0
-    for coefficient in _MILLS_SERIES:
-        series = series * far_z**-2 + coefficient
+    series = _polynomial(_MILLS_SERIES, far_z**-2)
     return jnp.where(
         far,
         jnp.log(series / far_z) - far_z**2 / 2 - math.log(2 * math.pi) / 2,

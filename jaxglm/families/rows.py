@@ -16,6 +16,9 @@ RowFunction = Callable[..., tuple[Array, ...]]
 
 # NumPy rows are padded to a power of two in this range, so that few shapes are ever compiled.
 _FEWEST_ROWS, _MOST_ROWS = 1024, 65536
+# XLA runs a loop with a body as short as a canonical loss on the calling thread, and anything else on another.
+# For so few rows, waking that one takes longer than the work.
+_MOST_LOOPED = 2048
 _HANDFUL = 16  # with many classes, padding a single row any further costs more than the call
 
 
@@ -109,20 +112,24 @@ def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns
 
 @lru_cache(maxsize=256)
 def _kernel(
-    function: RowFunction, family: Any, eta_shape: tuple[int, ...]
+    function: RowFunction, structure: Any, eta_shape: tuple[int, ...]
 ) -> tuple[Callable[..., Array], list[tuple[int, ...]]]:
     """The compiled form of `function` on packed rows, and the shapes of its outputs for one row."""
     width = math.prod(eta_shape)
     shapes: list[tuple[int, ...]] = []  # known once the kernel is traced
 
-    def one_row(row: Array, *parameter: Array) -> tuple[Array, ...]:
-        return function(jax.tree.unflatten(family, parameter), row[:width].reshape(eta_shape), *row[width:])
-
     @jax.jit
     def kernel(packed: Array, *parameter: Array) -> Array:
-        outputs = jax.vmap(lambda row: one_row(row, *parameter), in_axes=1, out_axes=-1)(packed)
-        shapes[:] = [output.shape[:-1] for output in outputs]
-        channels = [output.reshape(-1, packed.shape[1]) for output in outputs]
+        family = jax.tree.unflatten(structure, parameter)
+
+        def one_row(row: Array) -> list[Array]:
+            outputs = function(family, row[:width].reshape(eta_shape), *row[width:])
+            shapes[:] = [output.shape for output in outputs]
+            return [output.ravel() for output in outputs]
+
+        if family.canonical and width == 1 and packed.shape[1] <= _MOST_LOOPED:
+            return jax.lax.map(lambda row: jnp.concatenate(one_row(row)), packed.T, batch_size=4).T
+        channels = jax.vmap(one_row, in_axes=1, out_axes=1)(packed)
         # XLA vectorises updates in place, but not a concatenation.
         result, start = jnp.zeros((sum(map(len, channels)), packed.shape[1])), 0
         for channel in channels:

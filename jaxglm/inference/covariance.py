@@ -36,7 +36,8 @@ def sandwich_factor(
         count = np.count_nonzero(np.bincount(clusters, f.weights))
         if count < 2:
             raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
-        return bread @ square_root(scores.T @ scores) * np.sqrt(count / (count - 1) * (n_rows - 1) / spare)
+        root = scores.T if len(scores) < scores.shape[1] else square_root(scores.T @ scores)
+        return bread @ root * np.sqrt(count / (count - 1) * (n_rows - 1) / spare)
 
     def meat(block: Design, y: Array, weights: Array, offset: Array) -> np.ndarray:
         slope, curvature = scores_and_information(f, w, block, y, weights, offset)
@@ -79,13 +80,8 @@ def _cluster_scores(f: Objective, w: np.ndarray, clusters: np.ndarray) -> np.nda
     def sums(block: Design, y: Array, weights: Array, offset: Array, ids: np.ndarray) -> tuple[Any, np.ndarray]:
         slope = scores_and_information(f, w, block, y, weights, offset)[0].reshape(len(ids), -1)
         present, local = np.unique(ids, return_inverse=True)
-        total = np.zeros((len(present), block.shape[1], slope.shape[1]))
-        for some in _column_groups(block, block.shape[1]):
-            x = np.asarray(block.take_columns(np.arange(some.start, some.stop)).to_array())
-            for k in range(slope.shape[1]):
-                members = scipy.sparse.csc_array((slope[:, k], local, np.arange(len(ids) + 1)))
-                total[:, some, k] = members @ x
-        return present, total.reshape(len(present), -1)
+        members = (scipy.sparse.csc_array((column, local, np.arange(len(ids) + 1))) for column in slope.T)
+        return present, np.stack([block.combine_rows(m) for m in members], axis=-1).reshape(len(present), -1)
 
     def merge(a: tuple[Any, np.ndarray], b: tuple[Any, np.ndarray]) -> tuple[Any, np.ndarray]:
         total = a[1]

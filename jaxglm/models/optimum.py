@@ -222,7 +222,8 @@ class _Watch:
         params, sample = run.to_given(at.params), run.provider.sample
         if sound and sample is not None and known is None:
             few = cells_of(sample, self.shape)
-            if few.spans(few.counted & ~few.saturated(params, limit), self.free):
+            saturated = few.saturated(params, limit)
+            if not saturated.any() or few.spans(few.counted & ~saturated, self.free):
                 return None
         limit = max(limit, 1e-10 * at.memory.sizes.slope / len(self.f.y))
         return self.find(replace(self.cells, f=run.f).saturated(params, limit), known)

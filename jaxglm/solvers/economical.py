@@ -153,6 +153,8 @@ class Economical:
         cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
         if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
             return rows.observed
+        if self.tolerance is not None and not self.f.design.on_host:  # a sample is not worth a second compilation
+            return rows.observed
         last = rows.information(self.f.family) if self.needs_information else None
         if decrement <= tolerance:
             return last or rows.observed
@@ -238,7 +240,7 @@ def warm_start(provider: Economical, start: np.ndarray) -> tuple[Economical, Pro
         return None
     # The sample's own error is about columns/rows in this measure, so solving it more exactly is wasted.
     rough = Economical(sample, provider.shape, provider.free, True, None, 0.05 * len(start) / sample.design.shape[0])
-    opening = warm_start(rough, start)
+    opening = warm_start(rough, start) if sample.design.on_host else None  # a device compiles for each size
     if opening is None:
         if (first := rough.opening(start, sample.derivatives(start.reshape(provider.shape)))) is None:
             return None
