@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +120,8 @@ class Objective:
         return replace(self, **jax.tree.map(self.design.place, row_arrays))
 
     def check_shape(self, w: Array) -> None:
+        import chex  # here and in `objective`, because `fit` needs neither and starts sooner without it
+
         columns = self.design.shape[1]
         chex.assert_shape(
             w,
@@ -215,6 +216,8 @@ def objective(
     >>> float(f(jnp.ones(1))), float(jax.grad(f)(jnp.ones(1))[0])
     (0.25, -1.0)
     """
+    import chex
+
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
     if parameter_option(resolved) and resolved.parameter is None:
         raise InputError(f"family={family!r} needs {parameter_option(resolved)}= here. Only `fit` estimates it.")

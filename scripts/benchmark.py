@@ -5,6 +5,7 @@ python scripts/benchmark.py logistic sweep  # workloads whose name contains one 
 """
 
 import argparse
+import copy
 import importlib
 import json
 import pickle
@@ -24,6 +25,7 @@ import psutil
 from benchmarks import Contender, Workload
 
 ACCURACY = 1e-6
+SLOW = 5  # seconds; a call that takes longer is timed only once
 
 
 def workloads() -> dict[str, Workload]:
@@ -50,9 +52,9 @@ def peak_memory(call: Any) -> float:
     return (max(samples) - samples[0]) / 1e6
 
 
-def measure(workload: Workload, contender: Contender, data: Any, reference: Any) -> dict[str, Any]:
+def measure(workload: Workload, contender: Contender, loosest: int, data: Any, reference: Any) -> dict[str, Any]:
     first, call = None, None
-    for tolerance in contender.tolerances:
+    for tolerance in contender.tolerances[loosest:]:
         call = contender.prepare(data, tolerance)
         start = time.perf_counter()
         result = call()
@@ -63,20 +65,20 @@ def measure(workload: Workload, contender: Contender, data: Any, reference: Any)
             break
     assert call is not None
     times: list[float] = []
-    while seconds < 5 and (len(times) < 3 or sum(times) < 1.5) and len(times) < 500:
+    while seconds < SLOW and (len(times) < 3 or sum(times) < 1.5) and len(times) < 500:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    memory = peak_memory(call) if seconds < 5 else None
+    memory = peak_memory(call) if seconds < SLOW else None
     warm = statistics.median(times or [seconds])
     return {"warm": warm, "first": first, "memory": memory, "error": error, "tolerance": tolerance}
 
 
-def in_own_process(workload: Workload, name: str, inputs: Path, limit: float) -> dict[str, Any] | str:
+def in_own_process(workload: Workload, name: str, inputs: Path, limit: float, loosest: int) -> dict[str, Any] | str:
     python = workload.contenders[name].python()
     if python is None:
         return "not installed"
-    command = [python, __file__, "--child", workload.name, name, str(inputs)]
+    command = [python, __file__, "--child", workload.name, name, str(inputs), str(loosest)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=limit, check=False)
     except subprocess.TimeoutExpired:
@@ -84,6 +86,20 @@ def in_own_process(workload: Workload, name: str, inputs: Path, limit: float) ->
     if done.returncode:
         return "failed: " + (done.stderr.strip().splitlines() or ["killed"])[-1]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def best_of(rounds: int, workload: Workload, names: list[str], inputs: Path, limit: float) -> dict[str, Any]:
+    """The contenders take turns, so that a busy spell on the machine does not fall on only one of them."""
+    results: dict[str, Any] = {name: in_own_process(workload, name, inputs, limit, 0) for name in names}
+    for name in names * (rounds - 1):
+        best = results[name]
+        if isinstance(best, str) or best["warm"] > SLOW:
+            continue
+        loosest = workload.contenders[name].tolerances.index(best["tolerance"])
+        again = in_own_process(workload, name, inputs, limit, loosest)
+        if not isinstance(again, str):
+            best.update({key: min(best[key], again[key]) for key in ("warm", "first")})
+    return results
 
 
 def report(workload: Workload, results: dict[str, Any]) -> None:
@@ -111,13 +127,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="parts of workload names")
     parser.add_argument("--peers", nargs="*", help="parts of peers' names; none for jaxglm alone")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=1, help="processes for each contender; the fastest counts")
     parser.add_argument("--limit", type=float, default=60, help="seconds for each contender")
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        name, contender, inputs = arguments.child
+        name, contender, inputs, loosest = arguments.child
         workload = workloads()[name]
-        print(json.dumps(measure(workload, workload.contenders[contender], *pickle.loads(Path(inputs).read_bytes()))))
+        # Unpickled arrays lie in the file's buffer. Copies get NumPy's own memory, as a user's arrays have.
+        data, reference = copy.deepcopy(pickle.loads(Path(inputs).read_bytes()))
+        print(json.dumps(measure(workload, workload.contenders[contender], int(loosest), data, reference)))
         return
     print(f"{platform.platform()}, {psutil.cpu_count()} cores, Python {sys.version.split()[0]}")
     for name, workload in workloads().items():
@@ -128,8 +147,8 @@ def main() -> None:
             data, inputs = workload.data(arguments.seed), Path(folder, "inputs.pickle")
             inputs.write_bytes(pickle.dumps((data, workload.reference(data)), protocol=4))
             del data
-            chosen = dict.fromkeys(["jaxglm", *wanted])
-            report(workload, {c: in_own_process(workload, c, inputs, arguments.limit) for c in chosen})
+            chosen = list(dict.fromkeys(["jaxglm", *wanted]))
+            report(workload, best_of(arguments.rounds, workload, chosen, inputs, arguments.limit))
 
 
 if __name__ == "__main__":
