@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -264,3 +265,82 @@ def test_firth_with_probit_solves_the_adjusted_score():
     x = [0] * 4 + [1] * 4
     model = jaxglm.fit(x, x, family="binomial", link="probit", firth=True)
     assert_allclose(model.linear_predictor([1]), optimize.brentq(score, 0, 5), rtol=1e-7)
+
+
+def test_mean_intervals_of_a_real_response_may_be_negative():
+    X, y = problem("gaussian")
+    model = jaxglm.fit(X, y - 100, family="huber")
+    assert_allclose(model.mean_intervals(X).mean(axis=1), model.predict(X))
+    inverse = jaxglm.fit([0, 1, 2, 3], [1.0, 1.2, 2.2, 3.9], family="gaussian", link="inverse")
+    assert inverse.mean_intervals([-inverse.coef[0] / inverse.coef[1]]).tolist() == [[-np.inf, np.inf]]
+
+
+def test_prediction_intervals_count_the_trials_of_the_fit():
+    data = {"x": [0, 1, 2, 3], "s": [10, 20, 25, 40], "n": [50, 50, 60, 60]}
+    named, given = (jaxglm.fit("s ~ x", data, family="binomial", trials=trials) for trials in ("n", data["n"]))
+    assert_allclose(named.prediction_intervals(data), given.prediction_intervals(data, trials=data["n"]))
+    with pytest.raises(jaxglm.InputError, match="trials="):
+        given.prediction_intervals(data)
+
+
+def test_marginal_effects_of_skewed_stepped_and_boolean_columns():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": np.exp(3 * rng.normal(size=200)), "k": rng.integers(0, 5, 200), "y": rng.poisson(3, 200)})
+    data = data.assign(b=data.y > rng.poisson(3, 200), z=np.floor(data.x[::-1].values), u=rng.normal(size=200))
+    model = jaxglm.fit("y ~ np.log(x) + np.log(z + 1) + b + I(k > 2) + I(u > 0)", data, family="poisson")
+    effects, mean = model.marginal_effects(data).effect, model.predict(data)
+    contrast = model.predict(data.assign(b=True)) - model.predict(data.assign(b=False))
+    expected = [model.coef[1] * mean / data.x, model.coef[2] * mean / (data.z + 1), contrast]
+    assert_allclose(effects[["x", "z", "b"]], np.mean(expected, axis=1), rtol=1e-4)
+    assert effects[["k", "u"]].isna().all()
+    assert_allclose(model.marginal_effects(data[:1]).effect["x"], expected[0][0], rtol=1e-7)
+    with pytest.raises(jaxglm.InputError, match="Did you mean 'weights'"):
+        model.marginal_effects(data, wieghts="x")
+
+
+def test_a_likelihood_outside_the_exponential_family_gets_its_observed_information():
+    X, y = problem("gaussian")
+    cauchy = jaxglm.Family(lambda eta, y: jnp.log1p((y - eta) ** 2), mean=lambda eta: eta)
+    model, A = jaxglm.fit(X, y, family=cauchy), sm.add_constant(X)
+    squares = (y - model.predict(X)) ** 2
+    assert_allclose(np.linalg.inv(model.covariance), A.T * (2 * (1 - squares) / (1 + squares) ** 2) @ A, rtol=1e-3)
+    X, y = problem("gamma")
+    own = jaxglm.fit(X, y, family=jaxglm.Family(lambda eta, y: y * jnp.exp(-eta) + eta, mean=jnp.exp))
+    assert_allclose(np.linalg.inv(own.covariance), sm.add_constant(X).T @ sm.add_constant(X))
+
+
+def test_no_sandwich_without_spare_rows():
+    assert np.isnan(jaxglm.fit([0, 1], [3, 7], family="poisson", covariance="HC0").std_errors).all()
+
+
+def test_an_exposure_in_the_larger_model_alone_is_not_nested():
+    X, y = problem("poisson")
+    small, large = jaxglm.fit(X[:, :1], y, family="poisson"), jaxglm.fit(X, y, family="poisson", exposure=y + 1)
+    with pytest.raises(jaxglm.InputError, match="exposure"):
+        jaxglm.likelihood_ratio_test(small, large)
+
+
+@pytest.mark.parametrize("link", ["identity", "inverse"])
+def test_an_offset_does_not_push_the_start_out_of_the_domain(link):
+    x, offset = np.array([0, 1, 0, 1, 2.0]), np.array([0, 0, 0, 0, 40.0])
+    eta = 1 + 2 * x + offset
+    y = eta if link == "identity" else 1 / eta
+    model = jaxglm.fit(x, y, family="gamma", link=link, offset=offset)
+    assert_allclose(model.coef, [1, 2])
+    assert np.isfinite(model.null_deviance)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_profiles_beside_a_separated_baseline(family):
+    rng = np.random.default_rng(1)
+    g, x, offset = np.arange(40) % 4, rng.normal(size=40), rng.normal(size=40)
+    y = (x + rng.logistic(size=40) > 0) * (g > 0)
+    X = np.column_stack([g == 1, g == 2, g == 3, 2000 + x])
+    with pytest.warns(jaxglm.FitWarning, match="firth=True"):
+        model = jaxglm.fit(X, y, family=family, offset=offset)
+    level, slope = model.profile_intervals(X, y, terms=["x0", "x3"], offset=offset)
+    assert level[1] == np.inf
+    A = np.column_stack([np.ones(40), X[:, :3], x])
+    for column, end in [(1, level[0]), (4, slope[0]), (4, slope[1])]:
+        held = sm.GLM(y * 1.0, np.delete(A, column, 1), PEERS[family], offset=offset + end * A[:, column]).fit()
+        assert_allclose(held.deviance - model.deviance, stats.chi2.ppf(0.95, 1), rtol=1e-5)

@@ -171,3 +171,4 @@ FAMILIES = {
     "tweedie": Entry(tweedie, _links("log"), "power"),
     "huber": Entry(huber, _links("identity"), "threshold"),
 }
+FIRTH_FAMILIES = ("binomial", "poisson")

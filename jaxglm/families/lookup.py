@@ -8,6 +8,9 @@ from functools import cache, partial
 from numbers import Real
 from typing import Any, TypeAlias
 
+import jax
+import numpy as np
+
 from jaxglm.errors import InputError, unknown
 from jaxglm.families.base import POSITIVE, REAL, Family
 from jaxglm.families.builtin import FAMILIES
@@ -35,7 +38,9 @@ def resolve(family: FamilyLike, link: str | None = None, **parameters: Any) -> F
         raise InputError(f"{option}= belongs to family={owner!r}, not {name!r}. Remove it or change the family.")
     resolved = _builtin(name, link or next(iter(entry.links)))
     value = given.get(entry.parameter or "")
-    if isinstance(value, Real | str) and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not (value is None or isinstance(value, jax.Array) or (isinstance(value, Real) and 0 < float(value) < math.inf)):
         raise InputError(f"{entry.parameter}={value!r} must be a positive, finite number.")
     if name == "tweedie":
         return _tweedie(resolved, value)

@@ -35,7 +35,12 @@ def observed(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array
 def expected(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     """(wℓ, wℓ′, w·E[ℓ″]). In an exponential family ℓ″ is linear in y, so its mean is ℓ″ at the mean of y."""
     assert family.mean is not None
-    curvature = jax.hessian(family.row_loss)(eta, family.mean(eta))
+    at, centre = partial(jax.hessian(family.row_loss), eta), family.mean(eta)
+    if family.is_builtin:
+        curvature = at(centre)
+    else:  # where a user's ℓ″ is not linear in y, as Student's t's is not, the observed one estimates its mean
+        (curvature, change), seen = jax.jvp(at, (centre,), (y - centre,)), at(y)
+        curvature = jnp.where(abs(curvature + change - seen) <= 1e-6 * (abs(curvature) + abs(seen)), curvature, seen)
     return *slope(family, eta, y, weight), *weighted(weight, curvature)
 
 

@@ -30,7 +30,7 @@ def sandwich_factor(
     """
     if f.family.is_multinomial and kind in ("HC2", "HC3"):
         raise InputError(f"{kind} is not defined for the multinomial family. Use 'HC0' or 'HC1'.")
-    spare = n_rows - rank if n_rows > rank else np.nan
+    spare = n_rows - rank if n_rows > rank else np.nan  # without spare rows, residuals show no scatter
     if clusters is not None:
         scores = _cluster_scores(f, w, clusters) @ bread
         count = np.count_nonzero(np.bincount(clusters, f.weights))
@@ -50,7 +50,7 @@ def sandwich_factor(
         return np.asarray(block.gram(slope**2))
 
     factor = bread @ square_root(bread.T @ f.design.reduce(meat, f.y, f.weights, f.offset) @ bread)
-    return factor * np.sqrt(n_rows / spare) if kind == "HC1" else factor
+    return factor * np.sqrt((n_rows if kind == "HC1" else spare) / spare)
 
 
 def scores_and_information(

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxglm.design.dense import Dense
 from jaxglm.families import rows
-from jaxglm.families.base import Family
+from jaxglm.families.base import REAL, Family
 from jaxglm.families.builtin import LOG_2PI, log_gamma
 from jaxglm.objectives import Objective
 from jaxglm.solvers.economical import Economical, last
@@ -83,6 +83,8 @@ class NullModel:
         if offset is not None and family.link == "log":
             top = offset.max()
             eta -= top + np.log(self.total(lambda values: np.exp(values - top), offset) / self.weight)
+        elif offset is not None and family.support != REAL and not family.is_binomial:
+            eta -= offset.min()  # these links need a positive predictor in every row
         elif offset is not None:
             eta -= self.total(np.positive, offset) / self.weight
         return np.asarray(eta if math.isfinite(eta) else 0.0)

@@ -12,12 +12,12 @@ from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.inputs.matrices import MatrixEncoder
 from jaxglm.inputs.problem import Rows
-from jaxglm.models.training import training_rows
+from jaxglm.models.training import require_row_options, training_rows
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
-# In standard deviations of the column: a central difference is then good to about ten digits.
+# Of a value's own scale: a central difference is then good to about ten digits.
 _NUDGE = 1e-5
 
 
@@ -36,6 +36,7 @@ def marginal_effects(model: "GLM", X: Any, y: Any = None, *, level: float = 0.95
     from scipy.special import stdtr
 
     factor, critical = model.require_inference(), model.critical_value(level)
+    require_row_options(options)
     if y is not None:
         training_rows(model, X, y, options)
     data = y if isinstance(X, str) and y is not None else X
@@ -43,8 +44,12 @@ def marginal_effects(model: "GLM", X: Any, y: Any = None, *, level: float = 0.95
     options = {name: options.get(name) for name in ("offset", "exposure", "weights")}
     is_linear = isinstance(model.encoder, MatrixEncoder)
     effects = dict(_of_terms(model, model.encode(data, **options)) if is_linear else _of_columns(model, data, options))
+    if not effects:
+        raise InputError("The model has no column of numbers or levels, so it has no marginal effects.")
     value = np.concatenate([effect.value for effect in effects.values()])
     error = np.linalg.norm(np.vstack([effect.jacobian for effect in effects.values()]) @ factor, axis=1)
+    unseen = (value == 0) & (error == 0)  # the column is aliased, or acts only in steps
+    value[unseen] = error[unseen] = np.nan
     index = pd.Index(list(effects), name="term")
     if model.family.is_multinomial:
         index = pd.MultiIndex.from_product([index, model.classes], names=["term", "class"])
@@ -111,12 +116,32 @@ def _of_columns(model: "GLM", data: Any, options: dict[str, Any]) -> Iterator[tu
             first, *others = (column.astype(object).where(column.isna(), level) for level in factors[name])
             for level, changed in zip(factors[name][1:], others, strict=True):
                 yield f"{name}[T.{level}]", difference(name, first, changed)
-        elif column.dtype.kind in "biuf":
-            x = np.asarray(column, np.float64)
-            # Staying within the data's range keeps a logarithm or a spline defined.
-            low, high = (np.clip(x + s * _NUDGE * x[kept].std(), x[kept].min(), x[kept].max()) for s in (-1, 1))
+        elif column.dtype.kind == "b":
+            yield name, difference(name, *(column.where(column.isna(), truth) for truth in (False, True)))
+        elif column.dtype.kind in "iuf":
             with np.errstate(all="ignore"):
-                yield name, difference(name, low, high, 1 / (high - low)[kept])
+                near, far = (
+                    difference(name, low, high, 1 / (high - low)[kept])
+                    for low, high in _nudged(np.asarray(column, np.float64), kept)
+                )
+            # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
+            reach = np.linalg.norm(near.jacobian @ model.require_inference(), axis=1)
+            jumps = abs(near.value - far.value) > 1e-3 * (abs(near.value) + np.nan_to_num(reach))
+            undefined = np.where(jumps, np.nan, 0)
+            yield name, Effect(near.value + undefined, near.jacobian + undefined[:, None])
+
+
+def _nudged(x: np.ndarray, kept: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The column moved down and up a little, and then twice as far."""
+    seen = x[kept]
+    varies = (seen != seen[:1]).any()
+    spread = seen.std() if varies else abs(seen).max(initial=0) or 1.0
+    low, high = (seen.min(), seen.max()) if varies else (-np.inf, np.inf)
+    # A logarithm bends on the scale of the value itself, which in a skewed column is far below the spread.
+    least = max(1e-6 * spread, abs(seen[seen != 0]).min(initial=spread))
+    for nudge in np.outer([_NUDGE, 2 * _NUDGE], np.clip(abs(x), least, spread)):
+        # Staying within the data's range keeps a logarithm or a spline defined.
+        yield np.maximum(x - nudge, low), np.minimum(x + nudge, high)
 
 
 def _editable(model: "GLM", data: Any) -> tuple[dict[str, Any], dict[str, list[Any]], Callable[[dict[str, Any]], Any]]:

@@ -11,6 +11,7 @@ from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.covariance import squared_norms
 from jaxglm.inference.rank import column_basis
 from jaxglm.linalg import cholesky, triangular_inverse
@@ -24,7 +25,7 @@ _SECANTS = 6
 
 def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
     """Solve Xᵀ(ℓ′ − leverage·μ″/2μ′) = 0. With a canonical link that minimises the loss − ½ log det(information)."""
-    if f.family.name not in ("binomial", "poisson") or np.any(f.l2):
+    if f.family.name not in FIRTH_FAMILIES or np.any(f.l2):
         raise InputError("firth=True is for the binomial and Poisson families, and takes no other penalty.")
     order = rows.information(f.family)
     require_finite_start(f.derivatives(start, order))

@@ -70,6 +70,8 @@ def fit(
             "l1= makes a kink at zero, so it does not go with firth=, solver=, cluster= or covariance=. "
             "Leave those out; `bootstrap` shows how the coefficients vary."
         )
+    if firth and solver != "newton":
+        raise InputError(f"firth=True has its own iteration, so it does not go with solver={solver!r}. Leave that out.")
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
     columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials, "cluster": cluster}
     with set_up(X, y, resolved, intercept, columns, features=features) as setup:

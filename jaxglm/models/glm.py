@@ -12,6 +12,7 @@ from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, listing
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
@@ -294,7 +295,7 @@ class GLM:
                 "and it has no standard error. Remove it, or the terms that it repeats."
             )
         if separated := self.separated:
-            firth = " or firth=True" if self.family.is_binomial else ""
+            firth = " or firth=True" if self.family.name in FIRTH_FAMILIES else ""
             notes.append(
                 f"Partial separation: {listing(separated)} can predict some rows perfectly and have no finite "
                 f"estimate. The other terms are unaffected. For finite values merge rare levels, or pass l2={firth}."

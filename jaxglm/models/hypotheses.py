@@ -13,6 +13,8 @@ from jaxglm.inputs.vectors import as_numbers
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
+_OFFSETS = {"offset", "exposure"}
+
 
 class HypothesisTest(NamedTuple):
     statistic: float  # χ² if `df_residual` is infinite, else F
@@ -73,6 +75,9 @@ def likelihood_ratio_test(first: "GLM", second: "GLM") -> HypothesisTest:
         )
     if not _same_family(small, large):
         raise InputError("The models differ in family or link, so neither contains the other. Compare their AIC.")
+    # The reverse is nested if the larger model has the offset as a column.
+    if large.row_options.keys() & _OFFSETS and not small.row_options.keys() & _OFFSETS:
+        raise InputError("Only the larger model has an offset or exposure, so they are not nested. Give it to both.")
     if any(model.covariance_type == "cluster" for model in (small, large)):
         raise InputError("A likelihood ratio assumes independent rows, and these are clustered. Use wald_test.")
     df = _n_parameters(large) - _n_parameters(small)
@@ -123,7 +128,7 @@ def term_positions(model: "GLM", name: str) -> list[int]:
 
 
 def _restrictions(model: "GLM", hypothesis: Any) -> np.ndarray:
-    parts = [hypothesis] if isinstance(hypothesis, str | Mapping) else list(hypothesis)
+    parts = [hypothesis] if isinstance(hypothesis, str | Mapping) or not np.iterable(hypothesis) else list(hypothesis)
     if not parts or not all(isinstance(part, str | Mapping) for part in parts):
         matrix = np.atleast_2d(as_numbers(hypothesis, "hypothesis")).astype(np.float64)
         if matrix.shape[1:] != (model.coef.size,) or not np.isfinite(matrix).all():

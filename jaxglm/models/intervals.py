@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxglm.errors import InputError
+from jaxglm.families.base import REAL
 from jaxglm.inference.covariance import squared_norms
 from jaxglm.inputs.problem import Rows
 
@@ -31,7 +32,10 @@ def mean_intervals(
         log_odds, error = _class_log_odds(model, encoded)
         return encoded.spread(expit(log_odds[..., None] + error[..., None] * margins))
     eta, error = _predictor(model, encoded)
-    return encoded.spread(np.sort(_means(model, eta[:, None] + error[:, None] * margins), axis=1))
+    bounds = np.sort(_means(model, eta[:, None] + error[:, None] * margins), axis=1)
+    if model.family.link == "inverse":  # a Gaussian mean changes sign through infinity
+        bounds[(bounds[:, 0] < 0) & (bounds[:, 1] > 0)] = -np.inf, np.inf
+    return encoded.spread(bounds)
 
 
 def prediction_intervals(
@@ -50,6 +54,8 @@ def prediction_intervals(
     interval counts successes in `trials`. A row of weight w has 1/w times the dispersion.
     """
     critical = model.critical_value(level)
+    if trials is None and "trials" in model.row_options and (trials := model.row_options["trials"]) is None:
+        raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
     encoded = model.encode(new, offset, exposure, trials=trials, weights=weights)
     distribution = _distribution(model, encoded)
     eta, error = _predictor(model, encoded)
@@ -72,7 +78,7 @@ def _predictor(model: "GLM", encoded: Rows) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _means(model: "GLM", eta: np.ndarray) -> np.ndarray:
-    if model.family.name != "gaussian" and model.family.link in ("identity", "inverse", "inverse_squared"):
+    if model.family.support != REAL and model.family.link in ("identity", "inverse", "inverse_squared"):
         eta = np.maximum(eta, 1e-100)  # a positive mean needs a positive predictor
     return model.mean_of(eta.ravel()).reshape(eta.shape)
 

@@ -10,6 +10,8 @@ import numpy as np
 from jaxglm.design.views import Transformed
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families import rows
+from jaxglm.families.base import NON_NEGATIVE
+from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.rank import column_basis, in_small_blocks
 from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
 from jaxglm.inference.tallies import Tally, plain_separation, separated_cells, tally_of
@@ -225,7 +227,9 @@ class _Watch:
             saturated = few.saturated(params, limit)
             if not saturated.any() or few.spans(few.counted & ~saturated, self.free):
                 return None
-        limit = max(limit, 1e-10 * at.memory.sizes.slope / len(self.f.y))
+        # Without a sound step the bound is void: rows that have faded to rounding no longer enter the decrement.
+        sizes = at.memory.sizes
+        limit = max(limit, (1e-10 * sizes.slope + (0 if sound else 1e-7 * sizes.curvature)) / len(self.f.y))
         return self.find(replace(self.cells, f=run.f).saturated(params, limit), known)
 
     def find(self, suspects: np.ndarray, known: Separation | None) -> Separation | None:
@@ -240,7 +244,9 @@ class _Watch:
 
     def _refuse_if_complete(self, separated: np.ndarray) -> None:
         if self.cells.count(self.cells.counted & ~separated) == 0:
-            firth = ", or firth=True for bias-reduced estimates" if self.f.family.is_binomial else ""
+            if self.f.intercept and self.f.family.support == NON_NEGATIVE:  # no penalty holds the intercept back
+                raise SeparationError("Every response is 0, so no estimate exists. Include rows with a positive one.")
+            firth = ", or firth=True for bias-reduced estimates" if self.f.family.name in FIRTH_FAMILIES else ""
             raise SeparationError(
                 "Complete separation: the model can fit every row's response perfectly by sending its "
                 "coefficients to infinity, so no estimate exists. Check that no column gives the answer away, "

@@ -37,10 +37,14 @@ def fingerprint(setup: Setup) -> int:
     return checksum
 
 
-def read_again(model: "GLM", X: Any, y: Any, options: dict[str, Any]) -> Problem:
-    """The data as `fit` took them. A formula and the row options that were given by name may be left out."""
+def require_row_options(options: dict[str, Any]) -> None:
     for name in options.keys() - set(_ROW_OPTIONS):
         raise unknown("option", name, _ROW_OPTIONS, OptionError)
+
+
+def read_again(model: "GLM", X: Any, y: Any, options: dict[str, Any]) -> Problem:
+    """The data as `fit` took them. A formula and the row options that were given by name may be left out."""
+    require_row_options(options)
     options = {name: source for name, source in model.row_options.items() if source} | options
     for name in model.row_options.keys() - options.keys() - {"cluster"}:
         raise InputError(f"The model was fitted with {name}=, so pass the same {name}= here.")
