@@ -24,6 +24,11 @@ CONVEX = {
     "unscaled data": (jaxglm.objective(X, Y, family="binomial", intercept=True), np.zeros(31)),
     "large terms cancel": (lambda w: (w + 1e4) ** 2 - 2e4 * w - 1e8, 0.0),
     "a probability rounds to 1": (lambda w: naive_cross_entropy(w, 0), 5.0),
+    "the same in a loop": (lambda w: jax.lax.map(lambda x: naive_cross_entropy(x * w, 0), jnp.ones(2)).sum(), 5.0),
+    "terms cancel behind control flow": (
+        jax.checkpoint(lambda w: jax.lax.cond(w < 99, lambda w: (w + 1e4) ** 2 - 2e4 * w - 1e8, abs, w)),
+        0.0,
+    ),
     "the same in an objective": (jaxglm.objective(X[:, :4], Y, family=naive_cross_entropy), np.zeros(4)),
 }
 NOT_CONVEX = {
@@ -32,6 +37,12 @@ NOT_CONVEX = {
     "sigmoid": (lambda z: jax.nn.sigmoid(-z), 0.0),
     "Cauchy": (lambda z: jnp.log(1 + (1 - z) ** 2), 0.0),
     "a narrow dent": (lambda w: w**2 - 0.01 * jnp.exp(-(((w - 3.3) / 0.01) ** 2)), 0.0),
+    "zero-one in a loop": (lambda w: jax.lax.scan(lambda c, x: (c + (w < x), x), 0.0, jnp.arange(3.0))[0], 0.0),
+    "zero-one with a ridge": (
+        lambda w: margins.empirical_risk(w, X[:, :3] - X[:, :3].mean(0), Y) + w @ w,
+        jnp.zeros(3),
+    ),
+    "a count of non-zeros": (lambda w: ((w - 1) ** 2).sum() + 0.1 * (w != 0).sum(), jnp.zeros(3)),
     "a jump": (lambda w: w**2 + (w > 2), 0.0),
     "tiny values, behind control flow": (jax.checkpoint(lambda w: jax.lax.cond(w > 0, jnp.sin, abs, w) * 1e-20), 0.0),
     "one soft direction of 20": (lambda w: w @ w - 1.001 * (AXIS @ w) ** 2, jnp.zeros(20)),

@@ -63,6 +63,8 @@ class Convexity:
         """The "witness" or the "spectrum" of the Hessian at w0. By default, the witness if there is one."""
         kind = kind or ("witness" if self.refuted else "spectrum")
         if kind == "spectrum":
+            if not len(self.eigenvalues):
+                raise InputError("The Hessian at w0 is not finite, so it has no spectrum. Check from another w0.")
             return plots.spectrum(self.eigenvalues, ax=ax)
         if kind != "witness":
             raise unknown("kind of plot", kind, ["witness", "spectrum"])

@@ -60,13 +60,15 @@ def _noise(search: Search, point: np.ndarray, rng: np.random.Generator) -> float
     probes = np.clip(point + scales[:, None, None] * directions, search.low, search.high)
     points = np.concatenate([point[None], probes.reshape(-1, landscape.size)]).astype(landscape.dtype).astype(float)
     values, gradients = search.values(points), landscape.gradients(points)
-    seen = (values[1:] - values[0]).reshape(-1, _PROBES)
-    promised = ((gradients[1:] + gradients[0]) / 2 * (points[1:] - points[0])).sum(axis=1).reshape(-1, _PROBES)
+    # From each probe to the next on its ray, so that a true jump at the point itself is not taken for noise.
+    near, far = slice(1, -_PROBES), slice(1 + _PROBES, None)
+    seen = (values[far] - values[near]).reshape(-1, _PROBES)
+    promised = ((gradients[far] + gradients[near]) / 2 * (points[far] - points[near])).sum(axis=1).reshape(seen.shape)
     valid = np.isfinite(seen + promised)
     missed, promised = (np.linalg.norm(np.where(valid, a, 0), axis=1) for a in (seen - promised, promised))
     agrees = (missed <= 0.1 * promised) & (promised > 0)
     # A gradient that never agrees is wrong, or absent. Then only values that do not move at all are evidence.
-    counted = np.arange(len(scales)) <= agrees.argmax() if agrees.any() else (seen == 0).all(axis=1)
+    counted = np.arange(len(seen)) <= agrees.argmax() if agrees.any() else (seen == 0).all(axis=1)
     sensitivity = np.nansum(abs(gradients[0] * point))
     least = landscape.eps * (abs(values[0]) + sensitivity) + float(jnp.finfo(landscape.dtype).tiny) / landscape.eps
     return float(max(least, np.minimum(missed, promised)[counted].max(initial=0)))
