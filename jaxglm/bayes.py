@@ -46,6 +46,8 @@ def decide(probabilities: Array, *, costs: Array | None = None) -> Array:
 def risk(probabilities: Array, decisions: Array | None = None, *, costs: Array | None = None) -> Array:
     """The mean over rows of Σᶜ P(c | x)·costs[c, decision]. Without `decisions` it is the least possible.
 
+    A decision is a class's index, and any other value gives NaN.
+
     >>> P = np.array([[0.75, 0.25], [0.25, 0.75]])
     >>> float(risk(P)), float(risk(P, np.array([0, 0])))
     (0.25, 0.5)
@@ -53,11 +55,18 @@ def risk(probabilities: Array, decisions: Array | None = None, *, costs: Array |
     expected = _expected_costs(probabilities, costs)
     if decisions is None:
         return expected.min(axis=1).mean()
-    return namespace(expected, decisions).take_along_axis(expected, decisions[:, None], axis=1).mean()
+    xp = namespace(expected, decisions)
+    decisions = xp.asarray(decisions)
+    if decisions.shape != expected.shape[:1]:
+        raise InputError(f"decisions has shape {decisions.shape}. Give a class index for each of {len(expected)} rows.")
+    chosen = decisions[:, None] == xp.arange(expected.shape[1])
+    return xp.where(chosen.any(axis=1), xp.where(chosen, expected, 0).sum(axis=1), xp.nan).mean()
 
 
 def _expected_costs(probabilities: Array, costs: Array | None) -> Array:
-    xp, n_classes = namespace(probabilities, costs), probabilities.shape[-1]
+    xp = namespace(probabilities, costs)
+    probabilities = 1.0 * xp.asarray(probabilities)  # or the costs would be rounded to integers
+    n_classes = probabilities.shape[-1]
     table = xp.asarray(1 - np.eye(n_classes) if costs is None else costs, probabilities.dtype)
     if probabilities.ndim != 2 or table.shape != (n_classes, n_classes):
         raise InputError(

@@ -11,6 +11,7 @@ import chex
 import jax.numpy as jnp
 
 from jaxglm.arrays import Array, as_float, matmul
+from jaxglm.errors import InputError
 from jaxglm.families.links import softplus
 
 __all__ = ["empirical_risk", "exponential", "hinge", "logistic", "squared", "squared_hinge", "zero_one"]
@@ -80,6 +81,8 @@ def empirical_risk(w: Any, X: Any, y: Any, loss: Callable[[Array], Array] = zero
     >>> float(empirical_risk([1.0], X, y)), float(empirical_risk([1.0], X, y, hinge))
     (0.25, 0.375)
     """
+    if hasattr(X, "toarray"):
+        raise InputError("X is sparse. Pass X.toarray(), or give jaxglm.objective your loss as family=.")
     w, X, y = as_float(w), as_float(X), jnp.asarray(y)
     chex.assert_rank(X, 2, custom_message="X must be a matrix of rows × columns")
     chex.assert_shape(w, X.shape[1:], custom_message="w needs one value for each column of X")

@@ -68,6 +68,11 @@ def test_no_rule_beats_the_bayes_rule_under_any_costs(rng, x64):
     assert jax.jit(bayes.decide)(P, costs=costs).tolist() == rules[risks.argmin()].tolist()
 
 
+def test_risk_takes_lists_and_whole_numbers_and_only_class_indices():
+    assert bayes.risk([[1, 0]], [True], costs=[[0, 0.5], [0.5, 0]]) == 0.5
+    assert np.isnan(bayes.risk([[0.2, 0.8], [0.9, 0.1]], [1, -1]))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -82,6 +87,7 @@ def test_no_rule_beats_the_bayes_rule_under_any_costs(rng, x64):
         (lambda: bayes.LogisticModel([0, 1]).classify(np.eye(2)), "rows × 1"),
         (lambda: bayes.LogisticModel([0, 1]).risk(jaxglm.nearest_neighbors([0, 1], [-1, 1], k=1)), "labels"),
         (lambda: bayes.risk(np.array([0.2, 0.8])), "rows × classes"),
+        (lambda: bayes.risk(np.eye(2), [1]), "each of 2 rows"),
     ],
 )
 def test_refusals(call, message):

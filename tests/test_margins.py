@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxglm
 from jaxglm import margins
@@ -39,3 +40,5 @@ def test_empirical_risk(rng, x64):
     assert np.isnan(margins.empirical_risk(w, X, 1 + positive))
     with pytest.raises(AssertionError, match="one label for each row"):
         margins.empirical_risk(w, X, positive[:, None])
+    with pytest.raises(jaxglm.InputError, match="toarray"):
+        margins.empirical_risk(w, scipy.sparse.csr_array(X), positive)
