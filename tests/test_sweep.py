@@ -14,7 +14,7 @@ import optax
 import pytest
 import scipy.sparse
 from scipy.special import expit
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_iris
 
 import jaxglm
 from jaxglm.analysis import passes
@@ -83,6 +83,20 @@ def test_outcomes_on_a_pytree_in_its_own_precision():
     assert s.outcomes.tolist() == ["diverged", "slow", "converged", "oscillating", "diverged"]
     assert (s.best_step_size, s.global_threshold, s.params["a"].dtype) == (0.2, None, np.float32)
     np.testing.assert_allclose(s.params["b"][1], 0.998**100, rtol=1e-5)
+
+
+def test_swings_that_shrink_by_chance_are_not_divergence():
+    X, y = load_iris(return_X_y=True)
+    f = jaxglm.objective(X, y, family="multinomial", intercept=True, l2=0.01)
+    s = jaxglm.sweep(f, np.zeros((5, 3)), np.linspace(0.28, 2, 40), steps=60)
+    assert set(s.outcomes[s.losses[:, -1] > s.losses[:, 0]]) == {"oscillating"}
+
+
+def test_nor_is_the_jitter_of_minibatches():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 3))
+    f = jaxglm.objective(X, X @ [1, -2, 0.5] + rng.logistic(size=200) > 0, family="binomial", l2=0.01)
+    assert set(jaxglm.sweep(f, np.zeros(3), [5, 10, 11, 12], batch_size=10).outcomes) == {"oscillating"}
 
 
 def test_a_run_that_reaches_the_tolerance_and_leaves_has_not_converged():

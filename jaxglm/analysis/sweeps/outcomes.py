@@ -32,6 +32,9 @@ def classify(trace: Trace, goal: Goal, sampled: bool) -> np.ndarray:
     # Momentum overshoots on its way to the minimum. That is stable if the swings die down.
     damped = (stride[2] < 0.9 * stride[1]) & (stride[1] < 0.9 * stride[0])
     damped &= (worst[2] < worst[1]) & (worst[1] < worst[0])
+    # Jitter, and wild swings above the starting loss, can shrink by chance.
+    worse = losses[:, -1] > losses[:, 0] + goal.allowed
+    damped &= ~worse & (not sampled)
     # A run can hop between two points of equal loss for ever. Between two neighbouring floats, that is rest.
     extent = np.max([abs(leaf).reshape(len(leaf), -1).max(axis=1, initial=0) for leaf in leaves(trace.params)], axis=0)
     hopping = trace.turned_back & (stride[2] >= 0.999 * stride[1]) & (stride[2] > 256 * goal.eps * extent)
@@ -42,7 +45,6 @@ def classify(trace: Trace, goal: Goal, sampled: bool) -> np.ndarray:
     close = abs(late - goal.floor) <= goal.allowed
     converged = close.all(axis=1) | (close[:, -1] & ~restless)
 
-    worse = losses[:, -1] > losses[:, 0] + goal.allowed
     exploding = (stride[2] > 4 * stride[1]) & (stride[1] > 4 * stride[0]) & (stride[0] > 0)
     climbing = (changes > 0).all(axis=1)
     # A run that is worse off than at the start and not even swinging was thrown far out.
