@@ -24,7 +24,7 @@ def run() -> Result:
     figure, (convex, refuted, bound) = panels(3)
     checks = {name: jaxglm.check_convexity(loss, 0.0, radius=3) for name, loss in LOSSES.items()}
     z = np.linspace(-3, 3, 601)
-    convex.plot(z, margins.zero_one(z), color="0.7", label="zero-one, for comparison")
+    convex.plot(z, margins.zero_one(z), color="0.7", label="zero-one")
     for name, loss in LOSSES.items():
         ax = refuted if checks[name].refuted else convex
         [line] = ax.plot(z, loss(z), "--" if name == "squared" else "-", label=name)
@@ -49,7 +49,7 @@ def run() -> Result:
     bound.plot(risks["zero-one"], color="0.4", label="error rate")
     bound.set(title="Lowering the bound lowers the errors", xlabel="step of gradient descent", ylim=(0, None))
     for ax in figure.axes:
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", loc=(0.44, 0.57) if ax is convex else "best")
     return figure, {
         "refuted": {name: check.refuted for name, check in checks.items()},
         "witnesses": {name: check.witness for name, check in checks.items() if check.refuted},

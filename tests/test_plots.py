@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxglm
@@ -57,6 +58,17 @@ def test_solver_paths_frame_the_runs_that_descend(ax):
 )
 def test_spectrum(eigenvalues, title, ax):
     assert title in plots.spectrum(eigenvalues, ax=ax).get_title()
+
+
+def test_a_kink_at_the_start_has_no_spectrum():
+    with pytest.raises(jaxglm.InputError, match="another w0"):
+        jaxglm.check_convexity(jnp.linalg.norm, jnp.zeros(2), samples=2).plot()
+
+
+def test_a_boundary_leaves_out_rows_without_a_label(ax):
+    X, y = np.eye(3, 2), pd.Series(["a", "b", None], dtype="string")
+    plots.decision_boundary(jaxglm.nearest_neighbors(X[:2], y[:2], k=1), X, y, resolution=5, ax=ax)
+    assert [drawn.get_offsets().tolist() for drawn in ax.collections[:2]] == [[[1, 0]], [[0, 1]]]
 
 
 def test_a_witness_lies_above_its_chord(ax):

@@ -54,7 +54,8 @@ def decision_boundary(
     ax.imshow(shading, origin="lower", extent=(across[0], across[-1], up[0], up[-1]), aspect="auto")
     shown = slice(None, None, -(-len(points) // _MOST_POINTS))
     for index, label in enumerate(model.classes):
-        rows = points[:0] if labels is None else points[shown][labels[shown] == label]
+        # A set, because pandas' missing value refuses to be compared.
+        rows = points[:0] if labels is None else points[shown][[each in {label} for each in labels[shown]]]
         marker = _MARKERS[index % len(_MARKERS)]
         ax.scatter(*rows.T, s=16, color=palette[index], marker=marker, ec="white", lw=0.4, label=literal(label))
     _outline(ax, across, up, probabilities, "solid", "boundary")

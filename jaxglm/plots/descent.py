@@ -42,7 +42,7 @@ def loss_curves(
     if newton is not None:
         ax.plot(newton, "k.-", linewidth=1, label="Newton")
     ax.set(xlabel="step", ylabel=_EXCESS, yscale="log", xlim=(0, steps[-1]))
-    ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+    ax.set_xscale("symlog", linthresh=1, linscale=0.3, subs=range(2, 10))
     ax.set_ylim(_bottom(excess[shown], top), top)
     ax.legend(title="step size", fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return ax
