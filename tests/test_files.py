@@ -57,6 +57,9 @@ SAME = {
     "Windows line ends": lambda d: csv(d, lineterminator="\r\n"),
     "old Mac line ends": lambda d: csv(d, lineterminator="\r"),
     "blank rows": lambda d: "\n" + csv(d).replace("\n", "\n\n\r\n", 5) + ",,,\n \n",
+    "blank rows with old Mac line ends": lambda d: csv(d, lineterminator="\r\r"),
+    "Windows line ends, translated twice": lambda d: csv(d, lineterminator="\r\r\n"),
+    "notes beside the table": lambda d: csv(d, lineterminator=",,,,,,\n").replace(",0,,,,,,", ",0,,n,60,mean,3,m", 1),
     "decimal commas": lambda d: csv(d, sep=";", decimal=","),
     "quoted decimal commas": lambda d: csv(d, decimal=","),
     "thousands": lambda d: csv(d.assign(income=d.income.map("{:,.2f}".format))),
@@ -150,6 +153,22 @@ def test_what_each_column_becomes(write):
     assert table.iloc[0].tolist() == ["02139", 9007199254740993, True, "None", 1]
     assert table.iloc[1].isna().tolist() == [False, True, False, True, True]
     assert jaxglm.read_table(path, text={"code": ["NA"]}, columns=["code"]).code.tolist() == ["None", "NA", "x"]
+
+
+def test_columns_kept_as_text(write):
+    path = write("code,n\n1.10,NA\n1.1,2\n")
+    assert jaxglm.read_table(path, text=["code"], columns="code").to_dict("list") == {"code": ["1.10", "1.1"]}
+    assert jaxglm.read_table(path, text={"n": "NA"}).n.tolist() == ["NA", "2"]
+    with pytest.raises(InputError, match="Did you mean 'code'"):
+        jaxglm.read_table(path, text=["Code"])
+
+
+def test_one_column_with_decimal_commas(write):
+    assert jaxglm.read_table(write("x\n1,5\n2,25\n3\n")).x.tolist() == [1.5, 2.25, 3]
+
+
+def test_a_blank_line_inside_a_cell_is_kept(write):
+    assert jaxglm.read_table(write('x,note\n1,"a\n\nb"\n\n2,c\n')).note.tolist() == ["a\n\nb", "c"]
 
 
 def test_another_encoding_by_name(data, write):

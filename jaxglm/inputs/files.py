@@ -26,6 +26,7 @@ from jaxglm.inputs.places import Places
 _DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
 _FEWEST_SUMMED = 5
+_BLANK = "\x1a"  # DOS's end of file, which no cell means to hold
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _NOT_READ = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".zip", ".feather", ".dta", ".sav", ".rds", ".pkl", ".npy")
 
@@ -34,18 +35,25 @@ def read_table(
     path: str | os.PathLike[str],
     *,
     columns: Sequence[str] | None = None,
-    text: Mapping[str, Collection[str]] | None = None,
+    text: Mapping[str, Collection[str]] | Collection[str] | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> pd.DataFrame:
     """A CSV, TSV or Parquet file, or a folder of Parquet files, as a pandas data frame: what `fit` sees in it.
 
-    `text` names columns to keep as text, each with any spellings, such as "NA", that are levels of it and not
+    `text` lists columns to keep as text, or maps each to any spellings, such as "NA", that are levels of it and not
     missing values. `decimal` is "." or ",", for a file whose numbers do not show which.
     """
-    frame = open_table(path, text=text, decimal=decimal, encoding=encoding)
-    names = frame.names if columns is None else columns
+    kept = {name: _listed(text[name]) if isinstance(text, Mapping) else () for name in _listed(text or ())}
+    frame = open_table(path, text=kept, decimal=decimal, encoding=encoding)
+    for name in kept:
+        frame.position(name)
+    names = frame.names if columns is None else _listed(columns)
     return pd.DataFrame({name: frame.series(name) for name in names}, copy=False)
+
+
+def _listed(names: Collection[str]) -> Collection[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def open_table(
@@ -109,10 +117,14 @@ def _layout(sample: str, delimiter: str) -> _Layout:
     if not rows:
         return _Layout(delimiter, [], 0, 0, 0, (False, 0))
     width, agreeing = Counter(len(cells) for _, cells, _, _ in reversed(rows)).most_common(1)[0]
-    needed = max(filled for _, cells, filled, _ in rows if len(cells) == width) // 2 + 1
+    counts = sorted(filled for _, cells, filled, _ in rows if len(cells) == width)
+    # Notes beside a narrow table make a few rows far fuller than its header.
+    needed = min(counts[-1] // 2 + 1, max(2, counts[len(counts) // 2]))
     wide = [row for row in rows if row[2] >= needed and not (row[1][0].startswith("#") and len(row[1]) != width)]
     exact = [row for row in wide[:3] if len(row[1]) == width and not any(map(_is_number, row[1]))]
     number, header, _, start = (exact if len(wide[0][1]) != width and exact else wide)[0]
+    if len(rows[0][1]) == 1 and _is_number(delimiter.join(header)):  # one column, with decimal commas
+        width = 0
     splits = width > 1 and not any(map(_is_number, header)) if len(header) == width else False
     return _Layout(delimiter, header, number, start, width, (width > 1, splits + agreeing / len(rows)))
 
@@ -172,17 +184,20 @@ def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray
 
     A blank line is no row. A row of empty cells is one, unless no data follow it: predictions must line up.
     """
-    body = re.sub(r"\n(?=\r?\n)", "\n ", "\n" + body)[1:]  # Arrow would read a blank line as a row of empty cells
+    # Arrow would read a blank line as a row of empty cells.
+    marked = re.sub(r"\n(?=[\r\n])", "\n" + _BLANK, "\n" + body)[1:]
+    if "\r" in marked and "\r\r" in marked:  # Python's csv module can end every line with \r\r\n on Windows
+        marked = re.sub(r"\r(?=\r)", "\r" + _BLANK, marked.replace("\r\r\n", "\r\n"))
     odd_rows: list[Any] = []
 
     def note(row: Any) -> str:
         odd_rows.append(row)
-        return "error" if row.text.strip(layout.delimiter + ' \t"\x1a') else "skip"
+        return "error" if row.text.strip(layout.delimiter + ' \t"' + _BLANK) else "skip"
 
     names = [str(position) for position in range(layout.width)]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader((body or "\n").encode()),
+            pa.BufferReader((marked or "\n").encode()),
             # Only one thread can number the rows.
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
             pyarrow.csv.ParseOptions(
@@ -200,7 +215,10 @@ def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray
             f"{layout.delimiter!r}, such as a number with a decimal comma."
         ) from None
     numbers = np.delete(np.arange(1, len(table) + len(odd_rows) + 1), [row.number - 1 for row in odd_rows])
-    cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    cells = table.columns
+    if _BLANK in marked:  # it can be inside a quoted cell
+        cells = [pc.replace_substring(column, _BLANK, "") for column in cells]
+    cells = [pc.utf8_trim_whitespace(column) for column in cells]
     filled = np.zeros(len(table), bool)
     for column in cells:
         filled |= pc.binary_length(column).to_numpy() > 0
