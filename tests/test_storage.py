@@ -232,6 +232,21 @@ def test_code_in_a_stored_formula_is_refused_and_not_run(features, target, path)
     assert not trace.exists()
 
 
+@pytest.mark.parametrize("term", ["np.savetxt('trace', year)", ".:{year.to_csv('trace')}", "log(year"])
+def test_code_in_the_formulas_text_alone_is_refused_since_diagnostics_would_run_it(term, path):
+    jaxglm.fit("body_mass_g ~ year", FEW, family="gaussian").save(path)
+    forge(path, "~ year", f"~ year + {term}")
+    with pytest.raises(jaxglm.InputError, match=r"cannot be loaded.*formula"):
+        jaxglm.load(path)
+
+
+def test_a_formula_is_saved_however_its_expressions_are_spelled(path):
+    data = FEW.rename(columns={"bill_depth_mm": "depth (mm)"})
+    formula = 'log( body_mass_g )~`depth (mm)` + {year*2} + I(`depth (mm)`**2) + (C( sex,Treatment("male") ))'
+    model = jaxglm.fit(formula, data, family="gaussian")
+    assert_array_equal(reloaded(model, path).residuals(data), model.residuals(data))
+
+
 def halved(x):
     return x / 2
 

@@ -125,9 +125,9 @@ def test_a_factor_with_one_level_does_not_vanish_unannounced():
 
 def test_booleans_add_as_numbers():
     data = table(50).assign(heavy=lambda d: d.w > 1.5)
-    design = intake("y ~ I((x > 0) + heavy) + I(heavy - (x > 0))", data).design
+    design = intake("y ~ I((x > 0) + heavy) + I(heavy - (x > 0)) + I(-heavy)", data).design
     positive, heavy = 1 * (data.x > 0), 1 * data.heavy
-    assert_array_equal(design.to_array(), np.c_[positive + heavy, heavy - positive])
+    assert_array_equal(design.to_array(), np.c_[positive + heavy, heavy - positive, -heavy])
 
 
 def test_the_callers_functions_and_constants():
@@ -159,6 +159,9 @@ def test_the_callers_frame_is_neither_changed_nor_kept():
         ("y ~ y + x", {}, "also a term"),
         ("y ~ x + offset(w)", {}, "offset= or exposure="),
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
+        ("y ~ I(x > x.quantile(0.95))", {}, "depends on the other rows"),
+        ("y ~ np.maximum(x, x.quantile(0.02))", {}, "depends on the other rows"),
+        ("y ~ . - Firm", {}, "Did you mean 'firm'"),
         ("y ~ log(count)", {}, r"'log\(count\)' is -inf at row"),
         ("y ~ x", {"x": np.nan}, "Every row has a missing value"),
         ("y ~ x", {"x": lambda d: d.x.astype(str)}, "'x' holds 100 different numbers as text"),
@@ -166,11 +169,51 @@ def test_the_callers_frame_is_neither_changed_nor_kept():
         ("y ~ x", {"x": lambda d: "id" + d.index.astype(str)}, "an identifier"),
         ("y ~ x", {"x": pd.Timestamp("2020-01-01")}, "holds dates"),
         ("y ~ x", {"x": lambda d: (d.firm + 1).map("2020-01-{:02}".format)}, "different dates as text"),
+        ("y ~ x", {"x": lambda d: (d.firm + 1).map("1/{}/20".format)}, "different dates as text"),
+        ("y ~ x", {"x": lambda d: [f"{7 + i // 60}:{i % 60:02}" for i in d.index]}, "different times as text"),
+        *(
+            ("y ~ x", {"x": lambda d, form=form: d.firm.map(form.format)}, "a number written with")
+            for form in ("{} months", "${}.5K", "R$ {}", "<{}", "{}.5*", "{} 000 kr")
+        ),
     ],
 )
 def test_refusals(formula, change, message):
     with pytest.raises(InputError, match=message):
         jaxglm.fit(formula, table(100).assign(**change), family="binomial")
+
+
+def test_a_response_that_is_also_a_column_of_the_table_is_refused():
+    data = table(50)[["x", "w"]]
+    with pytest.raises(InputError, match="'w' is also a column of X"):
+        jaxglm.fit(data, data.w, family="gaussian")
+    assert list(jaxglm.fit(data, data.w**2, family="gaussian").terms) == ["Intercept", "x", "w"]
+
+
+@pytest.mark.parametrize(
+    ("term", "fitted", "new"),
+    [("I(k == '2')", ["1", "2"], 2), ("I(k > '2020-06-01')", pd.to_datetime(["2020-01-01", "2021-01-01"]), "1/1/2021")],
+)
+def test_a_comparison_refuses_new_rows_of_another_type(term, fitted, new):
+    data = pd.DataFrame({"k": [*fitted, *fitted], "y": [0, 4, 2, 6]})
+    model = jaxglm.fit(f"y ~ {term}", data, family="gaussian")
+    assert_allclose(model.predict(data), [1, 5, 1, 5])
+    with pytest.raises(InputError, match=r"'k' was (not )?text in the fitted data"):
+        model.predict({"k": new})
+
+
+@pytest.mark.parametrize("terms", [".", "`0` + `1` + `2`", ". - `1` + I(`1`)"])
+def test_a_column_named_1_is_not_taken_for_the_intercept(terms, rng, tmp_path):
+    X = rng.normal(size=(20, 3))
+    data = pd.DataFrame(X).assign(y=4 + X @ [1, 2, 3])
+    jaxglm.fit(f"y ~ {terms}", data, family="gaussian").save(tmp_path / "model.json")
+    assert_allclose(np.sort(jaxglm.load(tmp_path / "model.json").coef), [1, 2, 3, 4])
+
+
+def test_quoted_names_that_start_alike():
+    data = {"net pay 2020": [3, 5, 9], "net pay": [2, 3, 6], "y": [3, 5, 7]}
+    model = jaxglm.fit("y ~ I(`net pay 2020` - `net pay`)", data, family="gaussian")
+    assert model.terms[1] == "I(`net pay 2020` - `net pay`)"
+    assert_allclose(model.coef, [1, 2])
 
 
 def test_a_series_in_another_order_is_refused():

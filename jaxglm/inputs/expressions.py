@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxglm.errors import InputError, listing, unknown
+from jaxglm.inputs.formulas import python_in
 
 _NUMPY = (
     *("abs", "sign", "sqrt", "cbrt", "square", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -123,14 +124,15 @@ def _compiled(tree: ast.expr) -> CodeType:
     copy = ast.parse(ast.unparse(tree), mode="eval")
     for number, call in enumerate([node for node in ast.walk(copy) if isinstance(node, ast.Call)]):
         call.func, call.args = ast.Name("_call", ast.Load()), [ast.Constant(number), call.func, *call.args]
-    for node in [node for node in ast.walk(copy) if isinstance(node, ast.BinOp)]:
-        if isinstance(node.op, ast.Add | ast.Sub):
-            node.left = ast.Call(ast.Name("_counted", ast.Load()), [node.left], [])
+    for node in list(ast.walk(copy)):
+        if isinstance(getattr(node, "op", None), ast.Add | ast.Sub | ast.USub):
+            side = "left" if isinstance(node, ast.BinOp) else "operand"
+            setattr(node, side, ast.Call(ast.Name("_counted", ast.Load()), [getattr(node, side)], []))
     return compile(ast.fix_missing_locations(copy), "<formula>", "eval")
 
 
 def _counted(value: Any) -> Any:
-    """Booleans add as 0 and 1. NumPy's own sum of two is their "or"."""
+    """Booleans count as 0 and 1. To pandas, the sum of two is their "or", and minus means "not"."""
     return value.astype(np.int64) if getattr(value, "dtype", None) == np.bool_ else value
 
 
@@ -228,16 +230,21 @@ def coding_of(text: str, expression: Expression, names: Mapping[str, Any]) -> tu
 
 def require_storable(encoder: Any) -> None:
     """Refuse an encoder that could run anything but a fixed list of transforms and operators on its columns."""
-    response = getattr(encoder, "response", None)
-    for variable in (*getattr(encoder, "variables", ()), *([] if response is None else [response])):
-        if variable.is_column:
-            continue
+    if not hasattr(encoder, "variables"):
+        return
+    computed = [v for v in (*encoder.variables, encoder.response) if v is not None and not v.is_column]
+    for variable in computed:
         if reason := unstorable(expression_of(variable.name, tuple(variable.columns)), variable.names):
             raise InputError(
                 f"The formula's {variable.name} cannot be stored or loaded, because it uses {reason}. A saved model "
                 f"may use only arithmetic, comparisons and {listing(['C', *_TRANSFORMS, *_NUMPY], 99)}. "
                 "Compute it as a column of the data instead."
             )
+    # Diagnostics read the training data again through the formula's text, so it may hold nothing more.
+    for text in set(python_in(encoder.formula or "")).difference(variable.name for variable in computed):
+        raise InputError(
+            f"The formula's {text} cannot be stored or loaded, because the model has no such term. Leave it out."
+        )
 
 
 def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, warn
 from jaxglm.inputs.batches import Batches, is_large
@@ -26,6 +28,8 @@ def table_problem(X: Any, y: Any, options: Mapping[str, Any], intercept: bool) -
             parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
         frame = as_frame(y)
         formula = _formula(X, frame.names, list(sources.values()))
+        for name in formula.named:  # or a slip in `. - id` would leave that column in
+            frame.position(name)
     elif isinstance(y, str):
         frame = as_frame(X)
         if "~" in y and y not in frame.names:
@@ -41,8 +45,10 @@ def table_problem(X: Any, y: Any, options: Mapping[str, Any], intercept: bool) -
     encoder, rows, design = learn(formula, frame, variables, response, options)
 
     column = rows.options["y"] if response is None else rows.computed[-1][""]
-    if response is None and isinstance(name := getattr(y, "name", None), str) and name:
-        column = replace(column, name=name)
+    if response is None and isinstance(label := getattr(y, "name", None), str) and label:
+        column = replace(column, name=label)
+        if label in rows.data and np.array_equal(rows.data[label].to_array(), column.to_array()):
+            raise InputError(f"The response {label!r} is also a column of X. Remove it, or pass y={label!r}.")
     if response is None or not response.is_marked:
         require_categories(column, rows.places, warns=False)
     column = as_numeric(column, rows.places) if column.levels is None else column

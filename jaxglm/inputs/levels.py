@@ -15,7 +15,9 @@ from jaxglm.inputs.numerals import FEW_LEVELS
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.responses import factorise
 
-_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b")
+_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b|\d\d?/\d\d?/\d\d\b")
+_TIME = re.compile(r"\d+:\d\d\b")
+_SLOTS = 96  # the quarter hours of a day may be meant as levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +104,13 @@ def learn_levels(column: Column, contrasts: Any, given: Any) -> Levels:
 def check_guessed(name: str, levels: Sequence[str], n_rows: int) -> None:
     """For a column that is categorical only because it holds text."""
     otherwise = "or write C(...) around it in a formula for a coefficient for each."
-    if len(levels) > FEW_LEVELS and all(map(_DATE.match, levels)):
-        raise InputError(
-            f"Column {name!r} has {len(levels):,} different dates as text, such as {levels[0]!r}. Convert it to a "
-            f"number, such as days since the start, {otherwise}"
-        )
+    for noun, pattern, most, unit in (("dates", _DATE, FEW_LEVELS, "days"), ("times", _TIME, _SLOTS, "minutes")):
+        found = list(filter(pattern.match, levels))
+        if len(found) > max(most, len(levels) / 2):
+            raise InputError(
+                f"Column {name!r} has {len(found):,} different {noun} as text, such as {found[0]!r}. Convert it to a "
+                f"number, such as {unit} since the start, {otherwise}"
+            )
     if len(levels) > max(FEW_LEVELS, 0.9 * n_rows):
         raise InputError(
             f"Column {name!r} has {len(levels):,} different texts in {n_rows:,} rows, such as {listing(levels[:2])}, "

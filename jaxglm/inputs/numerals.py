@@ -15,7 +15,10 @@ _PLAIN = re.compile(rf"\s*{PLAIN}\s*")
 _WHOLE = re.compile(r"\s*\d+\s*")
 # With a decimal comma, separators, a currency, a per cent sign, or a bookkeeper's minus.
 _FORMATTED = re.compile(r"[-+−–('=\"\s]*[$€£¥₹]?[-−\s]*[.,]?\d[\d.,'’_\s]*(?:[eE][-+]?\d+)?[%$€£¥₹)\"\s]*-?")
-_WITH_UNIT = re.compile(r"(?:[A-Z]{3}\s)?[-+−]?\d[\d.,]*\s?(?:[^\W\d]|[°/²³]){0,5}")
+# As in "USD 5", "$1.5K", "<0.1", "2.5*" or "36 months". A few of these may well be levels.
+_WITH_UNIT = re.compile(
+    r"(?:[A-Z]{3}\s|[A-Z]{0,2}[$€£¥₹]\s?|[<>~≈≤≥]=?\s?)?[-+−]?\d[\d.,\s]*(?:\D{0,5}|\s[^\W\d]{6,12})"
+)
 FEW_LEVELS = 20
 _ROWS_PER_CODE = 20
 

@@ -98,6 +98,12 @@ class TableEncoder(Encoder):
         if not rows.n_rows:
             return
         # Where a column only supplies levels, text is matched to them as it stands.
-        for name in set(columns_of([v for v in self.variables if v.is_computed])).intersection(self.numeric):
-            rows.data[name] = as_numeric(rows.data[name], rows.places)
+        for name in columns_of(v for v in self.variables if v.is_computed):
+            if name in self.numeric:
+                rows.data[name] = as_numeric(rows.data[name], rows.places)
+            elif rows.data[name].is_text != (name in self.text):  # a comparison would run, and be wrong
+                raise InputError(
+                    f"Column {name!r} was {'' if name in self.text else 'not '}text in the fitted data, and the "
+                    "formula computes with it. Convert it to the type that it had there."
+                )
         rows.compute(self.variables)

@@ -94,7 +94,9 @@ class Variable:
 
     def _require_rowwise(self, data: Mapping[str, Column], parts: Parts, places: Places) -> None:
         n = len(data[self.columns[0]].values)
-        for row in {0, n // 2, n - 1}:
+        # A cap or a threshold at a quantile only shows in the tails.
+        numbers = [data[name].values for name in self.columns if data[name].is_numeric]
+        for row in {0, n // 2, n - 1, *(int(at) for x in numbers for at in (x.argmin(), x.argmax()))}:
             alone = self.compute({name: data[name].among(np.array([row])) for name in self.columns}, places)
             if list(alone) != list(parts) or not all(_agree(parts[key], row, alone[key]) for key in parts):
                 raise InputError(
