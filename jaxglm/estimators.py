@@ -151,7 +151,7 @@ class GLMRegressor(RegressorMixin, _Estimator):
         if self.family == "multinomial":
             raise InputError("family='multinomial' predicts classes. Use GLMClassifier.")
         X, y = self._training_data(X, y, y_numeric=True)
-        self._fit(X, y, weights=sample_weight)
+        self._fit(X, y, weights=row_columns({"weights": sample_weight}, len(y)).get("weights"))
         intercept, self.coef_ = self._split_coef()
         self.intercept_ = float(intercept)
         return self

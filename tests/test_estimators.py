@@ -132,6 +132,13 @@ def test_a_gap_is_refused_in_every_form_even_where_its_coefficient_is_zero(form,
             call(given(X))
 
 
+def test_weights_go_by_position_and_have_no_gaps_even_beside_a_frame():
+    X, y = pd.DataFrame({"x": [0, 0, 1, 1]}, index=[7, 3, 9, 5]), [0, 4, 5, 5]
+    assert_allclose(GLMRegressor().fit(X, y, pd.Series([3, 1, 1, 1], X.index)).coef_, [4])
+    with pytest.raises(jaxglm.InputError, match="weights must be finite"):
+        GLMRegressor().fit(X, y, [1, np.nan, 1, 1])
+
+
 def log_cosh(eta, y):
     return jnp.logaddexp(y - eta, eta - y)
 

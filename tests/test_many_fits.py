@@ -124,11 +124,11 @@ def test_counts_of_very_different_sizes_with_an_aliased_column(rng, batched_only
 
 
 def test_a_formula_drops_missing_responses_from_their_own_fit_only(rng):
-    data = pd.DataFrame(rng.normal(size=(60, 3)), columns=["u", "v w", "x"]).assign(g=list("abc") * 20)
+    data = pd.DataFrame(rng.normal(size=(60, 3)), columns=["u", "v + w", "x"]).assign(g=list("abc") * 20)
     data.loc[:4, "u"], data.loc[9, "x"] = np.nan, np.nan
     with pytest.warns(FitWarning, match="Dropped 1"), pytest.warns(FitWarning, match="missing from 'u'"):
-        fits = fit_many("u + `v w` ~ .", data, family="gaussian")
-    for name in ("u", "v w"):
+        fits = fit_many("u + `v + w` ~ .", data, family="gaussian")
+    for name in ("u", "v + w"):
         alone = fit(f"`{name}` ~ x + g", data.dropna(subset=[name, "x"]), family="gaussian")
         assert_allclose(fits.to_frame().loc[name, alone.terms], alone.coef)
     assert np.isnan(fits.predict(data)).any(axis=1).tolist() == (data.index == 9).tolist()

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.model_selection import KFold
 
 from jaxglm import FitWarning, InputError, fit, fit_path, progress
 from jaxglm.families.lookup import resolve
@@ -178,6 +179,7 @@ def test_plots_show_the_path():
         ({"groups": np.arange(200) % 3}, "the 3 groups"),
         ({"folds": [([0, 500], [1])] * 2}, "below 200"),
         ({"folds": problem("binomial")[1]}, "no rows of class"),
+        ({"folds": KFold(3)}, r"splitter\.split"),
         ({"seed": -1}, "seed=-1"),
         ({"fold": 3}, "Did you mean 'folds'"),
     ],

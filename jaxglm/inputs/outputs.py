@@ -1,5 +1,6 @@
 """Many responses for the same rows. The intake reads the predictors with each row's number as their response."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -56,7 +57,7 @@ def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     left, tilde, right = formula.partition("~")
     if not tilde or not left.strip():
         raise InputError(f"Cannot read the formula {formula!r}. Name the responses' columns, as in 'y1 + y2 ~ a + b'.")
-    frame, names = as_frame(data), [name.strip().strip("`") for name in left.split("+")]
+    frame, names = as_frame(data), [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^+])+", left)]
     outputs = _from_frame(frame, names)
     kept = [index for index, name in enumerate(frame.names) if name not in names]  # so that a dot leaves them out
 

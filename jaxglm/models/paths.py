@@ -140,6 +140,8 @@ def fit_path(
     refuse_mistyped(mistyped, fit_path)
     if not (isinstance(l1_ratio, Real) and 0 <= l1_ratio <= 1):
         raise InputError(f"l1_ratio={l1_ratio!r} must be a number from 0 (ridge) to 1 (lasso).")
+    if hasattr(folds, "get_n_splits"):
+        raise InputError("folds= takes a splitter's pairs of rows, not the splitter. Pass folds=splitter.split(X, y).")
     if groups is not None and not isinstance(folds, Integral):
         raise InputError("groups= keeps rows together in random folds. Give it with a number, as in folds=5.")
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
