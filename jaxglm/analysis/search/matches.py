@@ -40,7 +40,7 @@ def require_room(n_queries: int, width: int) -> None:
 def padded(n_queries: int, query: np.ndarray, values: np.ndarray, fill: float) -> np.ndarray:
     """A row of values for each query, from a list that is in the order of `query`."""
     counts = np.bincount(query, minlength=n_queries)
-    require_room(n_queries, counts.max())
+    require_room(n_queries, int(counts.max()))
     table = np.full((n_queries, counts.max()), fill, values.dtype)
     table[np.arange(table.shape[1]) < counts[:, None]] = values
     return table

@@ -160,7 +160,7 @@ def _limit(score: np.ndarray, norms: np.ndarray, p: int, dtype: Any) -> np.ndarr
 
 def _ranked(queries: Matrix, points: Matrix, query: np.ndarray, indices: np.ndarray, power: int = 2) -> Matches:
     """The candidates, by their exact distances."""
-    require_room(queries.shape[0], np.bincount(query).max())
+    require_room(queries.shape[0], int(np.bincount(query).max()))
     per_pair = 1 + points.size // points.shape[0] + queries.size // queries.shape[0]  # `size` counts what is stored
     parts = even_slices(len(query), 1 + 4 * _CACHED_ENTRIES // per_pair)
     sums = [_powers(points[indices[part]] - queries[query[part]], power) for part in parts]
