@@ -179,6 +179,12 @@ def test_parquet_reaches_the_library_as_a_path(name, run, monkeypatch):
     assert_array_equal(table.island, PENGUINS.island)
 
 
+def test_a_column_of_lists_cannot_be_kept(run):
+    jaxglm.fit("y ~ x", {"x": [0, 1, 2], "y": [1, 3, 5]}, family="gaussian").save("m.json")
+    pd.DataFrame({"x": [1, 3], "tags": [None, ["a", "b"]]}).to_parquet("new.parquet")
+    assert "'tags' holds lists" in run("predict m.json new.parquet --keep tags").err
+
+
 def test_an_ambiguous_file_names_the_flags_that_read_it(run):
     Path("eu.csv").write_text("x;coût\n1,500;4\n2,500;6\n3,500;8\n", encoding="cp1252")
     line = "fit eu.csv 'coût ~ x' --family gaussian --json"

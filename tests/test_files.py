@@ -68,7 +68,7 @@ SAME = {
     "Excel's sep line": lambda d: "sep=;\n" + csv(d, sep=";"),
     "all quoted": lambda d: csv(d, quoting=1),
     "row labels": lambda d: csv(d, index=True),
-    "trailing delimiter": lambda d: csv(d, lineterminator=",\n"),
+    "trailing delimiter": lambda d: csv(d).replace("\n", ",\n"),
     "padding": lambda d: csv(d, sep=";").replace(";", " ; "),
     "decomposed accents": lambda d: unicodedata.normalize("NFD", csv(d)[:500]) + csv(d)[500:],
     "line break in a cell": lambda d: csv(d.assign(note='a "b"\nc')),

@@ -25,7 +25,7 @@ def predictions(
     if not isinstance(model, GLM) and (options or linear or level is not None):
         raise InputError("--offset, --exposure, --linear and --interval need a GLM. Leave them out for this model.")
     frame, new = _read(model, source, keep, {*getattr(model, "row_options", {}).values(), *options.values()})
-    kept = {name: _values(frame.series(name)) for name in keep}
+    kept = {name: _values(name, frame.series(name)) for name in keep}
     means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
     empty = np.isnan(means if means.ndim == 1 else means[:, 0])
     binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
@@ -60,7 +60,9 @@ def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any
     return frame, frame
 
 
-def _values(series: pd.Series) -> Any:
+def _values(name: str, series: pd.Series) -> Any:
+    if any(map(pd.api.types.is_list_like, series.dropna()[:1])):
+        raise InputError(f"Column {name!r} holds lists or records, which do not fit in a cell. Keep an ID instead.")
     return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf" else series.array
 
 

@@ -13,7 +13,7 @@ class Places(NamedTuple):
     is_typed: bool = True  # whether the user, and not a reader of text, chose the columns' types
 
     def among(self, kept: np.ndarray) -> "Places":
-        return self._replace(of=lambda row: self.of(np.flatnonzero(kept)[row]))
+        return self._replace(of=lambda row: self.of(int(np.flatnonzero(kept)[row])))
 
     def after(self, start: int) -> "Places":
         return self._replace(of=lambda row: self.of(start + row))
