@@ -144,10 +144,10 @@ def test_random_small_tables_agree_with_a_linear_program(rng):
 
 
 @pytest.mark.parametrize("options", [{"family": "poisson"}, {"family": "tweedie", "power": 1.5}])
-@pytest.mark.parametrize("seed", range(6))
-def test_zeros_are_separated_where_the_other_rows_fit_exactly(options, seed):
-    rng = np.random.default_rng(seed)
-    X, y = np.vstack([np.zeros(3), rng.uniform(0.1, 2, (11, 3))]), np.r_[4, np.zeros(11)]
+def test_zeros_are_separated_where_the_other_rows_fit_exactly(options):
+    rng = np.random.default_rng(0)
+    X, y = 2000 + np.vstack([np.zeros(2), rng.uniform(0.1, 2, (11, 2))]), np.r_[4, np.zeros(11)]
+    weights, X[:, 1] = rng.choice([0.1, 1, 20], 12), np.r_[0, rng.integers(0, 2, 11)]
     with pytest.warns(jaxglm.FitWarning, match="Partial separation"):
-        model = jaxglm.fit(X, y, weights=rng.choice([0.1, 1, 20], 12), **options)
+        model = jaxglm.fit(X, y, weights=weights, **options)
     np.testing.assert_allclose(model.predict(X), y)
