@@ -27,6 +27,7 @@ class Link(NamedTuple):
 
 
 @jax.custom_jvp
+@jax.jit  # so that the series is traced only once
 def _log1p_of_fraction(t: Array) -> Array:
     """log(1 + t) for t in [0, 1], as 2·artanh(t/(2 + t)). XLA vectorises this series, and not its own logarithm."""
     s = t / (2 + t)

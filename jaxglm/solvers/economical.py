@@ -145,7 +145,7 @@ class Economical:
         # last step squares that distance; any other shrinks it by a factor.
         step = direction.reshape(self.shape)
         peak = self.sample.design.reduce(lambda block: float(abs(block.dot(step)).max()), combine=max)
-        squared = self.f.family.canonical and (order is not None or self.needs_information)
+        squared = rows.information(self.f.family) is rows.observed and (order is not None or self.needs_information)
         return max(1e-16, (1e-9 if squared else 1e-11) * decrement / (peak**2 * sizes.curvature + decrement))
 
     def _next_order(self, decrement: float, tolerance: float, previous: Probe | None) -> rows.RowFunction | None:
