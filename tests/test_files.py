@@ -59,7 +59,7 @@ SAME = {
     "blank rows": lambda d: "\n" + csv(d).replace("\n", "\n\n\r\n", 5) + ",,,\n \n",
     "blank rows with old Mac line ends": lambda d: csv(d, lineterminator="\r\r"),
     "Windows line ends, translated twice": lambda d: csv(d, lineterminator="\r\r\n"),
-    "notes beside the table": lambda d: csv(d, lineterminator=",,,,,,\n").replace(",0,,,,,,", ",0,,n,60,mean,3,m", 1),
+    "notes beside the table": lambda d: csv(d).replace("\n", ",,,,,,\n").replace(",0,,,,,,", ",0,,n,60,mean,3,m", 1),
     "decimal commas": lambda d: csv(d, sep=";", decimal=","),
     "quoted decimal commas": lambda d: csv(d, decimal=","),
     "thousands": lambda d: csv(d.assign(income=d.income.map("{:,.2f}".format))),
