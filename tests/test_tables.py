@@ -322,3 +322,8 @@ def test_many_rare_levels_separate_in_both_directions():
     expected = smf.logit("y ~ g + x", data[data.g.map(share) % 1 != 0]).fit(disp=False)
     assert_allclose(model.coef[model.estimated], expected.params, atol=1e-7)
     assert_allclose(model.std_errors[model.estimated], expected.bse, rtol=1e-6)
+
+
+def test_whole_numbers_beyond_64_bits_are_refused():
+    with pytest.raises(jaxglm.InputError, match="'x' has whole numbers beyond 64 bits"):
+        jaxglm.fit("y ~ x", pd.DataFrame({"x": [2**70, 2**71, 2**72], "y": [1, 2, 5]}), family="gaussian")

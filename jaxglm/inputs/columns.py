@@ -107,7 +107,13 @@ def _objects(series: pd.Series, name: str, places: Places) -> Column:
     missing = _if_any(codes < 0)
     kind = pd.api.types.infer_dtype(found) if len(found) else "empty"
     if kind in _NUMBERS_AS_OBJECTS:
-        numbers = np.array([*found, 0], _NUMBERS_AS_OBJECTS[kind]).take(codes)
+        try:
+            numbers = np.array([*found, 0], _NUMBERS_AS_OBJECTS[kind]).take(codes)
+        except OverflowError:
+            raise InputError(
+                f"Column {name!r} has whole numbers beyond 64 bits. Convert it to float if it is a quantity, "
+                "or to text if it holds identifiers."
+            ) from None
         return replace(column_of(pd.Series(numbers, copy=False), name, places), missing=missing)
     if kind in ("date", "datetime"):
         return column_of(pd.to_datetime(series), name, places)
