@@ -61,7 +61,7 @@ def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any
 
 
 def _values(name: str, series: pd.Series) -> Any:
-    if any(map(pd.api.types.is_list_like, series.dropna()[:1])):
+    if series.dtype == object and any(map(pd.api.types.is_list_like, series.dropna()[:1])):
         raise InputError(f"Column {name!r} holds lists or records, which do not fit in a cell. Keep an ID instead.")
     return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf" else series.array
 
