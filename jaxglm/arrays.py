@@ -53,3 +53,9 @@ def as_float(array: Any) -> jax.Array:
     """A JAX array that keeps a floating dtype, and turns any other into JAX's default one."""
     array = jnp.asarray(array)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def even_slices(n: int, most: int) -> list[slice]:
+    """The fewest slices of at most `most` rows that cover n rows, all of nearly the same length."""
+    count = max(1, -(-n // most))
+    return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]

@@ -10,9 +10,9 @@ from jaxglm import margins
 from jaxglm.analysis.convexity import check_convexity
 from jaxglm.analysis.sweeps import sweep
 from jaxglm.models.fitting import fit
-from jaxglm.objectives import Objective, objective
-from jaxglm.solvers.descent import gradient_descent
-from jaxglm.solvers.exact import newton
+from jaxglm.objectives.objective import Objective, objective
+from jaxglm.solvers.gradient_descent import gradient_descent
+from jaxglm.solvers.newton import newton
 
 _COLUMNS = ["bill_length_mm", "bill_depth_mm", "body_mass_g"]
 _STEP_SIZE, _STEPS = 4.0, 1000

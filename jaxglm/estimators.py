@@ -11,7 +11,7 @@ import pandas as pd
 from jaxglm.errors import InputError, SeparationError, listing, warn
 from jaxglm.families.base import REAL
 from jaxglm.families.lookup import FamilyLike, resolve
-from jaxglm.inputs.matrices import MatrixEncoder
+from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.problem import INTERCEPT
 from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.vectors import row_columns

@@ -43,7 +43,7 @@ def measure(path: str) -> dict[str, float]:
     import warnings
 
     import jaxglm
-    from jaxglm.inputs import batches
+    from jaxglm.inputs.formulas import batches
 
     warnings.simplefilter("ignore", jaxglm.FitWarning)
     batches.MOST_VALUES_HELD = 0  # the smallest file would be read into memory, and should be timed like the others

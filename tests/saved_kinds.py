@@ -15,7 +15,7 @@ import scipy.sparse
 
 import jaxglm
 from jaxglm.features import kernel, polynomial
-from jaxglm.models.storage import FORMAT_VERSION
+from jaxglm.storage.model_files import FORMAT_VERSION
 
 KEPT = Path(__file__).parent / "data/saved"
 PENGUINS = pd.read_csv(str(files("jaxglm") / "data/penguins.csv")).dropna().reset_index(drop=True)

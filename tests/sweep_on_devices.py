@@ -6,8 +6,8 @@ import scipy.sparse
 
 import jaxglm
 from jaxglm.analysis.sweeps import runs
+from tests.analysis.test_sweep import SIZES, by_hand
 from tests.problems import problem
-from tests.test_sweep import SIZES, by_hand
 
 compiled, layouts = runs.compiled, set()
 

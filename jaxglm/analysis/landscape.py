@@ -15,9 +15,9 @@ from jaxglm.analysis.rounding import shaken
 from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
-from jaxglm.objectives import Objective
-from jaxglm.solvers.descent import remaining_decrease
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function
+from jaxglm.solvers.gradient_descent import remaining_decrease
 
 # Up to this many parameters a Hessian is formed; beyond, only its products with vectors.
 MOST_DENSE = 1024

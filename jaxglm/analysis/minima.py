@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxglm.analysis.landscape import MOST_DENSE, Landscape
 from jaxglm.solvers import iteration
-from jaxglm.solvers.exact import exact_provider
+from jaxglm.solvers.newton import exact_provider
 from jaxglm.solvers.solution import Status
 
 

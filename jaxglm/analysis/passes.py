@@ -13,14 +13,14 @@ from jax.tree_util import Partial
 from jaxglm.analysis.landscape import Landscape, gaussian_noise, on_accelerator
 from jaxglm.analysis.rounding import shaken
 from jaxglm.analysis.traced import by_blocks, in_float64, is_traceable, on_sample, storage
-from jaxglm.arrays import Array, PyTree
+from jaxglm.arrays import Array, PyTree, even_slices
 from jaxglm.design.base import Design
 from jaxglm.design.sharded import Sharded
 from jaxglm.design.sparse import Sparse
 from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.families.base import Family
-from jaxglm.objectives import Objective, predictor
+from jaxglm.objectives.objective import Objective, predictor
 from jaxglm.solvers.functions import Function
 
 _MOST_POINTS = 128  # in one pass; more would not make the matrix products any more efficient
@@ -132,7 +132,7 @@ def _over_tiles(
         return function(family, tile, eta, *(c if c is None else np.asarray(c[index], np.float64) for c in columns))
 
     # A tile with fewer rows than columns would spend its time on the result.
-    tiles = rows.even_slices(block.shape[0], max(_TILE_ENTRIES // matrix.shape[1], len(matrix)))
+    tiles = even_slices(block.shape[0], max(_TILE_ENTRIES // matrix.shape[1], len(matrix)))
     with jax.enable_x64(True):
         return reduce(np.add, map(on_tile, tiles))
 

@@ -10,7 +10,7 @@ from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import View
-from jaxglm.objectives import Objective
+from jaxglm.objectives.objective import Objective
 
 
 def storage(f: Objective) -> Design:

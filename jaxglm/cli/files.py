@@ -23,7 +23,7 @@ class Source(NamedTuple):
         return self.path.suffix.lower() in (".parquet", ".pq") or self.path.is_dir()
 
     def open(self, text: Mapping[str, Collection[str]] | None = None) -> Any:
-        from jaxglm.inputs.files import open_table
+        from jaxglm.inputs.files.reading import open_table
 
         return open_table(self.location, text=text, decimal=self.decimal, encoding=self.encoding or "utf-8-sig")
 

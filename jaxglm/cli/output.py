@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from jaxglm.cli.messages import in_flags
 from jaxglm.errors import InputError
-from jaxglm.models.atomic import replacing
 from jaxglm.models.glm import GLM
-from jaxglm.models.summary import as_text, columns
+from jaxglm.postfit.summary import as_text, columns
+from jaxglm.storage.atomic import replacing
 from jaxglm.text import printable
 
 Table = Mapping[str, Any]  # columns of equal length: NumPy's or pandas' arrays

@@ -11,9 +11,9 @@ import pandas as pd
 from jaxglm.cli.files import Source
 from jaxglm.cli.output import Table
 from jaxglm.errors import InputError, warn
-from jaxglm.inputs.frames import Frame
-from jaxglm.inputs.matrices import MatrixEncoder
-from jaxglm.inputs.numerals import MISSING, as_numeric
+from jaxglm.inputs.arrays import MatrixEncoder
+from jaxglm.inputs.tables.frames import Frame
+from jaxglm.inputs.tables.numerals import MISSING, as_numeric
 from jaxglm.models.glm import GLM
 
 

@@ -15,7 +15,7 @@ def start() -> None:
     use_compile_cache()
     # Imports make many objects and no garbage. Frozen, they are not searched for it again, not even at exit.
     gc.disable()
-    for module in ("jaxglm.cli.output", "jaxglm.inputs.files", "jaxglm.inputs.tables"):
+    for module in ("jaxglm.cli.output", "jaxglm.inputs.files.reading", "jaxglm.inputs.formulas.encoder"):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()

@@ -14,9 +14,9 @@ from jaxglm.errors import unknown
 from jaxglm.families.lookup import resolve
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
-from jaxglm.models.atomic import replacing
-from jaxglm.objectives import Objective, objective
+from jaxglm.objectives.objective import Objective, objective
 from jaxglm.options import require_size
+from jaxglm.storage.atomic import replacing
 
 _OPTIMIZERS = {
     "sgd": optax.sgd,

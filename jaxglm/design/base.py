@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxglm.arrays import Array, PyTree, namespace
+from jaxglm.arrays import Array, PyTree, even_slices, namespace
 from jaxglm.design.threads import WORKERS, in_parallel
-from jaxglm.families.rows import even_slices
 
 T = TypeVar("T")
 

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxglm.arrays import Array, as_float, matmul, namespace
+from jaxglm.arrays import Array, as_float, even_slices, matmul, namespace
 from jaxglm.design import fused
 from jaxglm.design.base import Design, add, rows_of
-from jaxglm.families.rows import even_slices
 
 T = TypeVar("T")
 

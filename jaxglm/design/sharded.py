@@ -11,13 +11,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, even_slices
 from jaxglm.design.base import Design, add, rows_of, split_rows
 from jaxglm.design.dense import Dense
 from jaxglm.design.fused import DEVICE_ENTRIES
 from jaxglm.design.hosts import from_every_process
 from jaxglm.errors import InputError
-from jaxglm.families.rows import even_slices
 
 T = TypeVar("T")
 _ROWS, _WHOLE = PartitionSpec("rows"), PartitionSpec()

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.arrays import Array, even_slices, namespace, per_row
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError
-from jaxglm.families.rows import even_slices
 
 _BLOCK_ENTRIES = 2**21  # each block returns a dense Xᵀr, so small ones cost more than they save
 # With more of its entries stored than this, BLAS on dense slices of X beats a sparse product.

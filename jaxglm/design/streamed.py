@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, even_slices
 from jaxglm.design.base import Design, add, rows_of, split_rows
 from jaxglm.design.dense import Dense
-from jaxglm.families.rows import even_slices
 from jaxglm.progress import progress
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.families.base import Family
 
 RowFunction = Callable[..., tuple[Array, ...]]
@@ -87,12 +87,6 @@ def over_rows(function: RowFunction, family: Family, eta: Array, *columns: Array
         for rows in even_slices(len(eta), _MOST_ROWS)
     ]
     return tuple(np.concatenate(parts) for parts in zip(*chunks, strict=True))
-
-
-def even_slices(n: int, most: int) -> list[slice]:
-    """The fewest slices of at most `most` rows that cover n rows, all of nearly the same length."""
-    count = max(1, -(-n // most))
-    return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]
 
 
 def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns: Any) -> tuple[Array, ...]:

@@ -25,7 +25,7 @@ def categories_of(encoder: Encoder) -> list[Category]:
     table: Any = encoder
     if not hasattr(table, "products"):  # an array's, which should not cost the import of pandas
         return []
-    from jaxglm.inputs.products import term_names
+    from jaxglm.inputs.formulas.products import term_names
 
     edges = [0, *accumulate(len(term_names(table.variables, [product])) for product in table.products)]
     found = []

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, even_slices
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.linalg import square_root
-from jaxglm.objectives import Objective, chain_curvature, predictor
+from jaxglm.objectives.objective import Objective, chain_curvature, predictor
 
 KINDS = ("auto", "classical", "HC0", "HC1", "HC2", "HC3", "cluster")
 _ENTRIES_AT_ONCE = 2**20
@@ -68,7 +68,7 @@ def squared_norms(block: Design, factor: np.ndarray) -> np.ndarray:
 
 
 def _column_groups(block: Design, n_columns: int) -> list[slice]:
-    return rows.even_slices(n_columns, max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])))
+    return even_slices(n_columns, max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])))
 
 
 def _cluster_scores(f: Objective, w: np.ndarray, clusters: np.ndarray) -> np.ndarray:

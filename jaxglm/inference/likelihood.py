@@ -12,9 +12,9 @@ from jaxglm.design.dense import Dense
 from jaxglm.families import rows
 from jaxglm.families.base import REAL, Family
 from jaxglm.families.builtin import LOG_2PI, log_gamma
-from jaxglm.objectives import Objective
-from jaxglm.solvers.economical import Economical, last
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import iterate
+from jaxglm.solvers.quasi_newton import QuasiNewton, last
 from jaxglm.solvers.solution import Status
 
 
@@ -97,7 +97,7 @@ class NullModel:
             return float(rows.over_rows(rows.cheapest(family), family, eta, f.y, f.weights)[0].sum())
         if f.offset is not None:
             null = Objective(self._ones, f.y, family, f.weights, f.offset, reduction="sum")
-            provider = Economical(null, (1,), np.ones(1, bool), needs_information=False)
+            provider = QuasiNewton(null, (1,), np.ones(1, bool), needs_information=False)
             state = last(iterate(provider, provider(self.intercept.reshape(1), None), max_steps=100))
             return float(state.at.value) if state.status == Status.CONVERGED else math.nan
         if family.is_multinomial:

@@ -7,11 +7,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, even_slices
 from jaxglm.design.base import Design, add, rows_of
 from jaxglm.design.table import indicator_columns
 from jaxglm.design.views import View
-from jaxglm.families.rows import even_slices
 from jaxglm.linalg import cholesky, cholesky_solve, diagonal_scale, variance_inflation
 
 # A Gram matrix resolves a column's distance from the others to about 1e-8 of its length, and no better.

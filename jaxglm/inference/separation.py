@@ -16,7 +16,7 @@ from jaxglm.arrays import Array, per_row
 from jaxglm.design.base import Design
 from jaxglm.families import rows
 from jaxglm.inference.rank import batches, null_vectors
-from jaxglm.objectives import Objective, chain_curvature, predictor
+from jaxglm.objectives.objective import Objective, chain_curvature, predictor
 
 # An offset that takes a class's probability to exactly 0.
 _EXCLUDED = -1e30
@@ -84,7 +84,7 @@ class Cells:
         still_free, null, margins = self._null_space(suspects, free)
         if not null.size:
             return None
-        from jaxglm.inference.cones import widest_direction
+        from jaxglm.inference.separation_lp import widest_direction
 
         direction = null @ widest_direction(margins)
         found = self.margins(direction)
@@ -186,7 +186,7 @@ def limiting_signs(separation: Separation, null: np.ndarray) -> np.ndarray:
 
     `null` is the separation's null basis in the coordinates of interest.
     """
-    from jaxglm.inference.cones import possible_signs
+    from jaxglm.inference.separation_lp import possible_signs
 
     rises, falls = possible_signs(separation.margins, null)
     return np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf], 0.0)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxglm.errors import InputError
-from jaxglm.inputs.matrices import matrix_problem
+from jaxglm.inputs.arrays import matrix_problem
 from jaxglm.inputs.problem import Problem
 
 
@@ -16,7 +16,7 @@ def intake(X: Any, y: Any, *, intercept: bool = True, **columns: Any) -> Problem
     which would cost a pass: see `require_finite`.
     """
     if is_table(X):
-        from jaxglm.inputs.learning import table_problem
+        from jaxglm.inputs.formulas.learning import table_problem
 
         return table_problem(X, y, columns, intercept)
     problem = matrix_problem(X, y, columns, intercept)

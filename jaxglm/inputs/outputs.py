@@ -28,7 +28,7 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
     if is_table(Y):
         import pandas as pd
 
-        from jaxglm.inputs.frames import as_frame
+        from jaxglm.inputs.tables.frames import as_frame
 
         frame = as_frame(Y)
         return X, pd.Series(np.arange(frame.n_rows), frame.index), _from_frame(frame, list(frame.names))
@@ -52,7 +52,7 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
 def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     import pandas as pd
 
-    from jaxglm.inputs.frames import as_frame
+    from jaxglm.inputs.tables.frames import as_frame
 
     left, tilde, right = formula.partition("~")
     if not tilde or not left.strip():
@@ -68,7 +68,7 @@ def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
 
 
 def _from_frame(frame: Any, names: list[str]) -> Outputs:
-    from jaxglm.inputs.columns import column_of
+    from jaxglm.inputs.tables.columns import column_of
 
     if not names:
         raise InputError("Y has no columns. Give it one for each response.")

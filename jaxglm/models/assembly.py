@@ -3,23 +3,23 @@
 import numpy as np
 
 from jaxglm.errors import warn
+from jaxglm.estimation.estimate import Options
+from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.refinement import refined_fit
+from jaxglm.estimation.setup import Setup
 from jaxglm.inference.covariance import sandwich_factor
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.estimation import Options
 from jaxglm.models.glm import GLM, Limit
-from jaxglm.models.optimum import Optimum
-from jaxglm.models.polish import polished
-from jaxglm.models.setup import Setup
-from jaxglm.models.training import fingerprint
+from jaxglm.postfit.training import fingerprint
 
 
 def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     problem, family = setup.problem, optimum.f.family
     coef = setup.to_user(optimum.params)
     if family.is_least_squares:
-        refined, loss = polished(setup, optimum)
+        refined, loss = refined_fit(setup, optimum)
         coef = refined if options.solver == "newton" else coef
         optimum = optimum._replace(loss=loss, pearson=2 * loss)
     coef = coef.reshape(setup.shape)

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from jaxglm.errors import InputError, unknown
+from jaxglm.estimation.estimate import Options, estimate
+from jaxglm.estimation.penalty_factors import checked_factors
+from jaxglm.estimation.setup import Setup, set_up
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inference import covariance as covariances
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble
-from jaxglm.models.estimation import Options, estimate
 from jaxglm.models.glm import GLM
-from jaxglm.models.penalties import checked_factors
-from jaxglm.models.setup import Setup, set_up
 from jaxglm.options import refuse_mistyped, require_count, require_size
 
 _MAX_STEPS = {"newton": 200, "gradient_descent": 20_000}

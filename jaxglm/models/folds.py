@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxglm.errors import InputError
+from jaxglm.estimation.setup import Setup
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.setup import Setup
 from jaxglm.options import require_seed
 
 

@@ -16,7 +16,7 @@ from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
-from jaxglm.models import diagnostics, effects, hypotheses, intervals, profiles
+from jaxglm.postfit import diagnostics, effects, hypotheses, intervals, profiles
 
 
 class Limit(NamedTuple):
@@ -156,7 +156,7 @@ class GLM:
         """The coefficient table as a pandas data frame."""
         import pandas as pd
 
-        from jaxglm.models.summary import columns
+        from jaxglm.postfit.summary import columns
 
         table = columns(self, level)
         return pd.DataFrame(table).set_index([name for name in ("class", "term") if name in table])
@@ -304,17 +304,17 @@ class GLM:
 
     def save(self, path: Any) -> None:
         """Write the model as JSON, for `jaxglm.load`."""
-        from jaxglm.models.storage import save
+        from jaxglm.storage.model_files import save
 
         save(self, path)
 
     def __repr__(self) -> str:
-        from jaxglm.models.summary import as_text
+        from jaxglm.postfit.summary import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from jaxglm.models.summary import as_html
+        from jaxglm.postfit.summary import as_html
 
         return as_html(self)
 

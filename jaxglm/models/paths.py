@@ -9,16 +9,16 @@ import numpy as np
 
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
+from jaxglm.estimation.estimate import Options, checked_options, default_start
+from jaxglm.estimation.optimum import require_converged
+from jaxglm.estimation.penalised import base_fit, optimum_at, require_finite_evaluation, summed_penalty
+from jaxglm.estimation.penalty_factors import shares_of
+from jaxglm.estimation.setup import Setup, set_up
 from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble, centre_spared
-from jaxglm.models.estimation import Options, checked_options, default_start
 from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
-from jaxglm.models.optimum import require_converged
-from jaxglm.models.penalised import base_fit, optimum_at, require_finite_evaluation, summed_penalty
-from jaxglm.models.penalties import shares_of
-from jaxglm.models.setup import Setup, set_up
 from jaxglm.options import refuse_mistyped
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress

@@ -11,13 +11,13 @@ import numpy as np
 from jaxglm.design.dense import Dense
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError, SeparationError
+from jaxglm.estimation.estimate import Options, default_start, estimate
+from jaxglm.estimation.penalty_factors import shares_of
+from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import null_vectors
 from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
 from jaxglm.models.assembly import centre_spared, limit_of
-from jaxglm.models.estimation import Options, default_start, estimate
-from jaxglm.models.penalties import shares_of
-from jaxglm.models.setup import Setup
 from jaxglm.progress import progress
 from jaxglm.solvers.batched import Member, Shared, solve_batch
 from jaxglm.solvers.curvature import formed_hessian

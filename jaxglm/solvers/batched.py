@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxglm.arrays import Array, matmul
 from jaxglm.families import rows
-from jaxglm.objectives import Objective, predictor
+from jaxglm.objectives.objective import Objective, predictor
 from jaxglm.solvers import iteration
 from jaxglm.solvers.iteration import Probe
 from jaxglm.solvers.solution import Status

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.objectives import Objective
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.curvature import on_columns
 from jaxglm.solvers.iteration import State
 from jaxglm.solvers.proximal import Evaluation, Penalty, Proximal, by_point, evaluate, row_terms

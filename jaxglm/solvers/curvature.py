@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, even_slices
 from jaxglm.design.base import Design
+from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import in_parallel
 from jaxglm.families import rows
 from jaxglm.families.base import Family
-from jaxglm.families.rows import even_slices
 from jaxglm.linalg import cholesky, cholesky_solve
-from jaxglm.objectives import Objective, chain_curvature, predictor
-from jaxglm.solvers.columns import column_moments
+from jaxglm.objectives.objective import Objective, chain_curvature, predictor
 
 # Of the diagonal. It makes dependent columns solvable, and only changes the route to the optimum.
 _DAMPING = 1e-12

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxglm.arrays import Array, PyTree, as_float
-from jaxglm.objectives import Objective
+from jaxglm.objectives.objective import Objective
 
 Function: TypeAlias = Callable[[PyTree], Array]
 T = TypeVar("T")

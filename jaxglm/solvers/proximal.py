@@ -14,12 +14,12 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.families import rows
-from jaxglm.objectives import Objective, Sizes, predictor
+from jaxglm.objectives.objective import Objective, Sizes, predictor
 from jaxglm.solvers import iteration
 from jaxglm.solvers.curvature import Formed, Products, formed_hessian, on_columns
-from jaxglm.solvers.economical import EPS, residual_scale
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.quadratic import lasso_step
+from jaxglm.solvers.quasi_newton import EPS, residual_scale
 
 LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
 _FEWEST_CANDIDATES = 50

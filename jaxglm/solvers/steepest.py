@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxglm.objectives import Objective
-from jaxglm.solvers.economical import EPS, residual_scale
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import Probe, Provider
+from jaxglm.solvers.quasi_newton import EPS, residual_scale
 
 
 def steepest_provider(f: Objective, shape: tuple[int, ...], free: np.ndarray, factor: np.ndarray) -> Provider:

@@ -17,11 +17,11 @@ from jaxglm.analysis.sweeps.runs import Trace, minibatches, run_all
 from jaxglm.analysis.sweeps.variants import penalised, variants_of
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
-from jaxglm.objectives import Objective
+from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
 from jaxglm.progress import progress
-from jaxglm.solvers.descent import Optimizer
 from jaxglm.solvers.functions import Function
+from jaxglm.solvers.gradient_descent import Optimizer
 
 
 def sweep(

@@ -16,9 +16,9 @@ from jaxglm.analysis.traced import in_float64, is_traceable, storage
 from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError
-from jaxglm.objectives import Objective
-from jaxglm.solvers.descent import Optimizer
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function
+from jaxglm.solvers.gradient_descent import Optimizer
 
 # A loss costs more than a step, so the recorded ones get only this many entries in all.
 _RECORDED_ENTRIES = 2**24

@@ -20,9 +20,9 @@ from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.design.dense import Dense
 from jaxglm.design.sharded import Sharded
 from jaxglm.design.threads import WORKERS, in_parallel
-from jaxglm.objectives import Objective
-from jaxglm.solvers.descent import Optimizer, descent_step
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function
+from jaxglm.solvers.gradient_descent import Optimizer, descent_step
 
 Samples: TypeAlias = Iterator[np.ndarray]
 

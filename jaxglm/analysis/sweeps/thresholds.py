@@ -13,8 +13,8 @@ from jaxglm.analysis.passes import landscape_of
 from jaxglm.analysis.spectra import largest_eigenvalue
 from jaxglm.analysis.sweeps.stepping import searches_lines
 from jaxglm.families.lookup import resolve
-from jaxglm.objectives import Objective
-from jaxglm.solvers.descent import Optimizer
+from jaxglm.objectives.objective import Objective
+from jaxglm.solvers.gradient_descent import Optimizer
 
 
 def local_threshold(landscape: Landscape, point: np.ndarray) -> float | None:

@@ -14,9 +14,9 @@ import optax
 from jax.tree_util import Partial
 
 from jaxglm.errors import InputError, unknown
-from jaxglm.objectives import Objective
-from jaxglm.solvers.descent import Optimizer, check_optimizer
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function
+from jaxglm.solvers.gradient_descent import Optimizer, check_optimizer
 
 
 def variants_of(optimizer: Any, grid: Any) -> dict[Any, tuple[Optimizer, float | None]]:

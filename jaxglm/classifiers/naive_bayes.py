@@ -1,0 +1,227 @@
+"""`naive_bayes`: model each column within each class, and apply Bayes' rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxglm.analysis import event_models
+from jaxglm.analysis.event_models import Linear
+from jaxglm.bayes import checked_priors, posterior
+from jaxglm.classifiers.base import Classifier, description
+from jaxglm.classifiers.class_statistics import Moments, cached_slices, class_moments, class_sums
+from jaxglm.design.base import Design
+from jaxglm.design.entries import Matrix, dense, entries, is_sparse, on_host, with_values
+from jaxglm.errors import InputError, listing, unknown
+from jaxglm.families.lookup import resolve
+from jaxglm.features.categories import Category, categories_of
+from jaxglm.features.mapping import FeatureEncoder
+from jaxglm.features.presence import Presence
+from jaxglm.inputs.intake import intake
+from jaxglm.inputs.problem import Problem, require_finite
+from jaxglm.inputs.responses import Labels, labels_of
+from jaxglm.models.glm import GLM
+from jaxglm.options import refuse_mistyped, require_size
+
+_DEFAULT_SMOOTHING = {"bernoulli": 1.0, "multinomial": 1.0, "gaussian": 1e-9, "pooled_gaussian": 1e-9}
+# Expanding (x − μ)²/σ² loses as many digits as μ²/σ² has.
+_MOST_CANCELLATION = 1e4
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GaussianNaiveBayes(Classifier):
+    """`means` and `variances` are classes × columns. The boundary is quadratic, so there is no `coef`."""
+
+    priors: np.ndarray
+    means: np.ndarray
+    variances: np.ndarray
+    levels: Linear | None = None  # the evidence of categories, whose columns have mean 0 and variance 1 throughout
+
+    def _probabilities(self, design: Design) -> np.ndarray:
+        probabilities = design.map(lambda block: posterior(self._log_densities(entries(block)) + np.log(self.priors)))
+        if np.isnan(probabilities.sum()):
+            require_finite(design, self.encoder.terms)
+            row = np.isnan(probabilities[:, 0]).argmax()
+            raise InputError(f"Row {row} is so far from every class that its distance overflows. Check its units.")
+        return probabilities
+
+    def _log_densities(self, X: Matrix) -> np.ndarray:
+        if not is_sparse(X):
+            means, variances = self._informative
+            scores = np.concatenate(
+                [event_models.gaussian(X[rows], means, variances) for rows in cached_slices(*X.shape)]
+            )
+            return scores if self.levels is None else scores + self.levels.bias + X @ self.levels.slopes.T
+        sharp, at_zero, linear, quadratic = self._expansion
+        part, moments = X[:, sharp], [table[:, sharp] for table in self._informative]
+        direct = [event_models.gaussian(dense(part[rows]), *moments) for rows in cached_slices(*part.shape)]
+        return np.concatenate(direct) + at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
+
+    @cached_property
+    def _informative(self) -> Moments:
+        """A column that is alike in all classes says nothing, but its terms could drown the others' digits."""
+        alike = (np.ptp(self.means, axis=0) == 0) & (np.ptp(self.variances, axis=0) == 0)
+        return Moments(self.means, np.where(alike, 1e300, self.variances))
+
+    @cached_property
+    def _expansion(self) -> tuple[np.ndarray, ...]:
+        """The log densities as a polynomial in the stored entries, except for the columns where that cancels.
+
+        Those are far from 0 throughout some class, so they were hardly sparse.
+        """
+        means, variances = self._informative
+        sharp = (means**2 > _MOST_CANCELLATION * variances).any(axis=0)
+        at_zero = event_models.gaussian(np.zeros((1, (~sharp).sum())), means[:, ~sharp], variances[:, ~sharp])
+        precisions = ~sharp / variances
+        return np.flatnonzero(sharp), at_zero, (means * precisions).T.copy(), -precisions.T.copy() / 2
+
+    def _title(self) -> str:
+        return "gaussian Naive Bayes"
+
+
+def naive_bayes(
+    X: Any,
+    y: Any,
+    *,
+    event_model: str = "gaussian",
+    weights: Any = None,
+    smoothing: float | None = None,
+    priors: Any = None,
+    **mistyped: Any,
+) -> GLM | GaussianNaiveBayes:
+    """P(c | x) ∝ P(c) ∏ⱼ P(xⱼ | c), for `(X, y)` or `(formula, data)`.
+
+    `event_model` says what a column is: "bernoulli", present (positive) or absent; "multinomial", a count;
+    "gaussian", normal with a mean and a variance in each class; or "pooled_gaussian", with one variance for all
+    classes. All but "gaussian" are linear and give a `GLM`, whose `coef` yields the log-odds exactly.
+    A table's categorical column is one variable, with a probability for each level, under any of them.
+
+    `smoothing` is added to every count (default 1). For the Gaussian models it is the least variance, as a share
+    of the column's own (default 1e-9), and levels' counts get 1. `priors` are in the order of the classes, or a
+    mapping from labels; by default they are the classes' shares of the weight.
+
+    >>> model = naive_bayes([[3, 0], [0, 3]], ["ham", "spam"], event_model="multinomial")
+    >>> np.exp(model.coef).round(4).tolist(), model.predict_proba([[0, 1]]).round(4).tolist()
+    ([1.0, 0.25, 4.0], [[0.2, 0.8]])
+    """
+    refuse_mistyped(mistyped, naive_bayes)
+    if event_model not in tuple(_DEFAULT_SMOOTHING):
+        raise unknown("event model", event_model, _DEFAULT_SMOOTHING)
+    smoothing = (
+        _DEFAULT_SMOOTHING[event_model] if smoothing is None else require_size("smoothing", smoothing, zero=True)
+    )
+    problem = intake(X, y, weights=weights)
+    problem = replace(problem, design=on_host(problem.design))
+    if problem.design.shape[1] == 0:
+        raise InputError("The data have no columns to tell the classes apart by. Give at least one predictor.")
+    labels = labels_of(problem)
+    sizes = np.bincount(labels.codes, problem.columns.get("weights")).astype(np.float64)
+    priors = sizes / sizes.sum() if priors is None else _ordered_priors(priors, labels.classes)
+    categories, plain = categories_of(problem.encoder), np.ones(problem.design.shape[1], bool)
+    for category in categories:
+        plain[category.columns] = False
+    with np.errstate(all="ignore"):
+        if event_model in ("bernoulli", "multinomial"):
+            problem = _as_presence(problem) if event_model == "bernoulli" else problem
+            counts = _counts(problem, labels)
+            linear = _of_levels(categories, counts, sizes, smoothing)
+            own = counts.compress(plain, axis=1)
+            if event_model == "bernoulli":
+                bias, linear.slopes[:, plain] = event_models.bernoulli(own, sizes, smoothing)
+            else:
+                bias, linear.slopes[:, plain] = event_models.multinomial(own, smoothing)
+        else:
+            moments = class_moments(problem.design, labels.codes, problem.columns.get("weights"), sizes)
+            linear = _of_levels(categories, moments.means * sizes[:, None], sizes, 1.0)
+            moments = Moments(moments.means * plain, moments.variances * plain)
+            means, variances = _floored(moments, problem, labels, sizes, smoothing, pooled=event_model != "gaussian")
+            if event_model == "gaussian":
+                fields, levels = description(problem, labels.classes), linear if categories else None
+                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances, levels=levels)
+            bias, linear.slopes[:, plain] = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
+    _require_smoothed(np.isfinite(linear.slopes), problem, labels, "is never seen, or never missing,")
+    return _as_glm(Linear(linear.bias + bias, linear.slopes), priors, problem, labels)
+
+
+def _of_levels(categories: list[Category], counts: np.ndarray, sizes: np.ndarray, smoothing: float) -> Linear:
+    """A category's indicators are one variable, not independent ones. Other columns get a slope of 0."""
+    bias, slopes = np.zeros(len(sizes)), np.zeros(counts.shape)
+    for columns, baseline in categories:
+        if baseline is None:
+            part = event_models.multinomial(counts[:, columns], smoothing)
+        else:
+            part = event_models.categorical(counts[:, columns], sizes, smoothing)
+        bias, slopes[:, columns] = bias + part.bias, part.slopes
+    return Linear(bias, slopes)
+
+
+def _as_presence(problem: Problem) -> Problem:
+    presence = Presence(problem.design.shape[1])
+    design = presence.design(problem.design, problem.encoder.terms)
+    return replace(problem, design=design, encoder=FeatureEncoder(problem.encoder, presence))
+
+
+def _counts(problem: Problem, labels: Labels) -> np.ndarray:
+    counts, any_negative = class_sums(problem.design, labels.codes, problem.columns.get("weights"), len(labels.classes))
+    _require_finite(counts, problem)
+    if any_negative:
+        row = problem.design.map(lambda block: dense(entries(block).min(axis=1)).ravel() < 0).argmax()
+        values = dense(entries(problem.design.take_rows(np.array([row]))))[0]
+        raise InputError(
+            f"event_model='multinomial' takes counts, but X is {values.min():g} at row {row}, column "
+            f"{values.argmin()} ({problem.encoder.terms[values.argmin()]}). For measurements, use 'gaussian'."
+        )
+    return counts
+
+
+def _floored(
+    moments: Moments, problem: Problem, labels: Labels, sizes: np.ndarray, smoothing: float, pooled: bool
+) -> Moments:
+    means, variances = moments
+    shares, gaps = sizes / sizes.sum(), means - means[0]
+    within = shares @ variances
+    overall = within + shares @ (gaps - shares @ gaps) ** 2
+    _require_finite(overall, problem)
+    # The floor is in each column's own units. In a constant column any variance gives the same posterior.
+    variances = np.maximum(within[None] if pooled else variances, np.where(overall > 0, smoothing * overall, 1))
+    _require_smoothed(variances > 0, problem, labels, "is constant")
+    return Moments(means, variances)
+
+
+def _require_finite(statistics: np.ndarray, problem: Problem) -> None:
+    if not np.isfinite(statistics).all():
+        require_finite(problem.design, problem.encoder.terms)
+        raise InputError("The values in X are so large that their sums overflow. Divide them by a constant.")
+
+
+def _require_smoothed(valid: np.ndarray, problem: Problem, labels: Labels, fault: str) -> None:
+    if not valid.all():
+        code, column = np.argwhere(~valid)[0]
+        raise InputError(
+            f"Column {problem.encoder.terms[column]!r} {fault} in class {labels.classes.tolist()[code]!r}, so "
+            "without smoothing its evidence is infinite. Make smoothing= positive, or leave it at its default."
+        )
+
+
+def _ordered_priors(priors: Any, classes: np.ndarray) -> np.ndarray:
+    if isinstance(priors, Mapping) or hasattr(priors, "to_dict"):  # a pandas series is read by its labels
+        priors, labels = dict(priors), classes.tolist()
+        if set(priors) != set(labels):
+            raise InputError(f"priors has the labels {listing(list(priors))}, but needs exactly {listing(labels)}.")
+        priors = [priors[label] for label in labels]
+    return checked_priors(priors, len(classes))
+
+
+def _as_glm(linear: Linear, priors: np.ndarray, problem: Problem, labels: Labels) -> GLM:
+    scores = np.vstack([linear.bias + np.log(priors), linear.slopes.T])
+    log_odds = np.subtract(scores, scores[:, :1], order="C")
+    binary = len(priors) == 2
+    return GLM(
+        **description(problem, labels.classes),
+        family=resolve("binomial" if binary else "multinomial"),
+        intercept=True,
+        method="Naive Bayes",
+        finite_coef=log_odds[:, 1].copy() if binary else log_odds,
+    )

@@ -1,0 +1,83 @@
+"""Searches that compute each distance they look at exactly: a k-d tree, and a scan of all rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxglm.arrays import even_slices
+from jaxglm.classifiers.search.matches import BUDGET, REACH, Matches, kth_smallest, matches_of, places, require_room
+from jaxglm.design.entries import Matrix
+
+_CACHED_ENTRIES = 2**16
+# Beyond these, a tree costs more to build or to descend than it can save.
+_MOST_TREE_COLUMNS, _FEWEST_TREE_ROWS = 24, 4096
+
+
+class Tree:
+    """SciPy's k-d tree, for the Minkowski distance of power 1 or 2."""
+
+    batch = 1024
+
+    def __init__(self, points: np.ndarray, power: int) -> None:
+        from scipy.spatial import cKDTree
+
+        self.tree, self.power = cKDTree(points, leafsize=32, balanced_tree=False), power
+
+    def nearest(self, queries: np.ndarray, k: int) -> Matches:
+        found = self._query(queries, k + 1)
+        while (width := found.distances.shape[1]) < self.tree.n:
+            reach = found.distances[:, k - 1] * REACH
+            tied = np.flatnonzero((found.distances[:, -1] <= reach) & np.isfinite(reach))
+            if not len(tied):
+                break
+            require_room(len(queries), 4 * width)
+            more = self._query(queries[tied], 4 * width)
+            margin = (0, 0), (0, more.distances.shape[1] - width)
+            found = Matches(np.pad(found.distances, margin, constant_values=np.inf), np.pad(found.indices, margin))
+            found.distances[tied], found.indices[tied] = more
+        return found
+
+    def _query(self, queries: np.ndarray, width: int) -> Matches:
+        distances, indices = self.tree.query(queries, min(width, self.tree.n), p=self.power)
+        indices %= self.tree.n  # SciPy gives n for a row whose distance overflows
+        return Matches(distances.reshape(len(queries), -1), indices.reshape(len(queries), -1))
+
+
+def tree_prunes(points: np.ndarray, power: int) -> bool:
+    """Whether a tree beats looking at every row: it does while the rows far outnumber the 2ᵈ corners of a cell.
+
+    d counts the directions in which the rows spread further than from one to the next.
+    """
+    n, p = points.shape
+    most = max(4, np.log2(n) * (0.7 if power == 1 else 0.42))  # only Euclidean distances have a fast scan
+    if p <= most or p > _MOST_TREE_COLUMNS or n < _FEWEST_TREE_ROWS:
+        return p <= most
+    sample = points[:: n // 256]
+    with np.errstate(all="ignore"):
+        spreads = np.linalg.svdvals(np.nan_to_num(sample - sample[0]))
+        spacing = np.exp(((np.log(spreads).cumsum() - np.log(n)) / np.arange(1, p + 1)).max())
+        return bool((np.minimum(spreads / spacing, 1) ** power).sum() <= most)
+
+
+class Scan:
+    """Every distance, from `tabulate(queries, points)`."""
+
+    def __init__(self, points: Matrix, tabulate: Callable[[Matrix, Matrix], np.ndarray]) -> None:
+        self.points, self.tabulate = points, tabulate
+        self.batch = min(512, max(1, BUDGET // points.shape[0]))
+
+    def nearest(self, queries: Matrix, k: int) -> Matches:
+        table = self.tabulate(queries, self.points)
+        last = kth_smallest(table, k)
+        query, indices = places(table <= np.maximum(last, last * REACH)[:, None])
+        return matches_of(len(table), query, indices, table[query, indices])
+
+
+def minkowski(queries: np.ndarray, points: np.ndarray, power: int) -> np.ndarray:
+    """(Σ|q − x|ᵖ)^(1/p) for every pair, with a power of 1 or 2."""
+    from scipy.spatial.distance import cdist
+
+    table = np.empty((len(queries), len(points)))
+    for rows in even_slices(len(points), max(64, _CACHED_ENTRIES // points.shape[1])):
+        table[:, rows] = cdist(queries, points[rows], "cityblock" if power == 1 else "euclidean")
+    return table

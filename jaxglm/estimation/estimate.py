@@ -1,0 +1,161 @@
+"""Choose how a fit's coefficients are found."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxglm.design.threads import single_threaded_blas
+from jaxglm.errors import InputError
+from jaxglm.estimation.optimum import Optimum, Search, require_converged
+from jaxglm.estimation.penalised import PenalisedSearch, base_fit, summed_penalty
+from jaxglm.estimation.penalty_factors import checked_factors, shares_of
+from jaxglm.estimation.setup import Setup
+from jaxglm.families.lookup import parameter_option
+from jaxglm.linalg import diagonal_scale
+from jaxglm.objectives.objective import Objective
+from jaxglm.options import require_count, require_size
+from jaxglm.solvers.iteration import iterate
+from jaxglm.solvers.proximal import LARGEST_HESSIAN
+from jaxglm.solvers.quasi_newton import last
+from jaxglm.solvers.steepest import steepest_provider
+
+_WIDEST_START = 3000  # columns for which a least-squares start is worth its Gram matrix
+_HESSIAN_COPIES = 6  # the matrix, the workers' partial sums, its factor and the inverse
+
+
+@dataclass(frozen=True)
+class Options:
+    l1: float = 0.0
+    l2: float = 0.0
+    penalty_factors: np.ndarray | None = None
+    standardize: bool = False
+    firth: bool = False
+    solver: str = "newton"
+    start: np.ndarray | None = None  # flat, for the setup's objective
+    max_steps: int = 200
+    covariance: str | None = None
+
+    @property
+    def penalised(self) -> bool:
+        return self.l1 > 0 or self.l2 > 0
+
+    def is_proximal(self, n_parameters: int) -> bool:
+        """Whether the fit goes without the Hessian of all parameters."""
+        needs_hessian = self.covariance or self.firth or self.solver != "newton"
+        return self.l1 > 0 or (self.l2 > 0 and n_parameters > LARGEST_HESSIAN and not needs_hessian)
+
+
+def checked_options(
+    setup: Setup, l1: Any, l2: Any, penalty_factors: Any, standardize: bool, firth: bool, max_steps: Any, **rest: Any
+) -> Options:
+    l1, l2 = require_size("l1", l1, zero=True), require_size("l2", l2, zero=True)
+    if l1 and firth:
+        raise InputError("l1= makes a kink at zero, so it does not go with firth=. Leave one of them out.")
+    factors = checked_factors(penalty_factors, setup.problem)
+    return Options(l1, l2, factors, standardize, firth, max_steps=require_count("max_steps", max_steps), **rest)
+
+
+def estimate(setup: Setup, options: Options) -> Optimum:
+    free = setup.free(options.penalised)
+    proximal = options.is_proximal(len(free))
+    if not proximal:
+        require_room_for_hessian(len(free))
+    # Idle BLAS threads spin, and slow the workers down. Only a very large Hessian gains more from them.
+    sizeable = len(setup.f.y) * len(free) > 2**17
+    with single_threaded_blas() if sizeable and (proximal or len(free) < LARGEST_HESSIAN) else nullcontext():
+        if options.penalised:
+            return _penalised(setup, options, free, proximal)
+        return _by_hessian(setup, setup.f, options, free)
+
+
+def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool) -> Optimum:
+    shares = shares_of(setup, options.penalty_factors, options.standardize)
+    base = None
+    all_zero = setup.f.family.support.open_side is not None and setup.null.mean == 0  # the intercept separates
+    if all_zero or not shares.l1[int(setup.f.intercept) :].all():
+        base = base_fit(setup, shares, default_start(setup))
+    aliased = None if base is None else base.aliased
+    if proximal:
+        start = options.start
+        if start is None or base is not None:  # a given start might not leave the aliased terms at zero
+            start = default_start(setup) if base is None else base.params.ravel()
+        penalty = summed_penalty(setup, shares, options.l1, options.l2, aliased)
+        search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty)
+        optimum = _find(search, setup.f, start, free, may_sample=False)
+    else:
+        if base is not None:
+            movable, spared = free.reshape(setup.shape), shares.l2 == 0
+            movable[spared] = setup.free(penalised=False).reshape(setup.shape)[spared]
+            movable[base.aliased] = False
+            options = replace(options, start=base.params.ravel())
+        uniform = options.penalty_factors is None and not options.standardize
+        ridge = options.l2 * setup.null.weight * (1.0 if uniform else shares.l2[int(setup.f.intercept) :])
+        optimum = _by_hessian(setup, replace(setup.f, l2=ridge), options, free)
+    return optimum if base is None else optimum._replace(aliased=aliased)
+
+
+def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:
+    start = default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
+    descending = options.solver == "gradient_descent"
+    needs_information = bool(options.covariance) or descending or f.family.is_least_squares
+    search = Search(setup.shape, setup.shift, needs_information, Options.max_steps if descending else options.max_steps)
+    if options.firth:
+        from jaxglm.estimation.firth import firth_optimum
+
+        return firth_optimum(f, search, start)
+    optimum = _find(search, f, start, free, may_sample=options.start is None and not f.family.is_least_squares)
+    return _descend(optimum, setup, start, options.max_steps) if descending else optimum
+
+
+def _find(search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
+    if parameter_option(f.family) and f.family.parameter is None:
+        from jaxglm.estimation.nuisance import joint_optimum
+
+        return joint_optimum(f, search, start, free)
+    return search.find(f, start, free, may_sample)
+
+
+def require_room_for_hessian(n_parameters: int) -> None:
+    needed = _HESSIAN_COPIES * 8 * n_parameters**2
+    if needed < 2**30:
+        return
+    import psutil
+
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise InputError(
+            f"The Hessian of {n_parameters:,} parameters needs about {needed / 2**30:,.0f} GiB of memory, and "
+            f"{available / 2**30:,.1f} GiB are free. Use fewer columns, or pass a penalty such as l2=0.01 and "
+            "no covariance, which needs no Hessian."
+        )
+
+
+def default_start(setup: Setup) -> np.ndarray:
+    """The null model or, without an intercept, the nearest thing to it."""
+    f, start = setup.f, np.zeros(setup.shape)
+    if f.intercept:
+        start[0] = setup.null.intercept
+    elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound) and len(start) < _WIDEST_START:
+        # Zero may be far from the data, or outside the link's domain.
+        gram, sums = f.design.reduce(lambda block: (block.gram(None), block.transpose_dot(np.ones(block.shape[0]))))
+        if np.isfinite(gram).all():
+            scale = diagonal_scale(gram)
+            start = setup.null.intercept * np.linalg.lstsq(gram / scale / scale[:, None], sums / scale)[0] / scale
+    return start.ravel()
+
+
+def _from_first_class(start: np.ndarray, free: np.ndarray, setup: Setup) -> np.ndarray:
+    """The same predictions, with the parameters that are not free at zero."""
+    return (start.reshape(len(setup.shift), -1) - (start * ~free).reshape(len(setup.shift), -1)[:, :1]).ravel()
+
+
+def _descend(optimum: Optimum, setup: Setup, start: np.ndarray, max_steps: int) -> Optimum:
+    """Solve again by gradient descent. Newton's run has settled rank and separation, which it cannot see."""
+    if optimum.factor is None:
+        raise InputError("Gradient descent needs a loss that curves at its minimum. Use solver='newton'.")
+    provider = steepest_provider(optimum.f, setup.shape, optimum.free, optimum.factor)
+    state = last(iterate(provider, provider(start * optimum.free, None), max_steps))
+    require_converged(state, max_steps)
+    return optimum._replace(params=state.at.params, steps=state.steps)

@@ -1,0 +1,75 @@
+"""Firth's bias reduction, which also keeps separated estimates finite."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxglm.arrays import Array
+from jaxglm.design.base import Design
+from jaxglm.design.views import Transformed
+from jaxglm.errors import InputError
+from jaxglm.estimation.optimum import Optimum, Search, require_converged, require_finite_start
+from jaxglm.families import rows
+from jaxglm.families.base import Family
+from jaxglm.families.builtin import FIRTH_FAMILIES
+from jaxglm.inference.covariance import squared_norms
+from jaxglm.inference.rank import column_basis
+from jaxglm.linalg import cholesky, triangular_inverse
+from jaxglm.objectives.objective import Objective, predictor
+from jaxglm.solvers.iteration import Probe, iterate
+from jaxglm.solvers.quasi_newton import bfgs_solve, last
+
+_SECANTS = 6
+
+
+def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
+    """Solve Xᵀ(ℓ′ − leverage·μ″/2μ′) = 0. With a canonical link that minimises the loss − ½ log det(information)."""
+    if f.family.name not in FIRTH_FAMILIES or np.any(f.l2):
+        raise InputError("firth=True is for the binomial and Poisson families, and takes no other penalty.")
+    order = rows.information(f.family)
+    require_finite_start(f.derivatives(start, order))
+    kept, basis = column_basis(f.design, f.weights, search.shift, np.ones(len(start), bool))
+    if basis is None:
+        basis, design = (
+            np.eye(len(kept))[:, kept],
+            f.design if kept.all() else f.design.take_columns(np.flatnonzero(kept)),
+        )
+    else:
+        design = Transformed(f.design, basis)
+    reduced = replace(f, design=design, intercept=False)
+
+    def provider(params: np.ndarray, previous: Probe | None) -> Probe:
+        loss, gradient, information, sizes = reduced.derivatives(params, order)
+        triangle = cholesky(information)
+        factor = triangular_inverse(triangle)
+
+        def adjustment(block: Design, weights: Array, offset: Array) -> np.ndarray:
+            (pull,) = rows.over_rows(_pull, f.family, np.asarray(predictor(block, params, offset)), weights)
+            return np.asarray(block.transpose_dot(pull * squared_norms(block, factor)))
+
+        gradient = gradient - design.reduce(adjustment, f.weights, f.offset)
+        secants = () if previous is None else previous.memory[0][-_SECANTS:]
+        if previous is not None and (params - previous.params) @ (gradient - previous.gradient) > 0:
+            secants += ((params - previous.params, gradient - previous.gradient),)
+        direction = -bfgs_solve(triangle, secants, gradient)
+        value = loss - np.log(triangle.diagonal()).sum()
+        # With another link no function has this gradient, so only slopes can judge a step.
+        noise = 1e-9 * (sizes.loss + abs(value)) if f.family.canonical else np.inf
+        return Probe(
+            params, value, gradient, direction, -(gradient @ direction), 1e-18, 1e-14, noise, (secants, loss, factor)
+        )
+
+    first = provider(np.linalg.solve(basis[kept], start[kept]), None)
+    state = last(iterate(provider, first, search.max_steps))
+    require_converged(state, search.max_steps)
+    _, loss, factor = state.at.memory
+    return Optimum(f, basis @ state.at.params, float(loss), np.nan, state.steps, kept, basis @ factor, aliased=~kept)
+
+
+def _pull(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
+    """w·E[ℓ″]·μ″/2μ′"""
+    assert family.mean is not None
+    rate, bend = jax.value_and_grad(jax.grad(family.mean))(eta)
+    information = jax.hessian(family.row_loss)(eta, family.mean(eta))
+    return rows.weighted(weight * (rate != 0), information * bend / (2 * rate))

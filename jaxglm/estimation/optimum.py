@@ -1,0 +1,289 @@
+"""Reach the optimum or say why not: Newton's method, with rank and separation settled on the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxglm.design.views import Transformed
+from jaxglm.errors import ConvergenceError, SeparationError
+from jaxglm.families import rows
+from jaxglm.families.base import NON_NEGATIVE
+from jaxglm.families.builtin import FIRTH_FAMILIES
+from jaxglm.inference.level_counts import LevelCounts, level_counts_of, plain_separation, separated_cells
+from jaxglm.inference.rank import column_basis, in_small_blocks
+from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
+from jaxglm.linalg import triangular_inverse
+from jaxglm.objectives.objective import Derivatives, Objective
+from jaxglm.solvers.iteration import Probe, State, iterate
+from jaxglm.solvers.quasi_newton import (
+    QuasiNewton,
+    inverse_factor,
+    residual_scale,
+    safe_factor,
+    total_weight,
+    warm_start,
+)
+from jaxglm.solvers.solution import Status
+
+# A sample says too little about a level with fewer rows than this.
+_RAREST_SAMPLED = 1000
+
+
+class Optimum(NamedTuple):
+    f: Objective  # what `params` minimise: after separation, the objective in the limit
+    params: np.ndarray  # flat
+    loss: float  # summed, without the penalty
+    pearson: float
+    steps: int
+    free: np.ndarray  # the parameters that were solved for
+    factor: np.ndarray | None = None  # F Fᵀ is the inverse information
+    inflation: float = np.inf  # the largest variance inflation factor, where known
+    aliased: np.ndarray | None = None  # which columns
+    separation: Separation | None = None
+
+
+class NonFiniteStart(ConvergenceError):
+    """The loss cannot be evaluated where the solver starts."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """What stays the same while the objective changes, through separation or a family's parameter."""
+
+    shape: tuple[int, ...]
+    shift: np.ndarray
+    needs_information: bool
+    max_steps: int
+
+    def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
+        """Minimise the summed objective f over the free parameters."""
+        asked, tally = free, None if f.family.is_multinomial else level_counts_of(f)
+        if tally is not None:
+            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED
+            free = free if np.any(f.l2) else free & ~tally.empty
+            start = np.where(free == asked, start, 0)
+        watch = _Watch(f, self.shape, free) if can_separate(f) and not np.any(f.l2) else None
+        suspects = watch.evident(tally) if watch and tally else None
+        run, separation, steps = None, None, 0
+        if watch and tally and suspects is not None:
+            run, separation = self._open_in_limit(watch, start, tally.sides * free, suspects)
+        if run is None:
+            run = self._open(f, start, free, may_sample)
+            free = run.free
+            watch = watch and _Watch(f, self.shape, free)
+        aliased = self._columns(asked) & ~self._columns(free)
+        while True:
+            found = None
+            for state in run.states(self.max_steps):
+                if watch and suspects is not None and separation is None:
+                    found, suspects = watch.find(suspects, None), None
+                if watch and (found := found or watch.in_passing(run, state, separation)):
+                    break
+            steps += state.steps
+            if watch and not found:
+                found = watch.at_end(run, state, separation)
+            if watch is None or found is None:
+                break
+            # Go on in the limit. Sliding along the null space zeroes the parameters that are no longer free.
+            separation, params = found, run.to_given(state.params)
+            params = params - found.null @ params[watch.free & ~found.free]
+            run = self._open(watch.cells.without(found.separated), params * found.free, found.free, False)
+        require_converged(state, self.max_steps)
+        return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
+
+    def _columns(self, parameters: np.ndarray) -> np.ndarray:
+        """The columns that have any of these flat parameters."""
+        return np.asarray(parameters.reshape(len(self.shift), -1).any(axis=1))
+
+    def _open_in_limit(
+        self, watch: "_Watch", start: np.ndarray, sides: np.ndarray, separated: np.ndarray
+    ) -> tuple["_Run", Separation] | tuple[None, None]:
+        """Leave the evident levels out from the start, if a well-conditioned Hessian proves that nothing else is."""
+        found = plain_separation(watch.cells, sides, separated, watch.free)
+        if found is None:
+            return None, None
+        f, start = watch.cells.without(separated), start * found.free
+        provider = QuasiNewton(f, self.shape, found.free, self.needs_information)
+        derivatives = f.derivatives(start)
+        require_finite_start(derivatives)
+        first = provider.opening(start, derivatives)
+        return (None, None) if first is None else (_Run(f, found.free, provider, first), found)
+
+    def _open(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> "_Run":
+        """Evaluate the start. A well-conditioned Hessian proves full rank, so most data need no other test."""
+        provider = QuasiNewton(f, self.shape, free, self.needs_information)
+        if may_sample and (opening := warm_start(provider, start)):
+            return _Run(f, free, *opening)
+        derivatives = f.derivatives(start.reshape(self.shape))
+        require_finite_start(derivatives)
+        if first := provider.opening(start, derivatives):
+            return _Run(f, free, provider, first)
+        movable = free.reshape(len(self.shift), -1)
+        columns = self._columns(free)
+        whole_columns = (movable[columns] == movable[columns][:1]).all()
+        if np.any(f.l2) or not whole_columns:
+            return _Run(f, free, provider, provider.probe(start, derivatives, rows.observed, None))
+
+        kept, whitener = column_basis(f.design, f.weights, self.shift, columns, _as_gram(f, start, derivatives))
+        movable = movable & kept[:, None]
+        start_by_column = start.reshape(movable.shape)
+        if whitener is None and not start_by_column[~kept].any():
+            provider = replace(provider, free=movable.ravel())
+            opening = warm_start(provider, start) if may_sample else None
+            first = provider.probe(start, derivatives, rows.observed, None)
+            return _Run(f, provider.free, *(opening or (provider, first)))
+        if whitener is None:
+            return self._open(f, start * movable.ravel(), movable.ravel(), may_sample)
+
+        whitened = replace(f, design=Transformed(in_small_blocks(f.design), whitener), intercept=False, l2=0.0)
+        shape = (whitener.shape[1], *self.shape[1:])
+        provider = QuasiNewton(whitened, shape, movable[kept].ravel(), self.needs_information)
+        start = (triangular_inverse(whitener[kept]) @ start_by_column[kept]).ravel()
+        return _Run(f, movable.ravel(), provider, provider(start, None), whitener)
+
+    def _finish(self, run: "_Run", state: State) -> Optimum:
+        provider, at, memory = run.provider, state.at, state.at.memory
+        params = run.to_given(state.params)
+        loss = at.value - at.decrement / 2
+        if np.any(run.f.l2):
+            loss -= run.f.ridge(params.reshape(self.shape)).ravel() @ params**2 / 2
+        triangle, pearson, factor = memory.factor, memory.sizes.pearson, None
+        order = rows.information(run.f.family)
+        if memory.order is not order and (self.needs_information or run.f.family.estimates_dispersion):
+            _, _, hessian, sizes = provider.f.derivatives(state.params.reshape(provider.shape), order)
+            assert hessian is not None
+            triangle, pearson = safe_factor(hessian, provider.free), sizes.pearson
+        if self.needs_information and triangle is not None:
+            factor = run.to_given(inverse_factor(triangle, provider.free))
+        inflation = np.inf
+        if factor is not None and run.whitener is None:
+            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.diagonal).max()
+        return Optimum(run.f, params, float(loss), float(pearson), state.steps, run.free, factor, inflation)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One descent of f. With a whitener, the provider works in a basis of orthonormal columns."""
+
+    f: Objective
+    free: np.ndarray
+    provider: QuasiNewton
+    first: Probe
+    whitener: np.ndarray | None = None
+
+    def states(self, max_steps: int) -> Iterator[State]:
+        return iterate(self.provider, self.first, max_steps)
+
+    def to_given(self, params: np.ndarray) -> np.ndarray:
+        """The provider's flat parameters, or columns of them, as f's."""
+        if self.whitener is None or not params.size:
+            return params if self.whitener is None else np.zeros((len(self.free), *params.shape[1:]))
+        return (self.whitener @ params.reshape(self.whitener.shape[1], -1)).reshape(-1, *params.shape[1:])
+
+
+class _Watch:
+    """Looks for separation when the solver's behaviour suggests it, and rules it out at the end."""
+
+    def __init__(self, f: Objective, shape: tuple[int, ...], free: np.ndarray) -> None:
+        self.f, self.shape, self.free = f, shape, free
+        self.looked_at = np.inf
+
+    @cached_property
+    def cells(self) -> Cells:
+        return cells_of(self.f, self.shape)
+
+    def evident(self, tally: LevelCounts) -> np.ndarray | None:
+        """The cells of the levels that the tally shows to be separated."""
+        if not tally.sides[self.free].any():
+            return None
+        separated = separated_cells(self.cells, tally.sides * self.free)
+        self._refuse_if_complete(separated)
+        return separated
+
+    def in_passing(self, run: _Run, state: State, known: Separation | None) -> Separation | None:
+        at = state.at
+        if state.receding < 2 or state.rejections or at.decrement > 1e-2 * self.looked_at:
+            return None
+        if self.f.offset is None:
+            self._refuse_if_complete(self.cells.open & (self.cells.margins(run.to_given(at.params)) > 1e-6))
+        if at.decrement > 1e-3 * residual_scale(at.memory.sizes):  # the other terms have not settled yet
+            return None
+        self.looked_at = at.decrement
+        return self.find(self.cells.open & (self.cells.margins(run.to_given(at.direction)) > 0.1), known)
+
+    def at_end(self, run: _Run, state: State, known: Separation | None) -> Separation | None:
+        # A separated cell's slope is at most the decrement: Stiemke's lemma, applied to the Newton step.
+        at = state.at
+        limit = 100 * max(at.decrement, at.tolerance)
+        sound = state.status == Status.CONVERGED and at.memory.factor is not None
+        if sound and limit * at.memory.sizes.saturation < 1:
+            return None
+        params, sample = run.to_given(at.params), run.provider.sample
+        if sound and sample is not None and known is None:
+            few = cells_of(sample, self.shape)
+            saturated = few.saturated(params, limit)
+            if not saturated.any() or few.spans(few.counted & ~saturated, self.free):
+                return None
+        # Without a sound step the bound is void: rows that have faded to rounding no longer enter the decrement.
+        sizes = at.memory.sizes
+        limit = max(limit, (1e-10 * sizes.slope + (0 if sound else 1e-7 * sizes.curvature)) / len(self.f.y))
+        return self.find(replace(self.cells, f=run.f).saturated(params, limit), known)
+
+    def find(self, suspects: np.ndarray, known: Separation | None) -> Separation | None:
+        already = np.zeros_like(suspects) if known is None else known.separated
+        if self.cells.count(suspects & ~already) == 0:
+            return None
+        found = self.cells.find(suspects | already, self.free)
+        if found is None or self.cells.count(found.separated) <= self.cells.count(already):
+            return None
+        self._refuse_if_complete(found.separated)
+        return found
+
+    def _refuse_if_complete(self, separated: np.ndarray) -> None:
+        if self.cells.count(self.cells.counted & ~separated) == 0:
+            if self.f.intercept and self.f.family.support == NON_NEGATIVE:  # no penalty holds the intercept back
+                raise SeparationError("Every response is 0, so no estimate exists. Include rows with a positive one.")
+            firth = ", or firth=True for bias-reduced estimates" if self.f.family.name in FIRTH_FAMILIES else ""
+            raise SeparationError(
+                "Complete separation: the model can fit every row's response perfectly by sending its "
+                "coefficients to infinity, so no estimate exists. Check that no column gives the answer away, "
+                f"then pass a penalty such as l2=0.01{firth}."
+            )
+
+
+def _as_gram(f: Objective, start: np.ndarray, derivatives: Derivatives) -> np.ndarray | None:
+    """Where every row has the same ℓ″, as at the null model, the Hessian is a multiple of the Gram matrix."""
+    level = f.offset is None and not start[int(f.intercept) :].any() and not f.family.is_multinomial
+    if f.family.is_least_squares or (f.family.canonical and level and derivatives.sizes.curvature > 1e-100):
+        return derivatives.hessian * (total_weight(f) / derivatives.sizes.curvature)
+    return None
+
+
+def require_finite_start(derivatives: Derivatives) -> None:
+    assert derivatives.hessian is not None
+    if not np.isfinite(derivatives.value + derivatives.gradient.sum() + derivatives.hessian.trace()):
+        raise NonFiniteStart(
+            "The loss or its derivatives are not finite at the starting coefficients. Pass a start= at which "
+            "every row's predictor is valid for the loss, and rescale any column with values beyond 1e150."
+        )
+
+
+def require_converged(state: State, max_steps: int) -> None:
+    if state.status == Status.CONVERGED:
+        return
+    if state.receding >= 3:
+        cause = "the loss keeps falling as the coefficients grow, so its minimum is at infinity"
+        remedy = "Pass a penalty such as l2=0.01."
+    elif state.status == Status.MAX_STEPS and not state.rejections:
+        cause = f"it was still moving after {max_steps:,} steps"
+        remedy = "Raise max_steps=, or pass a penalty such as l2=0.01."
+    else:
+        cause = "no step lowers the loss, although its slope is not zero"
+        remedy = (
+            "The optimum may lie on a kink of the loss or on the edge of the link's domain: "
+            "try a smooth loss, or the default link."
+        )
+    raise ConvergenceError(f"The fit did not converge: {cause}. {remedy}")

@@ -1,0 +1,70 @@
+"""How strongly each term is penalised."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxglm.design.moments import column_moments
+from jaxglm.errors import InputError, unknown
+from jaxglm.estimation.setup import Setup
+from jaxglm.inputs.problem import Problem, require_finite, spelled
+from jaxglm.inputs.vectors import as_numbers
+
+
+class Shares(NamedTuple):
+    """What multiplies `l1` and `l2` for each term, the intercept included."""
+
+    l1: np.ndarray
+    l2: np.ndarray
+
+
+def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
+    """One for each term but the intercept, from as many numbers or from a mapping of some terms to theirs."""
+    if given is None:
+        return None
+    terms = problem.encoder.terms
+    if isinstance(given, Mapping) or hasattr(given, "reindex"):  # a pandas series is aligned by name
+        named = dict(given.items())
+        if all(isinstance(name, str) for name in named) or isinstance(given, Mapping):
+            known = set(terms)
+            for name in named:
+                if name not in known:
+                    raise unknown("term in penalty_factors", name, terms)
+            given = [named.get(term, 1) for term in terms]
+    factors = as_numbers(given, "penalty_factors").astype(np.float64)
+    if factors.shape != (len(terms),):
+        raise InputError(
+            f"penalty_factors has shape {factors.shape}, but the model has {len(terms):,} terms beside any "
+            "intercept. Give one number for each, or a dict from some terms' names to their factors."
+        )
+    valid = (factors >= 0) & (factors < np.inf)
+    if not valid.all():
+        first = int(np.argmin(valid))
+        raise InputError(
+            f"penalty_factors must be finite and zero or positive, but is {spelled(factors[first])} for "
+            f"{terms[first]!r}. Use 0 to leave a term unpenalised."
+        )
+    if len(factors) and not factors.any():
+        raise InputError("All penalty_factors are zero, so nothing is penalised. Leave the penalty out instead.")
+    return factors
+
+
+def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Shares:
+    n_terms = setup.problem.design.shape[1]
+    factors = np.ones(n_terms) if factors is None else factors
+    scales = _standard_deviations(setup) if standardize else 1.0
+    intercept = np.zeros(int(setup.f.intercept))
+    return Shares(np.append(intercept, factors * scales), np.append(intercept, factors * scales**2))
+
+
+def _standard_deviations(setup: Setup) -> np.ndarray:
+    """Weighted, with the sum of the weights as divisor. A constant column counts by its size instead."""
+    problem = setup.problem
+    design, shift = problem.design.centred()
+    means, squares = (total / setup.null.weight for total in column_moments(design, setup.f.weights))
+    if not np.isfinite(squares).all():
+        require_finite(problem.design, problem.encoder.terms)
+    variances = squares - means**2
+    sizes = np.where(variances > 1e-12 * squares, np.sqrt(abs(variances)), abs(means + shift))
+    return np.where(sizes > 0, sizes, 1)

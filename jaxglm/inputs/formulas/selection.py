@@ -1,0 +1,72 @@
+"""The rows of a table that have every value that a model needs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxglm.inputs.formulas.variables import Parts, Variable
+from jaxglm.inputs.tables.columns import Column, column_of
+from jaxglm.inputs.tables.frames import Frame
+from jaxglm.inputs.tables.numerals import as_numeric
+from jaxglm.inputs.vectors import row_columns
+
+
+class Selection:
+    """Columns that lose the same rows whenever one of them turns out to have missing values."""
+
+    def __init__(
+        self, frame: Frame, names: Iterable[str], options: Mapping[str, Any], allowed: np.ndarray | None = None
+    ) -> None:
+        """Each option is a column's name, a number, values for the rows, or None. Only `allowed` rows are kept."""
+        self.places, self.n_rows = frame.places, frame.n_rows
+        self.complete: np.ndarray | None = None
+        self.holes: dict[str, int] = {}  # how many values each column lacks
+        self.data = {name: frame.column(name) for name in dict.fromkeys(names)}
+        self.options: dict[str, Column] = {}
+        self.computed: list[Parts] = []
+        for option, given in options.items():
+            if isinstance(given, str):
+                self.options[option] = frame.column(given)
+            elif given is not None:
+                values = np.full(frame.n_rows, given) if np.isscalar(given) else given
+                self.options[option] = column_of(frame.beside(values, option), option, self.places)
+        self.drop_missing(allowed)
+
+    def drop_missing(self, allowed: np.ndarray | None = None) -> None:
+        groups = [self.data, self.options, *self.computed]
+        holes = {column.name: column.missing for g in groups for column in g.values() if column.missing is not None}
+        masks = [*holes.values(), *([] if allowed is None or allowed.all() else [~allowed])]
+        if not masks:
+            return
+        self.holes |= {name: int(np.count_nonzero(missing)) for name, missing in holes.items()}
+        kept = ~np.logical_or.reduce(masks)
+        for group in groups:
+            group.update({key: column.among(kept) for key, column in group.items()})
+        complete = kept
+        if self.complete is not None:
+            complete = self.complete.copy()
+            complete[self.complete] = kept
+        self.complete, self.places, self.n_rows = complete, self.places.among(kept), int(np.count_nonzero(kept))
+
+    def compute(self, variables: Iterable[Variable]) -> None:
+        """Set `computed`, and drop the rows for which a variable has no value."""
+        if self.n_rows:
+            self.computed = [variable.compute(self.data, self.places) for variable in variables]
+            self.drop_missing()
+
+    def keep_only(self, allowed: np.ndarray) -> None:
+        """`allowed` has an entry for each row of the table, dropped or not."""
+        self.drop_missing(allowed if self.complete is None else allowed[self.complete])
+
+    def row_columns(self) -> dict[str, np.ndarray]:
+        values = {
+            option: np.asarray(column.to_array() if option == "cluster" else as_numeric(column, self.places).values)
+            for option, column in self.options.items()
+            if option != "y"
+        }
+        return row_columns(values, self.n_rows, self.places)
+
+    def describe_holes(self) -> str:
+        worst = sorted(self.holes, key=lambda name: (-self.holes[name], name))
+        return ", ".join(f"{self.holes[name]:,} in {name!r}" for name in worst[:8]) + ", ..." * (len(worst) > 8)

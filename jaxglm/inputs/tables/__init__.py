@@ -1,0 +1,1 @@
+"""Every kind of table, as typed columns."""

@@ -1,0 +1,148 @@
+"""The levels of a categorical variable, and the columns that stand for them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxglm.errors import InputError, listing, unknown, warn
+from jaxglm.inputs.places import Places
+from jaxglm.inputs.responses import factorise
+from jaxglm.inputs.tables.columns import Column, plain_levels
+from jaxglm.inputs.tables.numerals import FEW_LEVELS
+
+_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b|\d\d?/\d\d?/\d\d\b")
+_TIME = re.compile(r"\d+:\d\d\b")
+_SLOTS = 96  # the quarter hours of a day may be meant as levels
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    values: tuple[Any, ...]
+    base: int = 0  # the one that treatment coding leaves out
+    contrasts: np.ndarray | None = None  # levels × columns, for any other coding
+    contrast_labels: tuple[str, ...] = ()
+
+    def labels(self, reduced: bool) -> list[str]:
+        if not reduced:
+            return [f"[{level}]" for level in self.values]
+        if self.contrasts is not None:
+            return list(self.contrast_labels)
+        return [f"[T.{level}]" for index, level in enumerate(self.values) if index != self.base]
+
+    def codes(self, column: Column, places: Places) -> np.ndarray:
+        """Each row's index into the levels, for a column from `as_categories`."""
+        assert column.levels is not None
+        lookup = np.array([self._find(level) for level in column.levels], np.intp)
+        codes = lookup.take(column.values)
+        if lookup.min(initial=0) < 0 and codes.min(initial=0) < 0:
+            row = int(codes.argmin())
+            raise InputError(
+                f"Column {column.name!r} has the level {column.levels[column.values[row]]!r} at {places.of(row)}, "
+                f"which is not among the model's levels: {listing(self.values)}. Correct it, drop the row, or fit "
+                "on data that include it."
+            )
+        return codes
+
+    def _find(self, level: Any) -> int:
+        if level in self._positions or isinstance(level, str) == isinstance(self.values[0], str):
+            return self._positions.get(level, -1)
+        # One reader took the codes for numbers and another for text.
+        return self._positions.get(str(level), self._by_number.get(_as_number(level), -1))
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {level: index for index, level in enumerate(self.values)}
+
+    @cached_property
+    def _by_number(self) -> dict[float | None, int]:
+        """Without any number that two levels spell, as "7" and "007" do."""
+        found: dict[float | None, int] = {}
+        for index, number in enumerate(map(_as_number, self.values)):
+            found[number] = -1 if number in found or number is None else index
+        return found
+
+
+def _as_number(level: Any) -> float | None:
+    try:
+        return float({"true": 1, "false": 0}.get(str(level).lower(), level))
+    except ValueError:
+        return None
+
+
+def as_categories(column: Column) -> Column:
+    """The column as codes, whatever it holds."""
+    if column.levels is not None:
+        return column
+    if column.is_numeric and len(column.values):
+        found, codes = factorise(column.values, column.name)
+        return Column(column.name, codes, plain_levels(found))
+    if column.is_numeric:
+        return Column(column.name, np.zeros(0, np.intp), [])
+    codes, dates = column.values.factorize()
+    order = dates.argsort()
+    return Column(column.name, np.argsort(order).take(codes), plain_levels(dates[order]), declared=True)
+
+
+def learn_levels(column: Column, contrasts: Any, given: Any) -> Levels:
+    """`contrasts` and `given` are the options of C(...)."""
+    if given is not None:
+        values = list(dict.fromkeys(plain_levels(np.array(list(given), object))))
+        # A value outside the given levels is an error when the rows are encoded.
+        finder = Levels(tuple(values))
+        used = set(map(finder._find, column.used_levels))
+        values = [level for index, level in enumerate(values) if index in used or -1 in used]
+    else:
+        values = column.used_levels if column.declared else sorted(column.used_levels)
+    return Levels(tuple(values)) if contrasts is None else _with_contrasts(column.name, values, contrasts)
+
+
+def check_guessed(name: str, levels: Sequence[str], n_rows: int) -> None:
+    """For a column that is categorical only because it holds text."""
+    otherwise = "or write C(...) around it in a formula for a coefficient for each."
+    for noun, pattern, most, unit in (("dates", _DATE, FEW_LEVELS, "days"), ("times", _TIME, _SLOTS, "minutes")):
+        found = list(filter(pattern.match, levels))
+        if len(found) > max(most, len(levels) / 2):
+            raise InputError(
+                f"Column {name!r} has {len(found):,} different {noun} as text, such as {found[0]!r}. Convert it to a "
+                f"number, such as {unit} since the start, {otherwise}"
+            )
+    if len(levels) > max(FEW_LEVELS, 0.9 * n_rows):
+        raise InputError(
+            f"Column {name!r} has {len(levels):,} different texts in {n_rows:,} rows, such as {listing(levels[:2])}, "
+            f"so it is an identifier and not a category. Leave it out, {otherwise}"
+        )
+    spellings: dict[str, str] = {}
+    for level in levels:
+        plain = " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".\0")
+        # Codes of a letter or two, such as the genotypes Aa and AA, differ by case on purpose.
+        if (other := spellings.setdefault(plain if len(plain) > 2 else level.strip(), level)) != level:
+            warn(
+                f"Column {name!r} has both {other!a} and {level!a}, which differ only in case, spacing or form, "
+                f"and each is fitted as a level. Spell them alike, {otherwise}"
+            )
+            break
+
+
+def _with_contrasts(name: str, values: list[Any], contrasts: Any) -> Levels:
+    from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+
+    contrasts = contrasts() if isinstance(contrasts, type) else contrasts
+    try:
+        contrasts = contrasts if isinstance(contrasts, Contrasts) else CustomContrasts(contrasts)
+        labels = list(contrasts.get_coding_column_names(values, reduced_rank=True))
+        if isinstance(contrasts, TreatmentContrasts):
+            return Levels(tuple(values), values.index(set(values).difference(labels).pop()))
+        matrix = np.array(contrasts.get_coding_matrix(values, reduced_rank=True), np.float64)
+    except (ValueError, TypeError, IndexError) as error:
+        if isinstance(contrasts, TreatmentContrasts):
+            raise unknown(f"reference level of {name!r}:", contrasts.base, values) from None
+        raise InputError(
+            f"Cannot code the levels of {name!r}: {error}. Write, say, C(column, Treatment('a')) or C(column, Sum)."
+        ) from error
+    template = contrasts.get_factor_format(values, reduced_rank=True)
+    return Levels(tuple(values), 0, matrix, tuple(template.format(name="", field=label) for label in labels))

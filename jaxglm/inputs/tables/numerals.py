@@ -1,0 +1,90 @@
+"""Numbers that arrived as text."""
+
+import re
+
+import numpy as np
+
+from jaxglm.errors import InputError, warn
+from jaxglm.inputs.places import Places
+from jaxglm.inputs.tables.columns import Column
+
+# What a file may have in an empty cell. "None" and "-" are not here: they are common levels.
+MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
+PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_PLAIN = re.compile(rf"\s*{PLAIN}\s*")
+_WHOLE = re.compile(r"\s*\d+\s*")
+# With a decimal comma, separators, a currency, a per cent sign, or a bookkeeper's minus.
+_FORMATTED = re.compile(r"[-+−–('=\"\s]*[$€£¥₹]?[-−\s]*[.,]?\d[\d.,'’_\s]*(?:[eE][-+]?\d+)?[%$€£¥₹)\"\s]*-?")
+# As in "USD 5", "$1.5K", "<0.1", "2.5*" or "36 months". A few of these may well be levels.
+_WITH_UNIT = re.compile(
+    r"(?:[A-Z]{3}\s|[A-Z]{0,2}[$€£¥₹]\s?|[<>~≈≤≥]=?\s?)?[-+−]?\d[\d.,\s]*(?:\D{0,5}|\s[^\W\d]{6,12})"
+)
+FEW_LEVELS = 20
+_ROWS_PER_CODE = 20
+
+
+def as_numeric(column: Column, places: Places) -> Column:
+    """A column, without missing rows, that has to hold numbers."""
+    if column.is_numeric:
+        return column
+    if column.levels is None:
+        raise InputError(
+            f"Column {column.name!r} holds dates or durations. Convert it to a number in units that you choose, "
+            "such as days since the start, or write C(...) around it in a formula for a level for each value."
+        )
+    numbers = np.array([float(x) if not isinstance(x, str) or _PLAIN.fullmatch(x) else np.nan for x in column.levels])
+    if not np.isfinite(numbers)[column.values].all():
+        raise _not_a_number(column, ~np.isfinite(numbers), places, "")
+    return Column(column.name, numbers.take(column.values))
+
+
+def require_categories(column: Column, places: Places, warns: bool = True) -> None:
+    """Refuse text that is really numbers, before each of its values gets a coefficient."""
+    if column.declared or column.levels is None:
+        return
+    counts = np.bincount(column.values, minlength=len(column.levels))
+
+    def matching(pattern: re.Pattern[str]) -> np.ndarray:
+        return np.array([pattern.fullmatch(level) is not None for level in column.levels or ()], bool) & (counts > 0)
+
+    formatted, with_unit = matching(_FORMATTED), matching(_WITH_UNIT)
+    numeric = formatted | with_unit if with_unit.sum() > FEW_LEVELS else formatted
+    n_numeric, n_levels, n_rows = counts[numeric].sum(), numeric.sum(), len(column.values)
+    varied = n_levels > FEW_LEVELS or 2 * n_levels > n_numeric
+    mostly_numbers = 2 * n_levels > np.count_nonzero(counts)
+    dominant = 2 * n_numeric > n_rows or (mostly_numbers and n_levels > FEW_LEVELS)
+    if not (dominant or mostly_numbers):
+        return
+    plain, whole, n_words = matching(_PLAIN), matching(_WHOLE), n_rows - n_numeric
+    quoted = column.name if column.name.isidentifier() else f"`{column.name}`"
+    otherwise = f" If its values are categories, write C({quoted}) in a formula, or give it a categorical type."
+    if n_words and (varied or (dominant and n_words <= max(1, n_rows // 10))):
+        raise _not_a_number(column, ~numeric, places, otherwise)
+    if (numeric & ~plain).any() and (varied or not n_words):
+        raise _not_a_number(column, numeric & ~plain, places, otherwise)
+    row = int(numeric[column.values].argmax())
+    fact = (
+        f"Column {column.name!r} holds {n_levels:,} different numbers as text, "
+        f"such as {column.levels[column.values[row]]!r} at {places.of(row)}"
+    )
+    codes = not (numeric & ~whole).any()
+    if varied and (n_rows < _ROWS_PER_CODE * n_levels or not codes):
+        raise InputError(f"{fact}. Convert it to numbers.{otherwise}")
+    # A few whole numbers that the user stored as text are meant as levels.
+    if warns and (varied or n_words or not (codes and places.is_typed)):
+        warn(f"{fact}, and each is fitted as a category. If it is a quantity, convert it to numbers.{otherwise}")
+
+
+def _not_a_number(column: Column, bad_levels: np.ndarray, places: Places, otherwise: str) -> InputError:
+    assert column.levels is not None
+    bad = bad_levels[column.values]
+    row = int(bad.argmax())
+    value = str(column.levels[column.values[row]])
+    cause, remedy = "which is not a number", "Correct it, or mark it as missing (an empty cell, in a file)."
+    if _FORMATTED.fullmatch(value) or _WITH_UNIT.fullmatch(value):
+        extra = "a decimal comma or a thousands separator" if "," in value else "a symbol, a unit or a separator"
+        cause, remedy = f"a number written with {extra}", "Write plain numbers, as in 1234.5."
+    return InputError(
+        f"Column {column.name!r} has {value!r} at {places.of(row)}, {cause} "
+        f"({bad.sum():,} of {len(bad):,} rows are like that). {remedy}{otherwise}"
+    )

@@ -1,0 +1,162 @@
+"""`bootstrap`: the same fit on rows or clusters that are drawn with replacement."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxglm.errors import InputError, warn
+from jaxglm.estimation.estimate import checked_options, estimate
+from jaxglm.estimation.setup import Setup, set_up
+from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.inputs.responses import factorise
+from jaxglm.models.assembly import assemble
+from jaxglm.models.glm import GLM
+from jaxglm.models.refits import CONVERGED, describe_failures, refit
+from jaxglm.options import refuse_mistyped, require_count, require_seed
+from jaxglm.text import printable
+
+_MOST_PRINTED = 60
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    """Every draw's coefficients. One that a draw sends to infinity is ±inf, and one that it leaves open is NaN."""
+
+    model: GLM  # the fit to all rows
+    coefs: np.ndarray  # draws × terms, and × classes for a multinomial model
+    statuses: np.ndarray  # "converged", "separated", "aliased" or "not converged"
+
+    @property
+    def terms(self) -> np.ndarray:
+        return self.model.terms
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.statuses == CONVERGED
+
+    @property
+    def n_failed(self) -> int:
+        return int(np.count_nonzero(~self.converged))
+
+    @property
+    def std_errors(self) -> np.ndarray:
+        """Each coefficient's standard deviation over the draws in which it is finite."""
+        return np.where(self._fixed, np.nan, np.ma.masked_invalid(self.coefs).std(axis=0, ddof=1).filled(np.nan))
+
+    @property
+    def _fixed(self) -> np.ndarray:
+        """The coefficients that are 0 by convention: those of aliased terms and of the first class."""
+        return ~self.model.estimated & np.isfinite(self.model.coef)
+
+    def confidence_intervals(self, level: float = 0.95, *, drop_failed: bool = False) -> np.ndarray:
+        """Percentile intervals: the shape of `model.coef`, then (lower, upper).
+
+        A draw that leaves a coefficient open could lie on either side, so it counts as beyond both ends.
+        `drop_failed` uses the converged draws alone, which are seldom a fair sample.
+        """
+        if not 0 < level < 1:
+            raise InputError(f"level={level} must lie between 0 and 1, as in level=0.95.")
+        coefs = self.coefs[self.converged] if drop_failed else self.coefs
+        if not len(coefs):
+            raise InputError("Every draw failed, so none is left. Pass a penalty such as l2=0.01 to `bootstrap`.")
+        tail = (1 - level) / 2
+        bounds = np.stack([_low_quantile(coefs, tail), 0 - _low_quantile(-coefs, tail)], axis=-1)
+        return np.where(self._fixed[..., None], np.nan, bounds)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """For each coefficient: its estimate, standard error and interval, and how many draws gave no finite one."""
+        import pandas as pd
+
+        lower, upper = self.confidence_intervals(level).reshape(-1, 2).T
+        columns = {"coef": self.model.coef, "std_error": self.std_errors, "lower": lower, "upper": upper}
+        columns["failed"] = np.count_nonzero(~np.isfinite(self.coefs), axis=0)
+        index = pd.Index(self.terms, name="term")
+        if self.model.family.is_multinomial:
+            index = pd.MultiIndex.from_product([self.terms, self.model.classes], names=["term", "class"])
+        return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
+
+    def __repr__(self) -> str:
+        outcome = describe_failures(self.statuses, "draws") or f"{len(self.coefs):,} draws, none failed"
+        table = self.to_frame().rename(index=printable).to_string(float_format="{:.4g}".format, max_rows=_MOST_PRINTED)
+        return f"Bootstrap with 95% percentile intervals: {outcome}\n{table}"
+
+
+def _low_quantile(draws: np.ndarray, share: float) -> np.ndarray:
+    """NumPy's quantile, except that NaN counts as −inf and infinite neighbours give no NaN."""
+    draws = np.where(np.isnan(draws), -np.inf, draws)
+    below, above = (np.quantile(draws, share, axis=0, method=method) for method in ("lower", "higher"))
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(above - below), np.quantile(draws, share, axis=0), below)
+
+
+def bootstrap(
+    X: Any,
+    y: Any,
+    *,
+    family: FamilyLike,
+    draws: int = 1000,
+    seed: int = 0,
+    cluster: Any = None,
+    link: str | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    trials: Any = None,
+    l1: float = 0.0,
+    l2: float = 0.0,
+    penalty_factors: Any = None,
+    standardize: bool = False,
+    intercept: bool = True,
+    power: float | None = None,
+    theta: float | None = None,
+    threshold: float | None = None,
+    firth: bool = False,
+    max_steps: int = 200,
+    **mistyped: Any,
+) -> Bootstrap:
+    """`fit` on resamples of the rows, or of whole clusters. A row keeps its weight, offset and trials.
+
+    Draw i takes `np.random.default_rng([seed, i]).integers(n, size=n)` of the n rows, or sorted clusters, that
+    have any weight. The other options are `fit`'s.
+
+    >>> result = bootstrap(np.arange(20.0), 2 * np.arange(20.0), family="gaussian", draws=10)
+    >>> result.confidence_intervals()[1].round(6).tolist(), result.n_failed
+    ([2.0, 2.0], 0)
+    """
+    refuse_mistyped(mistyped, bootstrap)
+    draws, seed = require_count("draws", draws), require_seed(seed)
+    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
+    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
+    with set_up(X, y, resolved, intercept, columns, labels=("cluster", cluster)) as setup:
+        options = checked_options(setup, l1, l2, penalty_factors, standardize, firth, max_steps)
+        units, n_units = _units(setup)
+        optimum = estimate(setup, options)
+        model = assemble(setup, optimum, options)
+
+        def draw(number: int) -> Setup | None:
+            counts = np.bincount(np.random.default_rng([seed, number]).integers(n_units, size=n_units), None, n_units)
+            counts = counts if units is None else counts[units]
+            weights = counts.astype(np.float64) if setup.f.weights is None else counts * setup.f.weights
+            return setup.reweighted(weights) if setup.absent_class(weights) is None else None
+
+        options = replace(options, start=optimum.params if optimum.separation is None else None)
+        assert model.aliased_columns is not None
+        result = Bootstrap(model, *refit(setup, draw, draws, options, model.aliased_columns, "Bootstrap"))
+    if failures := describe_failures(result.statuses, "draws"):
+        warn(
+            f"{failures}. They widen the intervals of the terms concerned, and std_errors leaves them out. "
+            "Merge rare levels, or pass a penalty such as l2=0.01."
+        )
+    return result
+
+
+def _units(setup: Setup) -> tuple[np.ndarray | None, int]:
+    """Each row's position among the rows or clusters that are drawn from, and how many those are."""
+    n, weights = len(setup.f.y), setup.f.weights
+    units = np.arange(n) if setup.labels is None else factorise(setup.labels, "cluster").codes
+    counted = np.bincount(units, weights) > 0
+    if (n_units := int(counted.sum())) < 2:
+        kind = "row" if setup.labels is None else "cluster"
+        raise InputError(f"The data have only one {kind}, so every draw would be the same. Give at least two.")
+    return None if n_units == n and setup.labels is None else (np.cumsum(counted) - 1)[units], n_units

@@ -1,0 +1,1 @@
+"""A family, a design and a penalty, as a function of the coefficients."""

@@ -1,0 +1,1 @@
+"""What a fitted model answers: tests, intervals, effects and diagnostics."""

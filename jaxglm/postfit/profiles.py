@@ -1,0 +1,120 @@
+"""Profile-likelihood intervals."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxglm.design.views import WithIntercept
+from jaxglm.errors import ConvergenceError, InputError
+from jaxglm.estimation.optimum import Search
+from jaxglm.estimation.setup import Setup
+from jaxglm.inference.separation import cells_of
+from jaxglm.postfit.hypotheses import term_positions
+from jaxglm.postfit.training import Training, training_rows
+from jaxglm.progress import progress
+
+if TYPE_CHECKING:
+    from jaxglm.models.glm import GLM
+
+_DOUBLINGS, _HALVINGS = 40, 12
+_SETTLED = 3.0  # a margin at which a row costs little, but still curves
+
+
+def profile_intervals(
+    model: "GLM", X: Any, y: Any = None, *, terms: Sequence[str] | None = None, level: float = 0.95, **options: Any
+) -> np.ndarray:
+    """The values of each coefficient that a likelihood-ratio test would not reject: terms × (lower, upper).
+
+    They beat Wald intervals in small samples, and give a separated term one finite end. Each end takes a few
+    refits, so `terms` can choose some. Pass `(X, y)` and the row options as for `fit`, or only the data.
+    """
+    critical = model.critical_value(level)
+    if model.firth or model.covariance_type != "classical":
+        raise InputError("A profile needs a maximum-likelihood fit with classical errors. Use confidence_intervals.")
+    training = training_rows(model, X, y, options)
+    names = model.terms.tolist() if terms is None else [terms] if isinstance(terms, str) else terms
+    chosen = np.arange(model.coef.size).reshape(model.coef.shape)[[i for n in names for i in term_positions(model, n)]]
+    intervals = np.full((chosen.size, 2), np.nan)
+    with np.errstate(all="ignore"), progress("Profiling", chosen.size) as advance:
+        for interval, index in zip(intervals, chosen.ravel().tolist(), strict=True):
+            if model.estimated.flat[index] or not np.isfinite(model.coef.flat[index]):
+                interval[:] = [_end(model, training, index, side, critical) for side in (-1, 1)]
+            advance(1)
+    return intervals.reshape(*chosen.shape, 2)
+
+
+def _end(model: "GLM", training: Training, index: int, side: int, critical: float) -> float:
+    from scipy.optimize import brentq
+
+    estimate, best = model.coef.flat[index], model.finite_coef.ravel()
+    setup, eta = training.setup, training.eta.reshape(len(training.eta), -1)
+    cells = None if model.limit is None else cells_of(setup.f, setup.shape)
+    if np.isfinite(estimate):
+        factor = model.require_inference()
+        move = critical * factor @ factor[index] / np.linalg.norm(factor[index])  # to the end of Wald's interval
+        if not move[index] > 0:
+            return estimate + 0 * float(np.linalg.norm(factor[index]))
+        if cells is not None:  # holding a finite coefficient leaves the separated rows as they are
+            setup = replace(setup, f=cells.without(cells.counted & np.isinf(eta)))
+    elif estimate != -side * math.inf:
+        return side * math.inf
+    else:
+        # Come in from where every separated row is fitted well, in steps that move their predictors by about 1.
+        assert model.limit is not None and cells is not None
+        move, separated = model.limit.direction.ravel(), cells.counted & np.isinf(eta)
+        margins, rates = (cells.margins(setup.from_user(w))[separated] for w in (best, move))
+        best = best + move * ((_SETTLED - margins) / rates).max()
+
+    step, inside = abs(move[index]), best[index]
+    profile = _profile(model, setup, index, training.loss.sum(), best, move / move[index], critical)
+    if not np.isfinite(estimate):
+        further = (inside - side * step * (2**k - 1) for k in range(_DOUBLINGS))
+        if math.isnan(inside := next((at for at in further if profile(at) < critical), math.nan)):
+            return inside
+    for k in range(_DOUBLINGS):
+        outside = inside + side * step * 2**k
+        if profile(outside) > critical:
+            return brentq(lambda value: profile(value) - critical, inside, outside, xtol=1e-8 * step)
+        inside = outside
+    return side * math.inf
+
+
+def _profile(
+    model: "GLM", setup: Setup, index: int, least: float, best: np.ndarray, path: np.ndarray, critical: float
+) -> Callable[[float], float]:
+    """The root of the likelihood-ratio statistic, as a function of the value at which one coefficient is held.
+
+    To first order the others follow it from `best` along `path`. Beyond `critical` the result may be too low.
+    """
+    if model.intercept and index < model.coef[0].size:  # on shifted columns the intercept means something else
+        setup = replace(setup, f=replace(setup.f, design=WithIntercept(setup.problem.design)), shift=0 * setup.shift)
+    f, held = setup.f, np.arange(len(best)) == index
+    free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ~held
+    column = np.asarray(f.design.map(lambda block: block.dot(1.0 * held.reshape(setup.shape))))
+    search, solved = Search(setup.shape, setup.shift, False, 200), {best[index]: setup.from_user(best)}
+    path = setup.from_user(path)
+
+    @cache
+    def profile(value: float, halvings: int = _HALVINGS) -> float:
+        nearest = min(solved, key=lambda known: abs(known - value))
+        offset = value * column + (0 if f.offset is None else f.offset)
+        start = (solved[nearest] + (value - nearest) * path) * free
+        try:
+            optimum = search.find(replace(f, offset=offset), start, free, may_sample=False)
+        except ConvergenceError as error:
+            if halvings:  # too long a stride can overflow, or leave the link's domain
+                halfway = profile((nearest + value) / 2, halvings - 1)
+                return halfway if halfway > critical else profile(value, halvings - 1)
+            raise ConvergenceError(
+                f"The fit with {model.terms[index // model.coef[0].size]!r} held at {value:.6g} did not converge. "
+                "Choose other terms=, or use confidence_intervals."
+            ) from error
+        if optimum.separation is None or np.isfinite(model.coef.flat[index]):
+            solved[value] = optimum.params
+        return math.sqrt(max(0, 2 * (optimum.loss - least) / (model.dispersion or 1)))
+
+    return profile

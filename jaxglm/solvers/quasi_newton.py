@@ -1,0 +1,254 @@
+"""The cheapest curvature that makes progress: what `fit` steers by.
+
+The Hessian only steers; the gradient over all rows decides the answer. So a large fit starts from the fit to a
+sample of its rows, corrects that sample's Hessian by BFGS, and pays for an exact one when progress is slow or
+the standard errors need it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxglm.families import rows
+from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse, variance_inflation
+from jaxglm.objectives.objective import Derivatives, Objective, Sizes
+from jaxglm.solvers.directions import is_safe, promised_decrease, safe_direction
+from jaxglm.solvers.iteration import Probe, State, iterate
+from jaxglm.solvers.schur import Schur, diagonal_block, schur_factor
+from jaxglm.solvers.solution import Status
+
+EPS = float(np.finfo(np.float64).eps)
+# Below this many multiplications a Hessian costs less than the interpreter does, so every step has one.
+_FREE_HESSIAN = 4e6
+# Primes, so that a sample does not fall in step with data that repeat by hour, weekday or month.
+_STRIDES = (251, 127, 61, 29, 17, 11, 5, 3)
+_SAMPLE_ROWS_PER_COLUMN, _FEWEST_SAMPLED, _MOST_SAMPLED = 35, 3000, 200_000
+
+Factor = np.ndarray | Schur  # a Cholesky factor
+Secants = tuple[tuple[np.ndarray, np.ndarray], ...]
+
+
+class Curvature(NamedTuple):
+    """What the provider remembers from one probe to the next."""
+
+    # Of all parameters, here or at an earlier point or on a sample. Beside a bordered factor it is not kept.
+    hessian: np.ndarray | None
+    diagonal: np.ndarray  # the Hessian's
+    factor: Factor | None  # of its free part, if that is positive definite
+    order: rows.RowFunction | None  # how it was formed, if it is exact at this point
+    secants: Secants  # changes of parameters and gradient since
+    sizes: Sizes
+    next_order: rows.RowFunction | None  # what the next probe should form
+
+
+@dataclass(frozen=True)
+class QuasiNewton:
+    """A provider for an objective on NumPy parameters, which moves only the `free` ones."""
+
+    f: Objective
+    shape: tuple[int, ...]
+    free: np.ndarray
+    needs_information: bool  # whether the last probe should have an exact Hessian
+    sample: Objective | None = None  # rows that are known to span all free columns
+    tolerance: float | None = None  # relative to the residuals; by default, all that matters
+
+    def __call__(self, params: np.ndarray, previous: Probe | None) -> Probe:
+        order = previous.memory.next_order if previous else rows.observed
+        return self.probe(params, self.f.derivatives(params.reshape(self.shape), order), order, previous)
+
+    def from_sample(self, fitted: State) -> Probe:
+        """The first probe, at the solution for the sample and with the sample's Hessian."""
+        assert self.sample is not None
+        derivatives = self.f.derivatives(fitted.params.reshape(self.shape), None)
+        hessian = fitted.at.memory.hessian
+        if hessian is None:
+            hessian = self.sample.derivatives(fitted.params.reshape(self.shape)).hessian
+        hessian = hessian * (total_weight(self.f) / total_weight(self.sample))
+        return self.probe(fitted.params, derivatives._replace(hessian=hessian), None, None)
+
+    def opening(self, start: np.ndarray, derivatives: Derivatives) -> Probe | None:
+        """The first probe, if its Hessian can be inverted with eight digits to spare."""
+        assert derivatives.hessian is not None
+        factor, diagonal = safe_factor(derivatives.hessian, self.free), derivatives.hessian.diagonal()[self.free]
+        if factor is None or not _inflation(factor, diagonal) < 1e8:
+            return None
+        return self.probe(start, derivatives, rows.observed, None, factor)
+
+    def probe(
+        self,
+        params: np.ndarray,
+        derivatives: Derivatives,
+        order: rows.RowFunction | None,
+        previous: Probe | None,
+        factor: Factor | None = None,
+    ) -> Probe:
+        value, gradient, hessian, sizes = derivatives
+        free = self.free
+        secants: Secants = ()
+        if hessian is not None:
+            factor = safe_factor(hessian, free) if factor is None else factor
+            diagonal = hessian.diagonal().copy()
+        else:
+            assert previous is not None
+            hessian, diagonal, factor, _, secants, _, _ = previous.memory
+            move, change = (params - previous.params)[free], (gradient - previous.gradient)[free]
+            secants += ((move, change),) if move @ change > 0 else ()
+
+        extent = abs(diagonal) @ params**2
+        direction = np.zeros(len(params))
+        if factor is None:
+            assert hessian is not None
+            direction[free] = safe_direction(restrict(hessian, free), gradient[free], sizes.loss + extent)
+            decrement = promised_decrease(hessian, gradient, direction)
+        else:
+            direction[free] = -bfgs_solve(factor, secants, gradient[free])
+            decrement = -(gradient @ direction)
+
+        spread, rounding = residual_scale(sizes), (8 * EPS) ** 2 * extent
+        tolerance = self._relative_tolerance(direction, decrement, spread, sizes, order) * spread + rounding
+        # A convex problem's last step is safe with an old Hessian. Any other could be at a saddle.
+        may_stop = order is not None or not (self.needs_information or not self.f.family.is_builtin)
+        next_order = self._next_order(decrement, tolerance, previous) if factor is not None else rows.observed
+        hessian = None if isinstance(factor, Schur) else hessian
+        return Probe(
+            params,
+            value,
+            gradient,
+            direction,
+            decrement,
+            tolerance=tolerance if may_stop else -1.0,
+            acceptable=1e-13 * spread + 1e4 * rounding if order else -1.0,
+            noise=1e-9 * sizes.loss + math.sqrt(abs(rounding * sizes.loss)),
+            memory=Curvature(hessian, diagonal, factor, order, secants, sizes, next_order),
+        )
+
+    def _relative_tolerance(
+        self,
+        direction: np.ndarray,
+        decrement: float,
+        spread: float,
+        sizes: Sizes,
+        order: rows.RowFunction | None,
+    ) -> float:
+        """The squared change of the predictors, relative to the residuals, that the last step may make."""
+        if self.tolerance is not None:
+            return self.tolerance
+        if self.f.family.is_least_squares and order is not None:
+            return 1e100  # one exact step solves a quadratic
+        if self.sample is None or not 0 < decrement < 1e-5 * spread:
+            return 1e-16
+        # Passes are dear, and the sample shows how far the step moves the row that it moves most. An exact
+        # last step squares that distance; any other shrinks it by a factor.
+        step = direction.reshape(self.shape)
+        peak = self.sample.design.reduce(lambda block: float(abs(block.dot(step)).max()), combine=max)
+        squared = rows.information(self.f.family) is rows.observed and (order is not None or self.needs_information)
+        return max(1e-16, (1e-9 if squared else 1e-11) * decrement / (peak**2 * sizes.curvature + decrement))
+
+    def _next_order(self, decrement: float, tolerance: float, previous: Probe | None) -> rows.RowFunction | None:
+        # With levels as codes a Hessian costs less than a second pass, and rare levels need Newton's own steps.
+        cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
+        if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
+            return rows.observed
+        if self.tolerance is not None and not self.f.design.on_host:  # a sample is not worth a second compilation
+            return rows.observed
+        last = rows.information(self.f.family) if self.needs_information else None
+        if decrement <= tolerance:
+            return last or rows.observed
+        if previous is None:
+            return None
+        rate = decrement / previous.decrement
+        passes_left = math.log(tolerance / decrement) / math.log(rate) if 0 < rate < 1 and tolerance > 0 else 1e9
+        if passes_left <= 1:
+            return last
+        # An exact Hessian should save more passes than it costs. Newton still takes a few itself.
+        cost = self.f.design.gram_cost * (self.shape[1] if len(self.shape) > 1 else 1)
+        return rows.observed if passes_left > 6 + 3 * cost else None
+
+
+def residual_scale(sizes: Sizes) -> float:
+    """The decrement of a step that moves every predictor by one typical residual."""
+    return min(sizes.slope**2 / sizes.curvature, 4 * sizes.loss) if sizes.curvature > 0 else sizes.loss
+
+
+def total_weight(f: Objective) -> float:
+    return f.design.shape[0] if f.weights is None else float(f.weights.sum())
+
+
+def restrict(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    return matrix if kept.all() else matrix[np.ix_(kept, kept)]
+
+
+def safe_factor(hessian: np.ndarray, free: np.ndarray) -> Factor | None:
+    if (block := diagonal_block(hessian)) is not None:
+        return schur_factor(hessian, block, free)
+    hessian = restrict(hessian, free)
+    factor = cholesky(hessian)
+    return factor if is_safe(factor, hessian) else None
+
+
+def inverse_factor(factor: Factor, free: np.ndarray) -> np.ndarray:
+    """F, with a row for every parameter, such that F Fᵀ is the inverse Hessian of the free ones."""
+    if isinstance(factor, Schur):
+        return factor.inverse(free)
+    inverse = np.zeros((len(free), len(factor)))
+    inverse[free] = triangular_inverse(factor)
+    return inverse
+
+
+def _inflation(factor: Factor, diagonal: np.ndarray) -> float:
+    if isinstance(factor, Schur):
+        return float((factor.variances() * diagonal).max(initial=1))
+    return variance_inflation(factor, diagonal)
+
+
+def bfgs_solve(factor: Factor, secants: Secants, g: np.ndarray) -> np.ndarray:
+    """B⁻¹g, where B is the factored matrix after a BFGS update for each secant."""
+    if not secants:
+        return factor.solve(g) if isinstance(factor, Schur) else cholesky_solve(factor, g)
+    move, change = secants[-1]
+    along = (move @ g) / (move @ change)
+    rest = bfgs_solve(factor, secants[:-1], g - along * change)
+    return rest + (along - (change @ rest) / (move @ change)) * move
+
+
+def last(states: Iterator[State]) -> State:
+    return deque(states, maxlen=1)[0]
+
+
+def sample_of(f: Objective) -> Objective | None:
+    """Evenly spaced rows of a summed objective, if it has enough for a sample to pay."""
+    n, p = f.design.shape
+    wanted = max(_FEWEST_SAMPLED, _SAMPLE_ROWS_PER_COLUMN * p, min(n // 17, _MOST_SAMPLED))
+    stride = next((stride for stride in _STRIDES if n // stride >= wanted), None)
+    if stride is None:
+        return None
+    sample = f.take_rows(slice(None, None, stride))
+    return replace(sample, l2=f.l2 * total_weight(sample) / total_weight(f))
+
+
+def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, Probe] | None:
+    """The provider with a sample, and its first probe at that sample's solution.
+
+    A result proves that the free columns are independent, since they are so on the sample alone.
+    """
+    sample = sample_of(provider.f)
+    if sample is None or total_weight(sample) == 0:
+        return None
+    # The sample's own error is about columns/rows in this measure, so solving it more exactly is wasted.
+    rough = QuasiNewton(sample, provider.shape, provider.free, True, None, 0.05 * len(start) / sample.design.shape[0])
+    opening = warm_start(rough, start) if sample.design.on_host else None  # a device compiles for each size
+    if opening is None:
+        if (first := rough.opening(start, sample.derivatives(start.reshape(provider.shape)))) is None:
+            return None
+        opening = rough, first
+    fitted = last(iterate(*opening, max_steps=25))
+    if fitted.status != Status.CONVERGED or fitted.at.memory.factor is None:
+        return None
+    provider = replace(provider, sample=sample)
+    first = provider.from_sample(fitted)
+    # The sample may have missed an outlier for which its solution is far worse than the start.
+    return (provider, first) if first.decrement <= residual_scale(first.memory.sizes) else None

@@ -1,0 +1,293 @@
+import csv
+import io
+import json
+import os
+import pty
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, softmax
+
+import jaxglm
+from jaxglm.cli import commands, main, output, startup
+from jaxglm.families.builtin import FAMILIES
+from tests.problems import irls
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "jaxglm"]
+SEX = "fit penguins.csv 'sex ~ body_mass_g + species' --family binomial"
+PENGUINS = pd.read_csv(ROOT / "jaxglm/data/penguins.csv")
+DESIGN = np.column_stack([PENGUINS.body_mass_g, PENGUINS.species == "Chinstrap", PENGUINS.species == "Gentoo"])
+KNOWN = PENGUINS.sex.notna().to_numpy()
+COEF, STD_ERRORS = irls(DESIGN[KNOWN], 1.0 * (PENGUINS.sex[KNOWN] == "male").to_numpy(), "binomial")
+LOG_ODDS = COEF[0] + DESIGN @ COEF[1:]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def table(self):
+        return pd.read_csv(io.StringIO(self.out))
+
+    @property
+    def coef(self):
+        return [row["coef"] for row in json.loads(self.out)["coefficients"]]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "jaxglm/data/penguins.csv", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # so that it is restored
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_fit_prints_the_table_on_stdout_and_the_warning_on_stderr(run):
+    status, out, err = run(SEX)
+    row = next(line.split() for line in out.splitlines() if line.startswith("species[T.Gentoo]"))
+    assert_allclose([float(row[1]), float(row[2])], [COEF[3], STD_ERRORS[3]], rtol=1e-5)
+    assert status == 0 and re.fullmatch(r"warning: Dropped 11 of 344 rows.*\n", err)
+
+
+def test_json_has_every_digit_and_show_repeats_it(run):
+    fitted = run(f"{SEX} --json --save m.json")
+    assert_allclose(fitted.coef, COEF, rtol=1e-8)
+    assert run("show m.json --json").out == fitted.out
+    assert run("show m.json").out == run(SEX).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("poisson --exposure year --weights bill_depth_mm", {"exposure": "year", "weights": "bill_depth_mm"}),
+        ("gaussian --offset year --cluster island", {"offset": "year", "cluster": "island"}),
+        ("gaussian --no-intercept --covariance HC3", {"intercept": False, "covariance": "HC3"}),
+        ("gaussian --l1 0.5 --l2 2 --standardize", {"l1": 0.5, "l2": 2, "standardize": True}),
+        ("binomial --trials year --covariance none", {"trials": "year", "covariance": None}),
+    ],
+)
+def test_each_option_reaches_the_library(flags, options, run):
+    formula = "flipper_length_mm ~ bill_length_mm"
+    with pytest.warns(jaxglm.FitWarning, match="Dropped"):
+        expected = jaxglm.fit(formula, PENGUINS, family=flags.split()[0], **options)
+    assert run(f"fit penguins.csv '{formula}' --family {flags}").out == f"{expected}\n"
+
+
+def test_every_coefficient_of_a_wide_model_is_printed(run, rng):
+    pd.DataFrame({"g": np.arange(600) // 2, "y": rng.random(600)}).to_csv("wide.csv")
+    assert run("fit wide.csv 'y ~ C(g)' --family gaussian").out.count("C(g)[T.") == 299
+
+
+def test_a_separated_fit_gives_strict_json_and_advice_in_flags(run):
+    pd.DataFrame({"x": [0, 0, 0, 0, 1, 1, 1], "y": [0, 1, 0, 1, 1, 1, 1]}).to_csv("s.csv")
+    assert "pass --l2 or --firth" in run("fit s.csv 'y ~ x' --family binomial --save m.json").out
+    assert run("show m.json --json").coef[1] == "Infinity"
+    last = json.loads(run("predict m.json s.csv --linear --json").out, parse_constant=pytest.fail)[-1]
+    assert last == {"prediction": 1, "class": 1, "linear": "Infinity"}
+
+
+def test_predict_gives_one_row_for_each_row(run, monkeypatch):
+    monkeypatch.setattr(output, "_ROWS_AT_ONCE", 100)
+    run(f"{SEX} --save m.json")
+    line = "predict m.json penguins.csv --keep island --keep body_mass_g --linear --interval 0.9"
+    result = run(line)
+    table = result.table
+    assert list(table) == ["island", "body_mass_g", "prediction", "class", "linear", "lower", "upper"]
+    digits = [float(row["prediction"] or "nan") for row in csv.DictReader(io.StringIO(result.out))]
+    assert_array_equal(digits, jaxglm.load("m.json").predict(PENGUINS))
+    assert_allclose(table[["prediction", "linear"]].T, [expit(LOG_ODDS), LOG_ODDS], atol=1e-7)
+    assert_array_equal(table["class"].fillna(""), np.select([LOG_ODDS > 0, LOG_ODDS < 0], ["male", "female"], ""))
+    assert_allclose(table[["lower", "upper"]], jaxglm.load("m.json").mean_intervals(PENGUINS, level=0.9))
+    assert result.err == "warning: 2 of 344 rows have missing values, and so no prediction.\n"
+    pd.testing.assert_frame_equal(pd.DataFrame(json.loads(run(f"{line} --json").out)), table, rtol=1e-12)
+    assert (run(f"{line} -o out.csv").out, Path("out.csv").read_text()) == ("", result.out)
+
+
+def test_a_lone_gap_is_no_blank_line(run):
+    run("fit penguins.csv 'year ~ body_mass_g' --family gaussian --save m.json")
+    assert_array_equal(run("predict m.json penguins.csv").table.prediction.isna(), PENGUINS.body_mass_g.isna())
+
+
+def test_a_row_of_empty_cells_keeps_its_place(run):
+    jaxglm.fit("y ~ x", {"x": [0, 1, 2], "y": [1, 3, 5]}, family="gaussian").save("m.json")
+    pd.DataFrame({"x": [1, None, 3]}).to_csv("new.csv", index=False)
+    assert_allclose(run("predict m.json new.csv").table.prediction, [3, np.nan, 7])
+
+
+def test_predict_takes_the_exposure_from_the_file_or_a_flag(run):
+    pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 19, 6, 54], "t": [10, 190, 20, 180]}).to_csv("c.csv")
+    run("fit c.csv 'y ~ x' --family poisson --exposure t --save m.json")
+    assert_allclose(run("predict m.json c.csv --keep t").table, [[10, 1], [190, 19], [20, 6], [180, 54]])
+    assert_allclose(run("predict m.json c.csv --exposure 1").table.prediction, [0.1, 0.1, 0.3, 0.3])
+
+
+def test_predict_gives_a_column_for_each_class(run):
+    coef = np.reshape(
+        run("fit penguins.csv 'island ~ bill_depth_mm' --family multinomial --save m.json --json").coef, (2, 2)
+    )
+    table = run("predict m.json penguins.csv").table
+    assert list(table) == ["prediction[Biscoe]", "prediction[Dream]", "prediction[Torgersen]", "class"]
+    eta = np.column_stack([np.zeros(344), coef[:, 0] + np.outer(PENGUINS.bill_depth_mm, coef[:, 1])])
+    assert_allclose(table.iloc[:, :3], softmax(eta, axis=1))
+
+
+def test_predict_takes_a_model_that_was_fitted_on_arrays(run):
+    jaxglm.nearest_neighbors([[0, 0], [0, 9]], ["near", "far"], k=1).save("m.json")
+    Path("new.csv").write_text("a,id,b\n0,007,8\n1,NA,1\n")
+    assert run("predict m.json new.csv --keep id").out == "id,prediction,class\n007,0,far\nNA,1,near\n"
+    assert "need a GLM" in run("predict m.json new.csv --linear").err
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "folder"])
+def test_parquet_reaches_the_library_as_a_path(name, run, monkeypatch):
+    PENGUINS.to_parquet("p.parquet")
+    os.mkdir("folder")
+    PENGUINS[:200].to_parquet("folder/a.parquet")
+    PENGUINS[200:].to_parquet("folder/b.parquet")
+    given, fit = [], jaxglm.fit
+    monkeypatch.setattr(jaxglm, "fit", lambda *data, **options: given.append(data[1]) or fit(*data, **options))
+    assert_allclose(run(f"{SEX.replace('penguins.csv', name)} --json --save m.json").coef, COEF, rtol=1e-8)
+    assert given == [Path(name)]
+    table = run(f"predict m.json {name} --keep island").table
+    assert_allclose(table.prediction, expit(LOG_ODDS), atol=1e-7)
+    assert_array_equal(table.island, PENGUINS.island)
+
+
+def test_a_column_of_lists_cannot_be_kept(run):
+    jaxglm.fit("y ~ x", {"x": [0, 1, 2], "y": [1, 3, 5]}, family="gaussian").save("m.json")
+    pd.DataFrame({"x": [1, 3], "tags": [None, ["a", "b"]]}).to_parquet("new.parquet")
+    assert "'tags' holds lists" in run("predict m.json new.parquet --keep tags").err
+
+
+def test_an_ambiguous_file_names_the_flags_that_read_it(run):
+    Path("eu.csv").write_text("x;coût\n1,500;4\n2,500;6\n3,500;8\n", encoding="cp1252")
+    line = "fit eu.csv 'coût ~ x' --family gaussian --json"
+    assert "--encoding cp1252" in run(line).err
+    assert "--decimal ," in run(f"{line} --encoding cp1252").err
+    assert_allclose(run(f"{line} --encoding cp1252 --decimal ,").coef, [1, 2])
+
+
+def test_sweep_finds_the_edge_of_stability_and_draws_it(run):
+    # On one standardised column the Hessian of least squares is the identity, so steps up to 2 converge.
+    sizes = "--step-size 0.5 --step-size 1.9 --step-size 2.1"
+    line = f"sweep penguins.csv 'bill_depth_mm ~ body_mass_g' --family gaussian --standardize {sizes}"
+    result = json.loads(run(f"{line} --json --plot s.png").out)
+    assert [each["outcome"] for each in result["runs"]] == ["converged", "converged", "diverged"]
+    depth, mass = PENGUINS[["bill_depth_mm", "body_mass_g"]].dropna().to_numpy().T
+    least = depth.var() * (1 - np.corrcoef(depth, mass)[0, 1] ** 2) / 2
+    assert_allclose([result["global_threshold"], result["minimum"]], [2, least], rtol=1e-6)
+    assert Path("s.png").read_bytes().startswith(b"\x89PNG")
+    assert re.search(r"^ +2\.1 +diverged", run(line).out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("fitt", 2, "Did you mean 'fit'"),
+        ("fit penguins.csv 'sex ~ year'", 2, "Missing option '--family'"),
+        ("fit 'sex ~ year' penguins.csv --family binomial", 2, "Give the file, then a formula"),
+        ("fit absent.csv 'sex ~ year' --family binomial", 1, "no file 'absent.csv'"),
+        ("fit penguins.csv 'sex ~ yeer' --family binomial", 1, "Did you mean 'year'"),
+        ("fit penguins.csv 'species ~ year' --family binomial", 1, "Use --family multinomial"),
+        ("fit penguins.csv 'year ~ island' --family gaussian --l2 nan", 1, "--l2 nan must be"),
+        (f"{SEX} --save absent/m.json", 1, "there is no folder absent"),
+        (f"{SEX} --save -", 1, "only stands for stdin"),
+        (f"{SEX} --save ./penguins.csv", 1, "would change the input"),
+        ("predict penguins.csv penguins.csv", 1, "not a saved jaxglm model"),
+        ("predict m.json penguins.csv -o penguins.csv", 1, "would change the input"),
+        ("sweep penguins.csv 'sex ~ year' --family binomial --optimizer adm", 1, "Did you mean 'adam'"),
+        ("sweep penguins.csv 'sex ~ year' --family binomial --plot s.doc", 2, ".png, .svg or .pdf"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_no_file(line, status, message, run):
+    result = run(line)
+    assert (result.status, result.out, result.err.count("\n")) == (status, "", 1)
+    assert result.err.startswith("error: ") and message in result.err
+    assert os.listdir() == ["penguins.csv"] and pd.read_csv("penguins.csv").equals(PENGUINS)
+
+
+def test_a_model_that_cannot_be_saved_is_still_printed(run):
+    status, out, err = run("fit penguins.csv 'year ~ year.mod(2)' --family gaussian --save m.json")
+    assert (status, "year.mod(2)" in out, "cannot be stored" in err, Path("m.json").exists()) == (1, True, True, False)
+
+
+def test_no_cell_is_a_spreadsheet_formula(run):
+    ids = ["=1+1", "+A1", "-A1", "@SUM(A1)", "x;=1", 'a "b", c', "two\nlines", "-1.5", "007", "NA"]
+    table = pd.DataFrame({"=id": ids, "x": [0, 0, 0, 0, 0, 1, 1, 1, 1, 1], "y": [*"=-===-=---"]})
+    table.assign(y=table.y + "B1").to_csv("f.csv", index=False)
+    run("fit f.csv 'y ~ x' --family binomial --save m.json")
+    result = run("predict m.json f.csv --keep =id")
+    header, *rows = csv.reader(io.StringIO(result.out))
+    assert [row[0] for row in (header, *rows)] == ["'=id", *(f"'{text}" for text in ids[:4]), *ids[4:]]
+    assert {row[2] for row in rows} == {"'=B1", "'-B1"}
+    assert '"x;=1"' in result.out  # one cell even where the semicolon separates
+    assert [row["=id"] for row in json.loads(run("predict m.json f.csv --keep =id --json").out)] == ids
+
+
+def test_help_names_every_family_and_loads_no_numerical_library():
+    assert set(re.findall(r"\w+", commands._FAMILIES)) == {*FAMILIES, "or"}
+    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "fit", "-h"], capture_output=True)
+    assert b"--family" in done.stdout and b"typer" in done.stderr
+    assert not re.search(rb"\b(jax|numpy|pandas|rich)$", done.stderr, re.MULTILINE)
+
+
+def test_stdin_to_a_pipe_that_closes_early(run):
+    run(f"{SEX} --save m.json")
+    pd.concat([PENGUINS.dropna()] * 300).to_csv("many.csv")
+    line = f"cat many.csv | {shlex.join(COMMAND)} predict m.json - --keep island | head -n 2"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert_allclose(Result(0, done.stdout, "").table.prediction, expit(LOG_ODDS[0]))
+    assert done.stderr == ""
+    cache = Path("cache/jaxglm")
+    assert cache.stat().st_mode & 0o077 == 0 and list(cache.iterdir())
+
+
+def test_a_cache_that_others_can_write_is_not_used():
+    os.makedirs("cache/jaxglm")
+    os.chmod("cache/jaxglm", 0o777)
+    startup.use_compile_cache()
+    assert "JAX_COMPILATION_CACHE_DIR" not in os.environ
+
+
+def test_a_terminal_sees_progress_and_ctrl_c_stops_cleanly(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    arguments = [*COMMAND, "fit", "-", "y ~ x", "--family", "gaussian"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=terminal) as process:
+        os.set_blocking(screen, False)
+        with open(screen, "rb", buffering=0) as reader, open(terminal, "wb"):
+            shown, deadline = b"", time.monotonic() + 60
+            while b"Fitting" not in shown and time.monotonic() < deadline:  # it waits for its input meanwhile
+                time.sleep(0.05)
+                shown += reader.read() or b""
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(30), process.stdout.read()) == (130, b"")
+            shown += reader.read() or b""
+    assert b"Fitting" in shown and b"Traceback" not in shown
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")  # the cursor is back
