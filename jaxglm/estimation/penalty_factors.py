@@ -8,7 +8,7 @@ import numpy as np
 from jaxglm.design.moments import column_moments
 from jaxglm.errors import InputError, unknown
 from jaxglm.estimation.setup import Setup
-from jaxglm.inputs.problem import Problem, require_finite, spelled
+from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
 from jaxglm.inputs.vectors import as_numbers
 
 
@@ -27,11 +27,7 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
     if isinstance(given, Mapping) or hasattr(given, "reindex"):  # a pandas series is aligned by name
         named = dict(given.items())
         if all(isinstance(name, str) for name in named) or isinstance(given, Mapping):
-            known = set(terms)
-            for name in named:
-                if name not in known:
-                    raise unknown("term in penalty_factors", name, terms)
-            given = [named.get(term, 1) for term in terms]
+            given = _by_column(named, problem.encoder)
     factors = as_numbers(given, "penalty_factors").astype(np.float64)
     if factors.shape != (len(terms),):
         raise InputError(
@@ -48,6 +44,17 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
     if len(factors) and not factors.any():
         raise InputError("All penalty_factors are zero, so nothing is penalised. Leave the penalty out instead.")
     return factors
+
+
+def _by_column(named: Mapping[str, Any], encoder: Encoder) -> list[Any]:
+    """A name is a column's, or else a whole term's, such as a factor's."""
+    whole = encoder.term_columns
+    known = dict.fromkeys([*encoder.terms, *whole])
+    for name in named:
+        if name not in known:
+            raise unknown("term in penalty_factors", name, known)
+    of_terms = {column: named[term] for term in whole if term in named for column in encoder.terms[whole[term]]}
+    return [named.get(column, of_terms.get(column, 1)) for column in encoder.terms]
 
 
 def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Shares:

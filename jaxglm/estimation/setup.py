@@ -16,6 +16,7 @@ from jaxglm.errors import InputError
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.families.base import Family
 from jaxglm.families.interning import interned
+from jaxglm.forks import claim_runtime
 from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, require_finite
@@ -100,6 +101,7 @@ def set_up(
 
     Without the response, y is only a stand-in, and the caller puts each real one into the objective.
     """
+    claim_runtime()
     name, values = labels
     try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
         problem = intake(X, y, intercept=intercept, **(columns if values is None else {**columns, "cluster": values}))
@@ -110,6 +112,8 @@ def set_up(
     if values is not None:
         kept = {option: column for option, column in problem.columns.items() if option != "cluster"}
         values, problem = problem.columns["cluster"], replace(problem, columns=kept)
+        if values.ndim > 1:
+            raise InputError(f"{name}= takes one label for each row here, not {values.shape[1]}. Give one column.")
     with jax.enable_x64(True), np.errstate(all="ignore"):
         if features is not None:
             from jaxglm.features import with_features

@@ -26,7 +26,7 @@ class MatrixEncoder(Encoder):
     def terms(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(f"x{column}" for column in range(self.n_columns))
 
-    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
+    def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
         design = as_design(new, flat_is_row=self.n_columns > 1)
         if design.shape[1] != self.n_columns:
             raise InputError(

@@ -38,8 +38,13 @@ class Encoder(ABC):
     formula: str | None = None
 
     @abstractmethod
-    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
+    def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
         """`columns` holds row options, each as values or, for a table, as the name of one of its columns."""
+
+    @property
+    def term_columns(self) -> dict[str, slice]:
+        """Which of `terms` each whole term of the model has. A factor has one for each level."""
+        return {term: slice(column, column + 1) for column, term in enumerate(self.terms)}
 
     def recode(self, problem: "Problem") -> Design:
         """The fitted design, from the training data after a second `intake`."""
@@ -55,7 +60,7 @@ class Problem:
     intercept: bool = True  # False if the caller or the formula said so
     response_name: str = "y"
     declared_classes: tuple[Any, ...] | None = None  # the order of a categorical response
-    sources: dict[str, str] = field(default_factory=dict)  # the row options that were given by column name
+    sources: dict[str, Any] = field(default_factory=dict)  # the row options that were given by column name
     complete: np.ndarray | None = None  # which of a table's rows these are; None if no row had a missing value
     places: Places = IN_ORDER  # where each row was before any were dropped
 

@@ -1,5 +1,6 @@
 """From the response as given to the numbers that a family's loss takes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxglm.inputs.vectors import numeric_vector, require
 
 # Those for which the log of an exposure is a meaningful offset. None is a user's family.
 EXPOSURE_LINKS = ("log", "cloglog", None)
+MOST_CLASSES = 10_000
 
 
 class Labels(NamedTuple):
@@ -25,7 +27,7 @@ class Response(NamedTuple):
     classes: np.ndarray | None
 
 
-def labels_of(problem: Problem) -> Labels:
+def labels_of(problem: Problem, most_classes: float = math.inf) -> Labels:
     """The response as classes. One that only rows of weight zero have is left out, and those rows get code 0."""
     values, name = problem.response, problem.response_name
     classes, codes = factorise(values, name)
@@ -45,6 +47,11 @@ def labels_of(problem: Problem) -> Labels:
         raise InputError(
             f"{name} has {len(classes):,} different values in {len(values):,} rows, so it is a measurement and "
             "not a class. Fit it with family='gaussian', or group it into classes first."
+        )
+    if len(classes) > most_classes:
+        raise InputError(
+            f"{name} has {len(classes):,} different values, and a model can have at most {most_classes:,} classes. "
+            "Check that it is not an identifier, or merge the rare classes."
         )
     return Labels(classes, codes)
 
@@ -82,11 +89,11 @@ def response_for(problem: Problem, family: Family) -> Response:
     if family.is_multinomial:
         if offset is not None:
             raise InputError("An offset adds the same to every class, so it cannot affect a multinomial fit.")
-        classes, codes = labels_of(problem)
+        classes, codes = labels_of(problem, MOST_CLASSES)
         return Response(codes.astype(np.float64), weights, None, classes)
     if family.is_binomial:
         y, weights, classes = _binomial(problem, weights)
-        return Response(y, weights, offset, classes)
+        return _where_exposed(Response(y, weights, offset, classes), problem)
     y = numeric_vector(problem.response, name, len(problem.response), problem.places)
     remedy = "Correct those rows or choose another family."
     require(
@@ -97,13 +104,29 @@ def response_for(problem: Problem, family: Family) -> Response:
         remedy,
         problem.places,
     )
-    return Response(y, weights, offset, None)
+    return _where_exposed(Response(y, weights, offset, None), problem)
+
+
+def _where_exposed(response: Response, problem: Problem) -> Response:
+    """A row that was never exposed can only have a response of 0, so it counts for nothing."""
+    if "exposure" not in problem.columns or (exposed := problem.columns["exposure"] > 0).all():
+        return response
+    weights = 1.0 if response.weights is None else response.weights
+    possible, remedy = (
+        exposed | (response.y * weights == 0),
+        "Nothing happens without exposure, so correct either.",
+    )
+    require(possible, problem.response, problem.response_name, "0 where the exposure is", remedy, problem.places)
+    if not (weights := weights * exposed).any():
+        raise InputError("No row that counts has any exposure, so there is nothing to fit. Check exposure=.")
+    return response._replace(weights=weights, offset=np.where(exposed, response.offset, 0))
 
 
 def total_offset(columns: dict[str, np.ndarray]) -> np.ndarray | None:
     if "exposure" not in columns:
         return columns.get("offset")
-    return np.log(columns["exposure"]) + columns.get("offset", 0)
+    with np.errstate(divide="ignore"):  # no exposure gives a mean of 0
+        return np.log(columns["exposure"]) + columns.get("offset", 0)
 
 
 def _binomial(problem: Problem, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:

@@ -55,12 +55,12 @@ def row_columns(options: Mapping[str, Any], n_rows: int, places: Places = IN_ORD
             continue
         if isinstance(values, str):
             raise InputError(f"{name}={values!r} names a column, but X is not a table. Pass the values instead.")
-        if name == "cluster":
+        if name.startswith("cluster"):
             columns[name] = as_vector(values, name, n_rows)
             continue
         column = numeric_vector(np.full(n_rows, values) if np.isscalar(values) else values, name, n_rows)
         if name == "exposure":
-            require(column > 0, column, name, "positive", "Drop rows that were never exposed.", places)
+            require(column >= 0, column, name, "zero or positive", "Correct those rows.", places)
         elif name != "offset":
             require(column >= 0, column, name, "zero or positive", "Use 0 to leave a row out.", places)
             if n_rows and not column.any():
