@@ -25,9 +25,9 @@ MOST_DENSE = 1024
 _HOST_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
 
 
-def gaussian_noise(*shape: int) -> np.ndarray:
-    """Always the same. A common seed could reproduce the user's own simulated data, which is no random probe."""
-    return np.random.default_rng(0x9E3779B97F4A7C15).standard_normal(shape)
+def gaussian_noise(*shape: int, seed: int = 0) -> np.ndarray:
+    """A common seed could reproduce the user's own simulated data, which is no random probe."""
+    return np.random.default_rng(0x9E3779B97F4A7C15 + seed).standard_normal(shape)
 
 
 def on_accelerator() -> bool:
@@ -60,6 +60,7 @@ class Landscape:
         self.dtype = min((leaf.dtype for leaf in jax.tree.leaves(self.w0)), key=lambda dtype: dtype.itemsize)
         result_dtype, self.width = self._inspect()
         self.eps = float(max(jnp.finfo(self.dtype).eps, jnp.finfo(result_dtype).eps))
+        self.rounding = 16 * self.size**0.5 * self.eps  # of an eigenvalue, relative to the largest
         self.batch = max(1, (_ACCELERATOR_ENTRIES if on_accelerator() else _HOST_ENTRIES) // self.width)
         self._programs: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -93,8 +94,14 @@ class Landscape:
         return np.hstack([np.asarray(leaf, np.float64).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
 
     def unflatten(self, point: np.ndarray) -> PyTree:
-        """A point as NumPy arrays in the structure and dtypes of w0."""
-        return jax.device_get(self._unravel(jnp.asarray(point, self._flat_dtype)))
+        """A point, or a row of points, as NumPy arrays in the structure and dtypes of w0."""
+        leaves, structure = jax.tree.flatten(self.w0)
+        parts = zip(np.split(point, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1), leaves, strict=True)
+        return structure.unflatten(part.reshape(point.shape[:-1] + w.shape).astype(w.dtype) for part, w in parts)
+
+    def noise(self, count: int, seed: int) -> Array:
+        """Random directions, as `hessian_times` takes them."""
+        return jnp.asarray(gaussian_noise(count, self.size, seed=seed), jnp.promote_types(self._flat_dtype, np.float32))
 
     @property
     def units(self) -> np.ndarray:
@@ -115,8 +122,9 @@ class Landscape:
         """The values at a few points, under the rounding errors that a vector of signs picks."""
         return self._run(_shaken_values, points, signs)
 
-    def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        return self._run(_hessian_times, point, vector)
+    def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
+        """The Hessian's product with each row. Both stay on the device."""
+        return self._program(_hessian_products)(point.astype(self._flat_dtype), vectors)
 
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """The value, gradient and Hessian, and the size of the terms that were summed for the value."""
@@ -131,10 +139,13 @@ class Landscape:
         return np.concatenate([self._run(function, batch) for batch in batches])[: len(points)]
 
     def _run(self, function: Callable[..., PyTree], *arrays: np.ndarray) -> PyTree:
+        result = self._program(function)(*(array.astype(self._flat_dtype) for array in arrays))
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
+
+    def _program(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if function not in self._programs:
             self._programs[function] = self._bind(function)
-        result = self._programs[function](*(array.astype(self._flat_dtype) for array in arrays))
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
+        return self._programs[function]
 
     def _bind(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """`function`, compiled, with f of a flat point as its first argument."""
@@ -160,8 +171,12 @@ def _left_to_gain(f: Function, points: Array) -> Array:
     return jax.vmap(partial(remaining_decrease, f))(points)
 
 
-def _hessian_times(f: Function, point: Array, vector: Array) -> Array:
-    return jax.jvp(jax.grad(f), (point,), (vector,))[1]
+def hessian_times(f: Function, point: Array, vector: Array) -> Array:
+    return jax.jvp(jax.grad(f), (point,), (vector.astype(point.dtype),))[1].astype(vector.dtype)
+
+
+def _hessian_products(f: Function, point: Array, vectors: Array) -> Array:
+    return jax.vmap(partial(hessian_times, f, point))(vectors)
 
 
 def _derivatives(f: Function, point: Array, axes: Array) -> tuple[Array, ...]:

@@ -21,17 +21,16 @@ from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.objectives.objective import Objective, predictor
-from jaxglm.solvers.functions import Function
 
 _MOST_POINTS = 128  # in one pass; more would not make the matrix products any more efficient
 _TILE_ENTRIES = 2**17  # predictors at a time, so that they stay in a core's own cache
 
 
-def landscape_of(f: Function, w0: PyTree) -> Landscape:
+def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Landscape:
     if not callable(f):
         raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
     if not isinstance(f, Objective):
-        return Landscape(f, w0)
+        return Landscape(f if data is None else lambda w: f(w, jax.tree.map(jnp.asarray, data)), w0)
     w0 = np.asarray(w0, np.float64)
     columns, classes = f.design.shape[1], f.family.is_multinomial
     if w0.ndim != 1 + classes or len(w0) != columns:
@@ -99,7 +98,10 @@ class HostLandscape(ObjectiveLandscape):
         f = self.f if sample is None else on_sample(self.f, sample)
         return self._total(_tile_gradients, f, points) + self.ridge * points
 
-    def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
+        return np.array([self._times(point, vector) for vector in np.asarray(vectors)])
+
+    def _times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
         f, w, v = self.f, point.reshape(self.w0.shape), vector.reshape(self.w0.shape)
 
         def product(block: Design, y: Array, weights: Array, offset: Array) -> Array:

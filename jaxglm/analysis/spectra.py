@@ -1,69 +1,182 @@
-"""Eigenvalues of a Hessian: all of them where it is small, and the extremes from its products where it is not."""
+"""Eigenvalues of a Hessian: all of them where it is small, and estimates from its products where it is not."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+from jax.flatten_util import ravel_pytree
 
-from jaxglm.analysis.definiteness import is_psd
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape, gaussian_noise
-from jaxglm.linalg import diagonal_scale
+from jaxglm import plots
+from jaxglm.analysis import lanczos
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, hessian_times, precision
+from jaxglm.analysis.passes import landscape_of
+from jaxglm.arrays import Array, PyTree, matmul
+from jaxglm.errors import InputError
+from jaxglm.options import require_count, require_seed
+from jaxglm.plots.axes import Axes
+from jaxglm.solvers.functions import Function, starting_point
+
+_QUADRATURE_STEPS = 48
+_MOST_TRACED_DENSE = 64
 
 
-class Curvature(NamedTuple):
-    eigenvalues: np.ndarray  # ascending; for a large Hessian, Lanczos estimates that lie within the true range
-    softest: np.ndarray  # the direction that is most likely to curve down
-    semidefinite: bool
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectrum:
+    exact: bool  # whether the Hessian was formed; if so, every error is 0
+    largest: np.ndarray  # descending
+    smallest: np.ndarray  # ascending
+    largest_vectors: PyTree  # like w, with one more axis in front
+    smallest_vectors: PyTree
+    largest_errors: np.ndarray  # a true eigenvalue is at most this far from each
+    smallest_errors: np.ndarray
+    trace: float
+    trace_error: float  # its standard error
+    negative: float  # how many eigenvalues are below 0 by more than rounding
+    negative_error: float
+    eigenvalues: np.ndarray  # ascending; with `counts`, the spectral density
+    counts: np.ndarray  # how many true eigenvalues each stands for
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Every eigenvalue, or their estimated density."""
+        if self.exact:
+            return plots.spectrum(self.eigenvalues, ax=ax)
+        ax = plots.spectral_density(self.eigenvalues, self.counts, np.append(self.smallest, self.largest), ax=ax)
+        ax.set_title(f"{self._negatives()} negative (estimated)")
+        return ax
+
+    def _negatives(self) -> str:
+        about = "" if self.exact else "about "
+        error = f" ± {self.negative_error:,.0f}" if self.negative_error >= 0.5 else ""
+        return f"{about}{self.negative:,.0f}{error} of {self.counts.sum():,.0f}"
+
+    def __repr__(self) -> str:
+        def listed(values: np.ndarray, errors: np.ndarray) -> str:
+            return "  ".join(f"{value:.4g}" for value in values) + f"  (± {errors.max():.1g})" * (not self.exact)
+
+        return "\n".join(
+            [
+                "Eigenvalues of the Hessian, " + ("exact" if self.exact else "estimated from its products"),
+                f"  largest   {listed(self.largest, self.largest_errors)}",
+                f"  smallest  {listed(self.smallest, self.smallest_errors)}",
+                f"  trace     {self.trace:.4g}" + f" ± {self.trace_error:.1g}" * (not self.exact),
+                f"  negative  {self._negatives()}",
+            ]
+        )
 
 
-def curvature_at(landscape: Landscape, point: np.ndarray, products: int = 200) -> Curvature | None:
+def spectrum(
+    f: Function, w: PyTree, *, k: int = 5, data: PyTree = None, products: int | None = None, seed: int = 0
+) -> Spectrum:
+    """The k largest and k smallest eigenvalues of f's Hessian at w, their vectors, its trace and spectral density.
+
+    f is a scalar function of a pytree, called as f(w, data) if there are `data`, or an `objective`. Up to 1,024
+    parameters everything is exact. Beyond, it is estimated from about `products` Hessian-vector products, by default
+    4,000, and down to 500 for a costly f. `seed` chooses the random vectors.
+
+    >>> e = spectrum(lambda w: w[0] ** 2 - w[1] ** 2 + 3 * w[2] ** 2, jnp.zeros(3), k=2)
+    >>> e.largest.tolist(), e.smallest.tolist(), e.trace
+    ([6.0, 2.0], [-2.0, 2.0], 6.0)
+    """
+    k, seed = require_count("k", k), require_seed(seed)
+    with precision(f, w):
+        landscape = landscape_of(f, w, data)
+        landscape.check_start()
+        products = min(max(2**28 // landscape.width, 500), 4000) if products is None else products
+        found = spectrum_at(landscape, landscape.start, k, require_count("products", products), seed)
+    if found is None:
+        raise InputError("The Hessian at w is not finite, as at the kink of a norm. Move w a little.")
+    return found
+
+
+def spectrum_at(landscape: Landscape, point: np.ndarray, k: int, products: int, seed: int = 0) -> Spectrum | None:
     """None where the Hessian is not finite."""
-    if landscape.size > MOST_DENSE:
-        return _lanczos(landscape, point, products)
-    hessian = landscape.derivatives(point)[2]
-    scale = diagonal_scale(hessian)
-    scaled = hessian / scale / scale[:, None]
-    if not np.isfinite(scaled).all():
-        return None
-    # Without their units, the small eigenvalues are not lost in the rounding of the large ones.
-    softest = scipy.linalg.eigh(scaled, subset_by_index=(0, 0))[1][:, 0] / scale
-    return _curvature(np.linalg.eigvalsh(hessian), softest, bool(is_psd(hessian, tolerance=_rounding(landscape))))
+    size, k = landscape.size, min(k, landscape.size)
+    exact = size <= max(MOST_DENSE, 16 * k)
+    if exact:
+        if not np.isfinite(hessian := landscape.derivatives(point)[2]).all():
+            return None
+        values, vectors = np.linalg.eigh(hessian)
+        ends = np.r_[:k, size - k : size]
+        pairs = lanczos.Eigenpairs(values[ends], vectors.T[ends], np.zeros(2 * k))
+        values, counts, doubts = values[None], np.ones((1, size)), np.zeros((1, size))
+    else:
+        if not (found := extremes_at(landscape, point, k, products * 3 // 5, seed)):
+            return None
+        pairs, count = found, min(max(products * 2 // 5 // _QUADRATURE_STEPS, 4), 32)
+        probes = jnp.sign(landscape.noise(count, seed + 1))  # signs give the trace of a diagonal matrix exactly
+        times = partial(landscape.hessian_times, point)
+        values, shares, doubts = lanczos.quadrature(times, probes, pairs.vectors, _QUADRATURE_STEPS)
+        values = np.hstack([np.tile(pairs.values, (count, 1)), values.clip(*pairs.values[[k - 1, k]])])
+        counts = np.hstack([np.ones((count, 2 * k)), shares * (size - 2 * k)])
+        doubts = np.pad(doubts, [(0, 0), (2 * k, 0)])
+    # From here on, each row is one probe's view of the whole spectrum.
+    below = values < -landscape.rounding * abs(pairs.values).max()
+    # Where a node is within its error of 0, the eigenvalues that it stands for lie on both sides.
+    unsure = (counts * (abs(values) < doubts)).sum(axis=1).mean() / 2 if below.any() else 0
+    trace, trace_error = _mean_and_error((counts * values).sum(axis=1))
+    negative, negative_error = _mean_and_error((counts * below).sum(axis=1))
+    order, vectors = np.argsort(values, axis=None), np.asarray(pairs.vectors)
+    return Spectrum(
+        exact=exact,
+        largest=pairs.values[k:][::-1],
+        smallest=pairs.values[:k],
+        largest_vectors=landscape.unflatten(vectors[k:][::-1]),
+        smallest_vectors=landscape.unflatten(vectors[:k]),
+        largest_errors=pairs.errors[k:][::-1],
+        smallest_errors=pairs.errors[:k],
+        trace=trace,
+        trace_error=trace_error,
+        negative=negative,
+        negative_error=float(np.hypot(negative_error, unsure)),
+        eigenvalues=values.ravel()[order],
+        counts=counts.ravel()[order] / len(counts),
+    )
+
+
+def _mean_and_error(estimates: np.ndarray) -> tuple[float, float]:
+    return float(estimates.mean()), float(estimates.std() / max(len(estimates) - 1, 1) ** 0.5)
+
+
+def extremes_at(
+    landscape: Landscape, point: np.ndarray, k: int, products: int, seed: int = 0
+) -> lanczos.Eigenpairs | None:
+    return lanczos.extremes(partial(landscape.hessian_times, point), landscape.noise(k, seed), products)
 
 
 def largest_eigenvalue(landscape: Landscape, point: np.ndarray) -> float | None:
     """The largest curvature, if there is any."""
-    curvature = curvature_at(landscape, point, products=60)
-    return None if curvature is None or curvature.eigenvalues[-1] <= 0 else float(curvature.eigenvalues[-1])
+    if landscape.size > MOST_DENSE:
+        largest = pairs.values[-1] if (pairs := extremes_at(landscape, point, 1, 60)) else np.nan
+    else:
+        hessian = landscape.derivatives(point)[2]
+        largest = np.linalg.eigvalsh(hessian)[-1] if np.isfinite(hessian).all() else np.nan
+    return float(largest) if largest > 0 else None
 
 
-def _curvature(eigenvalues: np.ndarray, softest: np.ndarray, semidefinite: bool) -> Curvature:
-    """An eigenvalue that only rounding has made negative is reported as 0."""
-    return Curvature(np.maximum(eigenvalues, 0) if semidefinite else eigenvalues, softest, semidefinite)
+def sharpness(f: Function, w: PyTree, *, data: PyTree = None) -> Array:
+    """The largest eigenvalue of f's Hessian at w. Gradient descent is stable there with steps below 2/sharpness.
+
+    It is pure: it works under `jit`, `vmap` and `grad`, and as a metric of `sweep`. Up to 64 parameters it is exact,
+    and beyond it takes from 32 to 320 Hessian-vector products. With `data`, f is called as f(w, data).
+
+    >>> float(sharpness(lambda w: w[0] ** 2 - 5 * w[1] ** 2, jnp.zeros(2)))
+    2.0
+    """
+    g = f if data is None else lambda w: f(w, data)  # type: ignore[call-arg]
+    return jax.jit(partial(_sharpness, g))(starting_point(g, w))
 
 
-def _rounding(landscape: Landscape) -> float:
-    return 16 * landscape.size**0.5 * landscape.eps
-
-
-def _lanczos(landscape: Landscape, point: np.ndarray, products: int) -> Curvature | None:
-    """ARPACK gives nothing when the eigenvalues at an end are too close to tell apart, as they usually are here."""
-    times = partial(landscape.hessian_times, point)
-    basis = np.empty((min(products, max(20, 2**25 // landscape.size)), landscape.size))
-    vector = gaussian_noise(landscape.size)
-    diagonal, lengths = [], [np.linalg.norm(vector)]
-    for count in range(1, len(basis) + 1):
-        basis[count - 1] = vector / lengths[-1]
-        vector = times(basis[count - 1])
-        diagonal.append(vector @ basis[count - 1])
-        before = np.linalg.norm(vector)
-        if not np.isfinite(before):
-            return None
-        for _ in range(2):  # once is not enough to stay orthogonal
-            vector = vector - (basis[:count] @ vector) @ basis[:count]
-        lengths.append(np.linalg.norm(vector))
-        if lengths[-1] <= 16 * landscape.eps * before:
-            break
-    values, vectors = scipy.linalg.eigh_tridiagonal(np.array(diagonal), np.array(lengths[1:-1]))
-    semidefinite = values[0] >= -_rounding(landscape) * abs(values[-1])
-    return _curvature(values, vectors[:, 0] @ basis[: len(values)], bool(semidefinite))
+def _sharpness(f: Function, w: PyTree) -> Array:
+    point, unravel = ravel_pytree(w)
+    point = point.astype(jnp.float32) if point.dtype.itemsize < 4 else point  # LAPACK has no half precision
+    dtype = ravel_pytree(w)[0].dtype
+    times = partial(hessian_times, lambda point: f(unravel(point.astype(dtype))), point)
+    if point.size <= _MOST_TRACED_DENSE:
+        hessian = jax.lax.map(times, jnp.eye(point.size, dtype=point.dtype), batch_size=8)
+        return jnp.linalg.eigvalsh(hessian)[-1]
+    # At an eigenvector, the eigenvalue's derivative does not depend on the vector's.
+    start = jax.random.normal(jax.random.key(0x9E3779B9), point.shape, point.dtype)
+    vector = jax.lax.stop_gradient(lanczos.top_vector(times, start))
+    return matmul(vector, times(vector))

@@ -28,6 +28,21 @@ def spectrum(eigenvalues: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def spectral_density(eigenvalues: Any, counts: Any, extremes: Any = (), *, ax: Axes | None = None) -> Axes:
+    """A histogram of estimated eigenvalues that each stand for `counts` true ones, with the `extremes` marked."""
+    ax, values = axis(ax), np.asarray(eigenvalues, float)
+    # One bar is centred on 0, so that a null space is not split by its rounding.
+    width = (np.ptp(values) if np.ptp(values) > 1e-3 * abs(values).max() else abs(values).max() or 1) / 40
+    places, bars = np.unique(np.round(values / width), return_inverse=True)
+    heights = np.bincount(bars, counts)
+    ax.bar(width * places, heights, width, color=np.where(places < 0, "tab:red", "tab:blue"), alpha=0.6, log=True)
+    if len(extremes):
+        ax.plot(extremes, np.ones(len(extremes)), "k|", markersize=14, label="the extremes, found one by one")
+        ax.legend(fontsize="small")
+    ax.set(xlabel="eigenvalue of the Hessian", ylabel="estimated count", ylim=(0.5, 4 * heights.max()))
+    return ax
+
+
 def witness(profile: Any, *, ax: Axes | None = None) -> Axes:
     """A function above its chord. `profile` is an odd number of its values, evenly spaced from end to end."""
     ax, profile = axis(ax), np.asarray(profile, float)

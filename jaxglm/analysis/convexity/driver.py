@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxglm.analysis.convexity.chords import Chords, Search, join
+from jaxglm.analysis.convexity.hessians import Curvature, curvature_at
 from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
 from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
 from jaxglm.analysis.landscape import Landscape, precision
 from jaxglm.analysis.minima import quasi_newton
 from jaxglm.analysis.passes import landscape_of
-from jaxglm.analysis.spectra import Curvature, curvature_at
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
 from jaxglm.options import require_count, require_seed
@@ -76,8 +76,8 @@ def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:
     places = np.concatenate([[landscape.start, lowest], suspects[: few // 2], points[:few]])
     # Outside f's domain, automatic derivatives can be finite and meaningless.
     curvatures = [
-        curvature_at(landscape, place, 200 if index == 0 else 40) if np.isfinite(value) else None
-        for index, (place, value) in enumerate(zip(places, search.values(places), strict=True))
+        curvature_at(landscape, place) if np.isfinite(value) else None
+        for place, value in zip(places, search.values(places), strict=True)
     ]
     proposals = {
         "chord": (checked, violated, chords),
