@@ -37,6 +37,16 @@ def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]
     return jax.lax.cond(condition, if_true, if_false)
 
 
+def loop(goes_on: Callable[[T], Array], advance: Callable[[T], T], state: T, *, traced: bool) -> T:
+    """`lax.while_loop`, or a plain `while`, which allows threads, streaming and Ctrl-C."""
+    if traced:
+        return jax.lax.while_loop(goes_on, advance, state)
+    with np.errstate(all="ignore"):
+        while goes_on(state):
+            state = advance(state)
+    return state
+
+
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     """Pick one of two pytrees by a scalar condition."""
     if namespace(condition) is np:

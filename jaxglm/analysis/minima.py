@@ -35,8 +35,8 @@ def find_minimum(landscape: Landscape, start: np.ndarray) -> Minimum:
         return *derivatives, size
 
     provider = exact_provider(evaluate, rounded)
-    states = list(iteration.iterate(provider, provider(start, None), max_steps=100))
-    losses, last = np.array([state.at.value for state in states]), states[-1]
+    last = iteration.run(provider, provider(start, None), 100, record=lambda s: [*s.log, s.at.value], log=[])
+    losses = np.array(last.log)
     attained = last.status == Status.CONVERGED
     return Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
 

@@ -16,9 +16,8 @@ from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_size
-from jaxglm.solvers.iteration import iterate
+from jaxglm.solvers.iteration import run
 from jaxglm.solvers.proximal import LARGEST_HESSIAN
-from jaxglm.solvers.quasi_newton import last
 from jaxglm.solvers.steepest import steepest_provider
 
 _WIDEST_START = 3000  # columns for which a least-squares start is worth its Gram matrix
@@ -156,6 +155,6 @@ def _descend(optimum: Optimum, setup: Setup, start: np.ndarray, max_steps: int) 
     if optimum.factor is None:
         raise InputError("Gradient descent needs a loss that curves at its minimum. Use solver='newton'.")
     provider = steepest_provider(optimum.f, setup.shape, optimum.free, optimum.factor)
-    state = last(iterate(provider, provider(start * optimum.free, None), max_steps))
+    state = run(provider, provider(start * optimum.free, None), max_steps)
     require_converged(state, max_steps)
     return optimum._replace(params=state.at.params, steps=state.steps)

@@ -1,6 +1,7 @@
 """Firth's bias reduction, which also keeps separated estimates finite."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -15,12 +16,13 @@ from jaxglm.families.base import Family
 from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.covariance import squared_norms
 from jaxglm.inference.rank import column_basis
-from jaxglm.linalg import cholesky, triangular_inverse
+from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse
 from jaxglm.objectives.objective import Objective, predictor
-from jaxglm.solvers.iteration import Probe, iterate
-from jaxglm.solvers.quasi_newton import bfgs_solve, last
+from jaxglm.solvers.iteration import Probe, run
+from jaxglm.solvers.secants import Secants, secant_solve, with_secant
+from jaxglm.solvers.stopping import stopping_rule
 
-_SECANTS = 6
+_SECANTS = 7
 
 
 def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
@@ -49,19 +51,17 @@ def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
             return np.asarray(block.transpose_dot(pull * squared_norms(block, factor)))
 
         gradient = gradient - design.reduce(adjustment, f.weights, f.offset)
-        secants = () if previous is None else previous.memory[0][-_SECANTS:]
-        if previous is not None and (params - previous.params) @ (gradient - previous.gradient) > 0:
-            secants += ((params - previous.params, gradient - previous.gradient),)
-        direction = -bfgs_solve(triangle, secants, gradient)
+        secants: Secants = ()
+        if previous is not None:
+            secants = with_secant(previous.memory[0], params - previous.params, gradient - previous.gradient, _SECANTS)
+        direction = -secant_solve(partial(cholesky_solve, triangle), secants, gradient)
         value = loss - np.log(triangle.diagonal()).sum()
         # With another link no function has this gradient, so only slopes can judge a step.
-        noise = 1e-9 * (sizes.loss + abs(value)) if f.family.canonical else np.inf
-        return Probe(
-            params, value, gradient, direction, -(gradient @ direction), 1e-18, 1e-14, noise, (secants, loss, factor)
-        )
+        stopping = stopping_rule(1e-18, 1.0, sizes.loss + abs(value), 0.0)._replace(has_value=f.family.canonical)
+        return Probe(params, value, gradient, direction, -(gradient @ direction), stopping, (secants, loss, factor))
 
     first = provider(np.linalg.solve(basis[kept], start[kept]), None)
-    state = last(iterate(provider, first, search.max_steps))
+    state = run(provider, first, search.max_steps)
     require_converged(state, search.max_steps)
     _, loss, factor = state.at.memory
     return Optimum(f, basis @ state.at.params, float(loss), np.nan, state.steps, kept, basis @ factor, aliased=~kept)

@@ -13,9 +13,8 @@ from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import parameter_option, resolve
 from jaxglm.objectives.objective import Objective, predictor
-from jaxglm.solvers.iteration import iterate
+from jaxglm.solvers.iteration import run
 from jaxglm.solvers.newton import exact_provider
-from jaxglm.solvers.quasi_newton import last
 
 _MAX_ROUNDS = 100
 # Huber's 1.345 standard deviations, for 95% efficiency on normal errors, in median absolute residuals.
@@ -79,7 +78,7 @@ def _theta(f: Objective, eta: np.ndarray, earlier: list[float]) -> float:
 
     start = np.log([earlier[-1] if earlier else weights @ mean**2 / excess])
     provider = exact_provider(evaluate, start)
-    theta = float(np.exp(last(iterate(provider, provider(start, None), max_steps=100)).params[0]))
+    theta = float(np.exp(run(provider, provider(start, None), max_steps=100).params[0]))
     return theta if theta < _LARGEST_THETA * max(1, mean.mean()) else math.inf
 
 

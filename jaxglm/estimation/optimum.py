@@ -1,8 +1,7 @@
 """Reach the optimum or say why not: Newton's method, with rank and separation settled on the way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,8 @@ from jaxglm.inference.rank import column_basis, in_small_blocks
 from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
 from jaxglm.linalg import triangular_inverse
 from jaxglm.objectives.objective import Derivatives, Objective
-from jaxglm.solvers.iteration import Probe, State, iterate
+from jaxglm.solvers import iteration
+from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.quasi_newton import (
     QuasiNewton,
     inverse_factor,
@@ -76,15 +76,13 @@ class Search:
             watch = watch and _Watch(f, self.shape, free)
         aliased = self._columns(asked) & ~self._columns(free)
         while True:
-            found = None
-            for state in run.states(self.max_steps):
-                if watch and suspects is not None and separation is None:
-                    found, suspects = watch.find(suspects, None), None
-                if watch and (found := found or watch.in_passing(run, state, separation)):
-                    break
+            found = watch.find(suspects, None) if watch and suspects is not None and separation is None else None
+            suspects = None
+            if found is None:
+                state, found = self._descend(run, watch, separation)
+            else:
+                state = iteration.init(run.first)
             steps += state.steps
-            if watch and not found:
-                found = watch.at_end(run, state, separation)
             if watch is None or found is None:
                 break
             # Go on in the limit. Sliding along the null space zeroes the parameters that are no longer free.
@@ -93,6 +91,16 @@ class Search:
             run = self._open(watch.cells.without(found.separated), params * found.free, found.free, False)
         require_converged(state, self.max_steps)
         return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
+
+    def _descend(
+        self, run: "_Run", watch: "_Watch | None", known: Separation | None
+    ) -> tuple[State, Separation | None]:
+        """Iterate to the end, or until more is found to be separated."""
+        if watch is None:
+            return iteration.run(run.provider, run.first, self.max_steps), None
+        look = partial(watch.in_passing, run, known=known)
+        state = iteration.run(run.provider, run.first, self.max_steps, record=look, until=lambda s: s.log is not None)
+        return state, state.log or watch.at_end(run, state, known)
 
     def _columns(self, parameters: np.ndarray) -> np.ndarray:
         """The columns that have any of these flat parameters."""
@@ -174,9 +182,6 @@ class _Run:
     first: Probe
     whitener: np.ndarray | None = None
 
-    def states(self, max_steps: int) -> Iterator[State]:
-        return iterate(self.provider, self.first, max_steps)
-
     def to_given(self, params: np.ndarray) -> np.ndarray:
         """The provider's flat parameters, or columns of them, as f's."""
         if self.whitener is None or not params.size:
@@ -217,7 +222,7 @@ class _Watch:
     def at_end(self, run: _Run, state: State, known: Separation | None) -> Separation | None:
         # A separated cell's slope is at most the decrement: Stiemke's lemma, applied to the Newton step.
         at = state.at
-        limit = 100 * max(at.decrement, at.tolerance)
+        limit = 100 * max(at.decrement, at.stopping.tolerance)
         sound = state.status == Status.CONVERGED and at.memory.factor is not None
         if sound and limit * at.memory.sizes.saturation < 1:
             return None

@@ -13,8 +13,8 @@ from jaxglm.families import rows
 from jaxglm.families.base import REAL, Family
 from jaxglm.families.builtin import LOG_2PI, log_gamma
 from jaxglm.objectives.objective import Objective
-from jaxglm.solvers.iteration import iterate
-from jaxglm.solvers.quasi_newton import QuasiNewton, last
+from jaxglm.solvers.iteration import run
+from jaxglm.solvers.quasi_newton import QuasiNewton
 from jaxglm.solvers.solution import Status
 
 
@@ -98,7 +98,7 @@ class NullModel:
         if f.offset is not None:
             null = Objective(self._ones, f.y, family, f.weights, f.offset, reduction="sum")
             provider = QuasiNewton(null, (1,), np.ones(1, bool), needs_information=False)
-            state = last(iterate(provider, provider(self.intercept.reshape(1), None), max_steps=100))
+            state = run(provider, provider(self.intercept.reshape(1), None), max_steps=100)
             return float(state.at.value) if state.status == Status.CONVERGED else math.nan
         if family.is_multinomial:
             return float(self.class_weights @ np.log(self.weight / self.class_weights))

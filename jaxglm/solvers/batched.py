@@ -17,6 +17,7 @@ from jaxglm.objectives.objective import Objective, predictor
 from jaxglm.solvers import iteration
 from jaxglm.solvers.iteration import Probe
 from jaxglm.solvers.solution import Status
+from jaxglm.solvers.stopping import Stopping
 
 # The squared change of the predictors, relative to the residuals, that the last step may make.
 _TOLERANCE = 1e-13
@@ -77,25 +78,22 @@ def _solve(shared: Shared, member: Member, max_steps: Array) -> tuple[Array, Arr
             tolerance = _TOLERANCE * steepness**2 / bend
         else:
             inverse = _bfgs_update(previous.memory, u - previous.params, gradient - previous.gradient)
-            tolerance = previous.tolerance
+            tolerance = previous.stopping.tolerance
         direction = -matmul(inverse, gradient)
-        # The loss costs more than all the rest. With infinite noise, the line search goes by the slope alone.
-        return Probe(
-            u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), tolerance, -1, jnp.inf, inverse
-        )
+        # The loss costs more than all the rest.
+        stopping = Stopping(tolerance, tolerance, 0.0, has_value=False)
+        return Probe(u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), stopping, inverse)
 
     def provider(u: Array, previous: Probe | None) -> Probe:
         return probe(u, member.start + matmul(shared.basis, u), previous)
 
-    first = iteration.init(probe(jnp.zeros(shared.basis.shape[-1]), member.start, None))
-    state = jax.lax.while_loop(
-        lambda state: iteration.is_running(state, max_steps), lambda state: iteration.step(provider, state), first
-    )
+    first = probe(jnp.zeros(shared.basis.shape[-1]), member.start, None)
+    state = iteration.run(provider, first, max_steps)
     w = member.start + matmul(shared.basis, state.params)
     losses, _, curvatures = row_terms(w)
     # A slope can be finite outside the link's domain.
     in_domain = True if f.family.curvature_bound else jnp.isfinite(losses.sum())
-    hessian = f.design, curvatures, f.ridge(w), shared.basis * first.at.memory.diagonal() ** 0.5
+    hessian = f.design, curvatures, f.ridge(w), shared.basis * first.memory.diagonal() ** 0.5
     return w, (state.status == Status.CONVERGED) & in_domain & _curves_everywhere(*hessian)
 
 

@@ -13,6 +13,7 @@ from jaxglm.solvers.directions import newton_direction, promised_decrease
 from jaxglm.solvers.functions import Function, compiled, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.solution import History, Solution, Status
+from jaxglm.solvers.stopping import Stopping
 
 # Flat parameters -> value, gradient, Hessian, and the size of the terms that were summed for the value.
 Evaluate = Callable[[Array], tuple[Array, Array, Array, Array]]
@@ -60,16 +61,12 @@ def _run(provider: Provider, start: Array, max_steps: Array, n_recorded: int) ->
     def entry(state: State) -> Array:
         return jnp.concatenate([state.at.value[None], state.params])
 
-    def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state = iteration.step(provider, carry[0])
-        return state, carry[1].at[state.steps].set(entry(state)) if n_recorded else carry[1]
+    def record(state: State) -> Array:
+        return state.log.at[state.steps].set(entry(state))
 
-    first = iteration.init(provider(start, None))
-    state, trail = jax.lax.while_loop(
-        lambda carry: iteration.is_running(carry[0], max_steps),
-        advance,
-        (first, jnp.tile(entry(first), (n_recorded, 1))),
-    )
+    blank = jnp.zeros((n_recorded, 1 + len(start)), start.dtype)
+    state = iteration.run(provider, provider(start, None), max_steps, record=record if n_recorded else None, log=blank)
+    trail = state.log if n_recorded else blank
     return state, jnp.where(jnp.arange(n_recorded)[:, None] > state.steps, entry(state), trail)
 
 
@@ -90,10 +87,12 @@ def exact_provider(evaluate: Evaluate, start: Array) -> Provider:
             gradient,
             direction,
             decrement=promised_decrease(hessian, gradient, direction),
-            tolerance=eps * xp.minimum(size, extent) + (4 * eps) ** 2 * (extent + travelled),
-            # The last term stops a descent towards an asymptote at 0 before it underflows.
-            acceptable=16 * eps * size + eps**1.5 * extent + tiny / eps,
-            noise=eps**0.5 * size + 16 * eps * extent,
+            stopping=Stopping(
+                tolerance=eps * xp.minimum(size, extent) + (4 * eps) ** 2 * (extent + travelled),
+                # The last term stops a descent towards an asymptote at 0 before it underflows.
+                acceptable=16 * eps * size + eps**1.5 * extent + tiny / eps,
+                noise=eps**0.5 * size + 16 * eps * extent,
+            ),
         )
 
     return provider

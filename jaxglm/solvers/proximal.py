@@ -19,7 +19,8 @@ from jaxglm.solvers import iteration
 from jaxglm.solvers.curvature import Formed, Products, formed_hessian, on_columns
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.quadratic import lasso_step
-from jaxglm.solvers.quasi_newton import EPS, residual_scale
+from jaxglm.solvers.quasi_newton import residual_scale
+from jaxglm.solvers.stopping import stopping_rule
 
 LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
 _FEWEST_CANDIDATES = 50
@@ -119,8 +120,8 @@ class Proximal:
         states: list[State] = []
         for penalty in penalties:
             first = self._probe(start, penalty, None, states[-1].at if states else None)
-            unproven = self._lacks_column(start, penalty)
-            states.append(iteration.init(first._replace(tolerance=-1.0, acceptable=-1.0) if unproven else first))
+            may_stop = first.stopping.may_stop and not self._lacks_column(start, penalty)
+            states.append(iteration.init(first._replace(stopping=first.stopping._replace(may_stop=may_stop))))
         while running := [index for index, state in enumerate(states) if iteration.is_running(state, max_steps)]:
             trials = self._trials([states[index] for index in running], [penalties[index] for index in running])
             for index, trial in zip(running, trials, strict=True):
@@ -143,7 +144,8 @@ class Proximal:
         hopeful = [
             index
             for index, (at, state) in enumerate(zip(found, states, strict=True))
-            if _value(at, penalties[index]) <= state.at.value + state.at.noise and np.isfinite(at.gradient.sum())
+            if _value(at, penalties[index]) <= state.at.value + state.at.stopping.noise
+            and np.isfinite(at.gradient.sum())
         ]
         if hopeful:
             slowest = max(states[index].at.memory.ratio for index in hopeful)
@@ -214,23 +216,13 @@ class Proximal:
         signs = np.sign(w + step)
         decrement = abs((gradient[kept] + l1 * signs) @ step - l1 @ (abs(w) - signs * w))
 
-        rounding = (8 * EPS) ** 2 * (quadratic.diagonal @ w**2)
         ratio = decrement / previous.decrement if previous and previous.decrement > 0 else 0.0
         # The last direction is taken unchecked, and should shrink the error as the one before it did.
-        tolerance = self.accuracy * spread / (min(1, max(ratio, 1e-4)) if ratio else 1) + rounding
+        accuracy = self.accuracy / (min(1, max(ratio, 1e-4)) if ratio else 1) if solved else 0
         gradient[kept] += l1 * signs
-        value = _value(at, penalty)
-        return Probe(
-            at.params,
-            value,
-            gradient,
-            direction,
-            decrement,
-            tolerance=tolerance if solved else rounding,
-            acceptable=1e-15 * spread + 1e4 * rounding if solved else -1.0,
-            noise=1e-11 * (at.sizes.loss + abs(value)) + math.sqrt(abs(rounding * at.sizes.loss)),
-            memory=_Memory(at, ratio),
-        )
+        value, extent = _value(at, penalty), quadratic.diagonal @ w**2
+        stopping = stopping_rule(accuracy, spread, at.sizes.loss + abs(value), extent, is_exact=solved)
+        return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio))
 
     def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> Formed | Products:
         assert self._hessian is not None

@@ -6,9 +6,9 @@ the standard errors need it.
 """
 
 import math
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from jaxglm.families import rows
 from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse, variance_inflation
 from jaxglm.objectives.objective import Derivatives, Objective, Sizes
 from jaxglm.solvers.directions import is_safe, promised_decrease, safe_direction
-from jaxglm.solvers.iteration import Probe, State, iterate
+from jaxglm.solvers.iteration import Probe, State, run
 from jaxglm.solvers.schur import Schur, diagonal_block, schur_factor
+from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.solution import Status
+from jaxglm.solvers.stopping import stopping_rule
 
-EPS = float(np.finfo(np.float64).eps)
+_SECANTS = 30
 # Below this many multiplications a Hessian costs less than the interpreter does, so every step has one.
 _FREE_HESSIAN = 4e6
 # Primes, so that a sample does not fall in step with data that repeat by hour, weekday or month.
@@ -29,7 +31,6 @@ _STRIDES = (251, 127, 61, 29, 17, 11, 5, 3)
 _SAMPLE_ROWS_PER_COLUMN, _FEWEST_SAMPLED, _MOST_SAMPLED = 35, 3000, 200_000
 
 Factor = np.ndarray | Schur  # a Cholesky factor
-Secants = tuple[tuple[np.ndarray, np.ndarray], ...]
 
 
 class Curvature(NamedTuple):
@@ -96,7 +97,7 @@ class QuasiNewton:
             assert previous is not None
             hessian, diagonal, factor, _, secants, _, _ = previous.memory
             move, change = (params - previous.params)[free], (gradient - previous.gradient)[free]
-            secants += ((move, change),) if move @ change > 0 else ()
+            secants = with_secant(secants, move, change, _SECANTS)
 
         extent = abs(diagonal) @ params**2
         direction = np.zeros(len(params))
@@ -105,26 +106,20 @@ class QuasiNewton:
             direction[free] = safe_direction(restrict(hessian, free), gradient[free], sizes.loss + extent)
             decrement = promised_decrease(hessian, gradient, direction)
         else:
-            direction[free] = -bfgs_solve(factor, secants, gradient[free])
+            direction[free] = -secant_solve(solver(factor), secants, gradient[free])
             decrement = -(gradient @ direction)
 
-        spread, rounding = residual_scale(sizes), (8 * EPS) ** 2 * extent
-        tolerance = self._relative_tolerance(direction, decrement, spread, sizes, order) * spread + rounding
+        spread = residual_scale(sizes)
+        accuracy = self._relative_tolerance(direction, decrement, spread, sizes, order)
+        rule = stopping_rule(accuracy, spread, sizes.loss, extent, is_exact=order is not None)
         # A convex problem's last step is safe with an old Hessian. Any other could be at a saddle.
         may_stop = order is not None or not (self.needs_information or not self.f.family.is_builtin)
-        next_order = self._next_order(decrement, tolerance, previous) if factor is not None else rows.observed
+        next_order = self._next_order(decrement, rule.tolerance, previous) if factor is not None else rows.observed
         hessian = None if isinstance(factor, Schur) else hessian
-        return Probe(
-            params,
-            value,
-            gradient,
-            direction,
-            decrement,
-            tolerance=tolerance if may_stop else -1.0,
-            acceptable=1e-13 * spread + 1e4 * rounding if order else -1.0,
-            noise=1e-9 * sizes.loss + math.sqrt(abs(rounding * sizes.loss)),
-            memory=Curvature(hessian, diagonal, factor, order, secants, sizes, next_order),
-        )
+        is_solved = self.f.family.is_least_squares and order is not None  # one exact step solves a quadratic
+        memory = Curvature(hessian, diagonal, factor, order, secants, sizes, next_order)
+        stopping = rule._replace(may_stop=may_stop, is_solved=is_solved)
+        return Probe(params, value, gradient, direction, decrement, stopping, memory)
 
     def _relative_tolerance(
         self,
@@ -137,8 +132,6 @@ class QuasiNewton:
         """The squared change of the predictors, relative to the residuals, that the last step may make."""
         if self.tolerance is not None:
             return self.tolerance
-        if self.f.family.is_least_squares and order is not None:
-            return 1e100  # one exact step solves a quadratic
         if self.sample is None or not 0 < decrement < 1e-5 * spread:
             return 1e-16
         # Passes are dear, and the sample shows how far the step moves the row that it moves most. An exact
@@ -205,18 +198,8 @@ def _inflation(factor: Factor, diagonal: np.ndarray) -> float:
     return variance_inflation(factor, diagonal)
 
 
-def bfgs_solve(factor: Factor, secants: Secants, g: np.ndarray) -> np.ndarray:
-    """B⁻¹g, where B is the factored matrix after a BFGS update for each secant."""
-    if not secants:
-        return factor.solve(g) if isinstance(factor, Schur) else cholesky_solve(factor, g)
-    move, change = secants[-1]
-    along = (move @ g) / (move @ change)
-    rest = bfgs_solve(factor, secants[:-1], g - along * change)
-    return rest + (along - (change @ rest) / (move @ change)) * move
-
-
-def last(states: Iterator[State]) -> State:
-    return deque(states, maxlen=1)[0]
+def solver(factor: Factor) -> Callable[[np.ndarray], np.ndarray]:
+    return factor.solve if isinstance(factor, Schur) else partial(cholesky_solve, factor)
 
 
 def sample_of(f: Objective) -> Objective | None:
@@ -245,7 +228,7 @@ def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, P
         if (first := rough.opening(start, sample.derivatives(start.reshape(provider.shape)))) is None:
             return None
         opening = rough, first
-    fitted = last(iterate(*opening, max_steps=25))
+    fitted = run(*opening, max_steps=25)
     if fitted.status != Status.CONVERGED or fitted.at.memory.factor is None:
         return None
     provider = replace(provider, sample=sample)

@@ -4,7 +4,8 @@ import numpy as np
 
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import Probe, Provider
-from jaxglm.solvers.quasi_newton import EPS, residual_scale
+from jaxglm.solvers.quasi_newton import residual_scale
+from jaxglm.solvers.stopping import stopping_rule
 
 
 def steepest_provider(f: Objective, shape: tuple[int, ...], free: np.ndarray, factor: np.ndarray) -> Provider:
@@ -36,10 +37,9 @@ def steepest_provider(f: Objective, shape: tuple[int, ...], free: np.ndarray, fa
             bend = move @ change
             step_size = bend / (change @ standardised(change)) if bend > 0 else 2 * previous.memory
         direction = -step_size * standardised(gradient)
-        rounding = (8 * EPS) ** 2 * (gram.diagonal() @ params.reshape(movable.shape) ** 2).sum()
-        done = ((gradient @ factor) ** 2).sum() <= 1e-18 * residual_scale(sizes) + rounding
-        limit = np.inf if done else -1.0
-        noise = 1e-9 * sizes.loss
-        return Probe(params, value, gradient, direction, -(gradient @ direction), limit, -1.0, noise, step_size)
+        extent = (gram.diagonal() @ params.reshape(movable.shape) ** 2).sum()
+        rule = stopping_rule(1e-18, residual_scale(sizes), sizes.loss, extent)
+        stopping = rule._replace(may_stop=False, is_solved=rule.is_met(((gradient @ factor) ** 2).sum()))
+        return Probe(params, value, gradient, direction, -(gradient @ direction), stopping, step_size)
 
     return provider
