@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from jaxglm import plots as plots
     from jaxglm.analysis.convexity import check_convexity as check_convexity
     from jaxglm.analysis.definiteness import is_psd as is_psd
+    from jaxglm.analysis.spectra import sharpness as sharpness
+    from jaxglm.analysis.spectra import spectrum as spectrum
     from jaxglm.analysis.sweeps import sweep as sweep
     from jaxglm.classifiers.naive_bayes import naive_bayes as naive_bayes
     from jaxglm.classifiers.neighbors import nearest_neighbors as nearest_neighbors
@@ -55,6 +57,7 @@ _EXPORTS = {
     "models.glm": ["GLM"],
     "analysis.sweeps": ["sweep"],
     "analysis.convexity": ["check_convexity"],
+    "analysis.spectra": ["sharpness", "spectrum"],
     "analysis.definiteness": ["is_psd"],
     "classifiers.naive_bayes": ["naive_bayes"],
     "classifiers.neighbors": ["nearest_neighbors"],
