@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from jaxglm.cli.commands import app
+from jaxglm.cli.commands import app, flags
 from jaxglm.cli.messages import in_flags, tell
 from jaxglm.errors import Error, FitWarning
 
@@ -20,14 +20,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", FitWarning)
-        warnings.showwarning = lambda message, *where, **more: tell("warning", in_flags(str(message)))
+        warnings.showwarning = lambda message, *where, **more: tell("warning", in_flags(str(message), flags()))
         try:
             status = app(arguments or ["--help"], prog_name="jaxglm", standalone_mode=False)
         except typer.TyperException as error:
             tell("error", f"{error.format_message().rstrip('.')} (see --help)")
             status = 2
         except (Error, OSError) as error:
-            tell("error", in_flags(str(error)))
+            tell("error", in_flags(str(error), flags()))
             status = 1
         except MemoryError:
             tell("error", "Out of memory. Use fewer rows or terms, or save the data as Parquet, which is streamed.")

@@ -54,6 +54,12 @@ Encoding = Annotated[str | None, Option(help="Such as cp1252, for a file that is
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 
 
+def flags() -> set[str]:
+    """Every option of every command."""
+    commands = typer.main.get_group(app).commands.values()
+    return {flag for command in commands for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         typer.echo(f"jaxglm {jaxglm.__version__}")
@@ -132,7 +138,7 @@ def fit(
         if save is not None:
             model.save(save)
     finally:
-        write_model(model, json=json)
+        write_model(model, flags(), json=json)
 
 
 @app.command()
@@ -226,7 +232,7 @@ def show(model: Model, *, json: Json = False) -> None:
     start()
     from jaxglm.cli.output import write_model
 
-    write_model(jaxglm.load(model), json=json)
+    write_model(jaxglm.load(model), flags(), json=json)
 
 
 @app.command()

@@ -3,10 +3,8 @@
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-
-import typer
 
 from jaxglm.progress import progress
 from jaxglm.text import printable
@@ -23,16 +21,12 @@ def tell(kind: str, message: str) -> None:
     sys.stderr.write(f"{kind}: {printable(line)}\n")
 
 
-def in_flags(message: str) -> str:
+def in_flags(message: str, flags: Collection[str]) -> str:
     """The library's advice in the command line's spelling.
 
-    >>> in_flags("Drop 'l1=3', or pass l2=0.01 or firth=True.")
+    >>> in_flags("Drop 'l1=3', or pass l2=0.01 or firth=True.", ["--l1", "--l2", "--firth"])
     "Drop 'l1=3', or pass --l2 0.01 or --firth."
     """
-    from jaxglm.cli.commands import app
-
-    commands = typer.main.get_group(app).commands.values()
-    flags = {flag for command in commands for each in command.params for flag in (*each.opts, *each.secondary_opts)}
 
     def respelled(found: re.Match[str]) -> str:
         keyword, constant, word, other = found.groups("")

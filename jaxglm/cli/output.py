@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def write(text: str) -> None:
     sys.stdout.flush()  # now, while a closed pipe or a full disk can still be handled
 
 
-def write_model(model: Any, *, json: bool) -> None:
+def write_model(model: Any, flags: Collection[str], *, json: bool) -> None:
     if not isinstance(model, GLM):
         if json:
             raise InputError("--json gives a coefficient table, which only a GLM has. Leave it out for this model.")
@@ -45,7 +45,7 @@ def write_model(model: Any, *, json: bool) -> None:
     else:
         text = as_text(model, most_rows=None)
         for caution in model.cautions():
-            text = text.replace(caution, in_flags(caution))
+            text = text.replace(caution, in_flags(caution, flags))
     write(text + "\n")
 
 

@@ -100,8 +100,8 @@ class FeatureEncoder(Encoder):
     def formula(self) -> str | None:  # type: ignore[override]
         return self.inner.formula
 
-    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
-        rows = self.inner.encode(new, columns)
+    def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
+        rows = self.inner.encode(new, columns, unseen)
         return rows._replace(design=self.features.design(on_host(rows.design), self.inner.terms))
 
     def recode(self, problem: Problem) -> Design:

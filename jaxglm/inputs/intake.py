@@ -1,37 +1,67 @@
 """The one way in for every model."""
 
-import os
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from jaxglm.errors import InputError
 from jaxglm.inputs.arrays import matrix_problem
-from jaxglm.inputs.problem import Problem
+from jaxglm.inputs.kinds import is_table
+from jaxglm.inputs.problem import Encoder, Problem
+from jaxglm.inputs.responses import factorise
+
+_MOST_WAYS = 5  # a longer list of texts labels the rows
 
 
-def intake(X: Any, y: Any, *, intercept: bool = True, **columns: Any) -> Problem:
+def intake(
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = True,
+    every_level: Any = False,
+    fitted: Encoder | None = None,
+    unseen: str = "error",
+    **columns: Any,
+) -> Problem:
     """Check `(X, y)` or `(formula, data)`. `columns` are weights, offset, exposure, trials and cluster.
 
     A table loses its rows with missing values, with a warning. An array X is not scanned for NaN and infinity,
-    which would cost a pass: see `require_finite`.
+    which would cost a pass: see `require_finite`. Several clusterings become one array of codes, rows × ways.
+
+    `every_level` is for a penalty, which would favour a baseline: True, or the user's `penalty_factors`.
+    With a model's `fitted` encoder a table is read as that model reads it, and nothing is learnt.
     """
+    ways = {f"cluster[{index}]": way for index, way in enumerate(_ways(columns.get("cluster"), X))}
+    if ways:
+        columns = {**columns, "cluster": ways.popitem()[1] if len(ways) == 1 else None, **ways}
     if is_table(X):
         from jaxglm.inputs.formulas.learning import table_problem
 
-        return table_problem(X, y, columns, intercept)
-    problem = matrix_problem(X, y, columns, intercept)
+        problem = table_problem(X, y, columns, intercept, every_level, fitted, unseen)
+    else:
+        problem = matrix_problem(X, y, columns, intercept)
     if problem.design.shape[0] == 0:
         raise InputError("The data have no rows, so there is nothing to fit. Check any filter applied to them.")
-    return problem
+    if not ways:
+        return problem
+    checked, sources = dict(problem.columns), dict[str, Any](problem.sources)
+    checked["cluster"] = np.column_stack([factorise(np.asarray(checked.pop(way)), way).codes for way in ways])
+    if all(names := tuple(sources.pop(way, None) for way in ways)):
+        sources["cluster"] = names
+    return replace(problem, columns=checked, sources=sources)
 
 
-def is_table(data: Any) -> bool:
-    """Whether this is a formula, a path or anything with named columns. No library is imported to find out."""
-    if hasattr(data, "tocsr"):  # one of SciPy's sparse formats is a dict
-        return False
-    if isinstance(data, list | tuple):
-        return bool(data) and isinstance(data[0], Mapping)
-    if hasattr(data, "iloc") or hasattr(data, "to_arrow"):
-        return hasattr(data, "columns") or bool(isinstance(data.name, str) and data.name)
-    fields = getattr(getattr(data, "dtype", None), "names", None)
-    return isinstance(data, str | os.PathLike | Mapping) or bool(fields) or hasattr(type(data), "schema")
+def _ways(cluster: Any, X: Any) -> list[Any]:
+    """Each clustering, as a column's name or as labels, if `cluster` lists clusterings and not rows."""
+    if hasattr(cluster, "columns"):
+        return [cluster[name] for name in getattr(cluster, "column_names", cluster.columns)]
+    if not isinstance(cluster, list | tuple):
+        return list(cluster.T) if getattr(cluster, "ndim", 1) == 2 else []
+    if cluster and isinstance(cluster[0], list | tuple) and len(cluster) > len(cluster[0]):
+        return list(map(list, zip(*cluster, strict=True)))
+    if any(hasattr(way, "__len__") and not isinstance(way, str | bytes) for way in cluster[:_MOST_WAYS]):
+        return list(cluster)
+    # The labels of rows repeat, and the names of columns do not.
+    are_names = len(cluster) <= _MOST_WAYS and len({way for way in cluster if isinstance(way, str)}) == len(cluster)
+    return list(cluster) if are_names and is_table(X) else []

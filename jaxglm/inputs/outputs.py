@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxglm.errors import InputError, listing, warn
-from jaxglm.inputs.intake import is_table
+from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.vectors import as_vector
 
@@ -28,7 +28,7 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
     if is_table(Y):
         import pandas as pd
 
-        from jaxglm.inputs.tables.frames import as_frame
+        from jaxglm.inputs.opening import as_frame
 
         frame = as_frame(Y)
         return X, pd.Series(np.arange(frame.n_rows), frame.index), _from_frame(frame, list(frame.names))
@@ -52,7 +52,7 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
 def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     import pandas as pd
 
-    from jaxglm.inputs.tables.frames import as_frame
+    from jaxglm.inputs.opening import as_frame
 
     left, tilde, right = formula.partition("~")
     if not tilde or not left.strip():

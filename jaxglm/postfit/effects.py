@@ -150,7 +150,7 @@ def _editable(model: "GLM", data: Any) -> tuple[dict[str, Any], dict[str, list[A
     if isinstance(encoder, MatrixEncoder):
         values = encoder.encode(data, {}).design.map(lambda block: block.to_array())
         return dict(zip(encoder.terms, values.T, strict=True)), {}, lambda table: np.column_stack([*table.values()])
-    from jaxglm.inputs.tables.frames import as_frame
+    from jaxglm.inputs.opening import as_frame
 
     frame = as_frame(data, encoder.text)
     table = {name: frame.series(name) for name in encoder.columns}

@@ -160,7 +160,7 @@ def test_columns_kept_as_text(write):
     assert jaxglm.read_table(path, text=["code"], columns="code").to_dict("list") == {"code": ["1.10", "1.1"]}
     assert jaxglm.read_table(path, text={"n": "NA"}).n.tolist() == ["NA", "2"]
     with pytest.raises(InputError, match="Did you mean 'code'"):
-        jaxglm.read_table(path, text=["Code"])
+        jaxglm.read_table(path, text=["cod"])
 
 
 def test_one_column_with_decimal_commas(write):

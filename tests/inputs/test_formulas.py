@@ -3,10 +3,11 @@
 import formulaic
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxglm
+from jaxglm.errors import InputError
 from jaxglm.inputs.intake import intake
 
 
@@ -55,9 +56,61 @@ def test_terms_and_columns_are_formulaics(formula, n):
 
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_new_rows_from_polars_are_encoded_with_what_the_fit_learnt(formula):
-    data = table(200)
+    pl, data = pytest.importorskip("polars"), table(200)
     new = table(200, seed=1).query("1.5 < x < 4.5 and -1 < z < 1")[:5]  # within the splines' range
     expected = formulaic.model_matrix(formula, data, context={}).rhs.model_spec.get_model_matrix(new)
     problem = intake(formula, pl.from_pandas(data))
     design = problem.encoder.encode(pl.from_pandas(new[new.columns[::-1]]), {}).design
     assert_allclose(dense(design), expected.to_numpy(float)[:, int(problem.intercept) :], atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_interactions_leave_out_the_levels_that_formulaic_does(seed):
+    rng, data = np.random.default_rng(seed), table(40)
+    terms = [":".join(rng.permutation(["a", "b", "C(k)", "C(flag)", "x"])[: rng.integers(1, 5)]) for _ in range(4)]
+    formula = f"y ~ {seed % 2} + {' + '.join(terms)}"
+    spec = formulaic.model_matrix(formula, data, context={}).rhs.model_spec
+    problem = intake(formula, data)
+    assert problem.terms == spec.column_names
+    found = {name: problem.encoder.terms[columns] for name, columns in problem.encoder.term_columns.items()}
+    assert found == {str(term): spec.column_names[at] for term, at in spec.term_slices.items() if term.degree}
+
+
+@pytest.mark.parametrize(
+    "terms", ["(x + z + k + w) ** 3", "(x:z + k + w * z) ^ 2", "(w + x) ** 5", "(x + z) * (k + w)"]
+)
+def test_crossed_terms_come_in_formulaics_order(terms):
+    assert intake(f"y ~ {terms}", table(9)).terms[1:] == tuple(map(str, formulaic.Formula(terms)))[1:]
+
+
+def test_a_high_power_of_terms_is_not_multiplied_out(rng):
+    data = dict(zip("yabcdefgh", rng.normal(size=(9, 3)), strict=True))
+    power, crossed = (intake(f"y ~ {terms}", data).terms for terms in (". ** 7", "a*b*c*d*e*f*g*h - a:b:c:d:e:f:g:h"))
+    assert len(power) == 255 and set(power) == set(crossed)
+
+
+@pytest.mark.parametrize(
+    ("terms", "limit"),
+    [
+        (f"({' + '.join(f'c{i}' for i in range(26))}) ** 12", "50,000"),
+        (" * ".join(f"c{i}" for i in range(26)), "50,000"),
+        ("bs(x, df=30000)", "1,000"),
+        ("poly(x, 5000)", "1,000"),
+        ("C(id, Sum)", "2,000"),
+        ("C(id):C(-id)", "10,000,000"),
+    ],
+)
+def test_too_many_columns_are_refused_with_the_limit(terms, limit):
+    with pytest.raises(InputError, match=f"(limit is|at most) {limit}"):
+        intake(f"y ~ {terms}", table(20_000).assign(id=np.arange(20_000)))
+
+
+@pytest.mark.parametrize("name", ["class", "None", "CO₂", "m²", "Nº", "µg", "a.in", "x₁.b"])
+def test_any_name_may_be_quoted_in_an_expression(name, tmp_path):
+    data = table(30)[["y", "k", "z"]].rename(columns={"k": name, "z": "No"})
+    for terms, columns in [("log(`{}`)", np.log(data[[name]])), ("C(`{}`)", data[[name]].values == [2, 3, 4])]:
+        jaxglm.fit(f"y ~ {terms.format(name)}", data, family="gaussian").save(tmp_path / "model.json")
+        model, X = jaxglm.load(tmp_path / "model.json"), np.c_[np.ones(30), columns]
+        assert model.terms[1].startswith(terms.format(name))
+        assert_allclose(model.predict(data), X @ np.linalg.lstsq(X, data.y)[0])
+    assert intake(f"log(`{name}`) ~ .", data).terms == ("Intercept", "y", "No")

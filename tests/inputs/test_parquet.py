@@ -5,7 +5,6 @@ import os
 import formulaic.transforms
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -176,6 +175,7 @@ def test_files_may_differ_in_their_types_and_order_of_columns(either_way, tmp_pa
 
 
 def test_declared_categories_keep_their_order(either_way, tmp_path):
+    pl = pytest.importorskip("polars")
     y, words = [1.0, 2, 4, 3, 5, 9], ["m", "z", "a"] * 2
     polars = pl.DataFrame({"y": y, "enum": pl.Series(words, dtype=pl.Enum(["z", "m", "a"]))})
     polars.with_columns(plain=pl.Series(words, dtype=pl.Categorical)).write_parquet(tmp_path / "polars.parquet")
@@ -252,3 +252,41 @@ def test_an_empty_folder_or_a_missing_file(tmp_path):
     for source, message in [(tmp_path, "has no Parquet files"), (tmp_path / "no.parquet", "There is no file")]:
         with pytest.raises(InputError, match=message):
             jaxglm.fit("y ~ x", source, family="poisson")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["02139", "10001", "00501"],
+        ["7", "10", "8"],
+        ["a/b=c", "é %", "NA"],
+        [0.5, 2.0, -1.0],
+        [True, False, True],
+        [3, 10, 2],
+        pd.Categorical([10, 2, 3]),
+        pd.Categorical(["07", "10", "08"]),
+        pd.to_datetime(["2020-03-01", "2020-01-01", "2021-01-01"]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("writer", ["pandas", "polars"])
+def test_a_partition_keeps_its_type(either_way, tmp_path, writer, values):
+    data = pd.DataFrame({"key": values}).iloc[[0, 1, 2] * 4].reset_index(drop=True).assign(y=np.arange(12.0) ** 2)
+    if writer == "polars":
+        data = pytest.importorskip("polars").from_pandas(data)
+        data.write_parquet(tmp_path / "parts", partition_by="key")
+    else:
+        data.to_parquet(tmp_path / "parts", partition_cols=["key"])
+    formula = "y ~ C(KEY)" if isinstance(values, pd.DatetimeIndex) else "y ~ KEY"
+    assert_same_fit(*(jaxglm.fit(formula, source, family="gaussian") for source in (tmp_path / "parts", data)))
+
+
+def test_a_partitions_declared_order_is_kept_where_the_writer_stores_it(either_way, tmp_path):
+    pl, order = pytest.importorskip("polars"), ["low", "mid", "high"]
+    data = pd.DataFrame({"y": [1.0, 2, 4, 3, 5, 9], "o": pd.Categorical(order * 2, order, ordered=True)})
+    pl.from_pandas(data).cast({"o": pl.Enum(order)}).write_parquet(tmp_path / "polars", partition_by="o")
+    for formula in ("y ~ o", "y ~ I(o >= 'mid')"):
+        assert_same_fit(*(jaxglm.fit(formula, source, family="gaussian") for source in (tmp_path / "polars", data)))
+    data.to_parquet(tmp_path / "pandas", partition_cols=["o"])
+    with pytest.warns(jaxglm.FitWarning, match="does not store the order of the partition column 'o'"):
+        assert jaxglm.fit("y ~ o", tmp_path / "pandas", family="gaussian").terms[1] == "o[T.low]"

@@ -4,7 +4,6 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.api as sm
@@ -16,6 +15,8 @@ from jaxglm.design.table import Table
 from jaxglm.errors import InputError
 from jaxglm.inputs.formulas import products
 from jaxglm.inputs.intake import intake
+
+pl = pytest.importorskip("polars")
 
 G, B = [0, 0, 0, 0, 1, 1, 1, 1], np.array([1, 0, 0, 0, 1, 1, 1, 0])
 LIBRARIES = [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table, dict]
@@ -161,7 +162,7 @@ def test_the_callers_frame_is_neither_changed_nor_kept():
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
         ("y ~ I(x > x.quantile(0.95))", {}, "depends on the other rows"),
         ("y ~ np.maximum(x, x.quantile(0.02))", {}, "depends on the other rows"),
-        ("y ~ . - Firm", {}, "Did you mean 'firm'"),
+        ("y ~ . - frm", {}, "Did you mean 'firm'"),
         ("y ~ log(count)", {}, r"'log\(count\)' is -inf at row"),
         ("y ~ x", {"x": np.nan}, "Every row has a missing value"),
         ("y ~ x", {"x": lambda d: d.x.astype(str)}, "'x' holds 100 different numbers as text"),
@@ -327,3 +328,75 @@ def test_many_rare_levels_separate_in_both_directions():
 def test_whole_numbers_beyond_64_bits_are_refused():
     with pytest.raises(jaxglm.InputError, match="'x' has whole numbers beyond 64 bits"):
         jaxglm.fit("y ~ x", pd.DataFrame({"x": [2**70, 2**71, 2**72], "y": [1, 2, 5]}), family="gaussian")
+
+
+UNIT = 2.0  # a constant of the caller's, which a column named "unit" must not replace
+
+
+@pytest.mark.parametrize(
+    ("formula", "plain"),
+    [
+        ("count ~ g + log(w) + I(`x` * UNIT)", "count ~ g + log(w) + I(x * 2)"),
+        ("Count ~ . - Firm - h", "count ~ g + x + w + id"),
+        ("log(w) ~ C(id)", "log(w) ~ C(id)"),
+    ],
+)
+def test_a_header_in_another_letter_case(formula, plain):
+    data = table(60).assign(id=lambda d: d.firm % 3)
+    shouted = data.rename(columns=str.upper).assign(**{"unit": 7.0} if "UNIT" in formula else {})
+    model = jaxglm.fit(formula, shouted, family="gaussian", offset="y")
+    expected = jaxglm.fit(plain, data, family="gaussian", offset="y")
+    assert_allclose(model.coef, expected.coef)
+    assert_allclose(model.predict(data.rename(columns=str.title)), expected.predict(data))
+
+
+def test_letter_case_never_makes_one_column_stand_for_two():
+    data = {"y": [1, 2, 4, 9], "t": [0, 1, 2, 3], "T": [5, 1, 1, 2]}
+    with pytest.raises(InputError, match="Unknown column 'T'"):
+        jaxglm.fit("y ~ t + T", data, family="gaussian").predict({"t": [1]})
+    with pytest.raises(InputError, match="Unknown column 'Ab'"):
+        jaxglm.fit("y ~ Ab", {"y": data["y"], "ab": data["t"], "AB": data["T"]}, family="gaussian")
+
+
+def test_an_ordered_column_is_compared_in_its_declared_order():
+    order, words = ["low", "mid", "high"], ["high", "low", "mid", "low", "high", "mid"]
+    y = [7, 1, 5, 3, 9, 7]
+    for data in (
+        pd.DataFrame({"y": y, "o": pd.Categorical(words, order, ordered=True)}),
+        pl.DataFrame({"y": y, "o": pl.Series(words, dtype=pl.Enum(order))}),
+    ):
+        model = jaxglm.fit("y ~ I(o > 'low')", data, family="gaussian")
+        assert_allclose(model.coef, [2, 5])
+        assert_allclose(model.predict({"o": ["high", "low"]}), [7, 2])  # as text, "high" would come first
+        assert_allclose(model.predict(pd.DataFrame({"o": pd.Categorical(["high"], ordered=True)})), [7])
+        with pytest.raises(InputError, match="'top'"):
+            model.predict({"o": ["top"]})
+
+
+@pytest.mark.parametrize("index", [lambda d: d.sample(frac=1, random_state=0), lambda d: d.set_index(["firm", "h"])])
+def test_a_stored_index_is_no_term(index, tmp_path):
+    data = index(table(40)[["w", "x", "firm", "h"]])
+    expected = jaxglm.fit("w ~ .", data, family="gaussian")
+    data.to_parquet(path := tmp_path / "data.parquet")
+    for source in (path, pa.table(data), pa.RecordBatch.from_pandas(data), jaxglm.read_table(path)):
+        assert_allclose(jaxglm.fit("w ~ .", source, family="gaussian").coef, expected.coef)
+        assert_allclose(jaxglm.fit(source, "w", family="gaussian").coef, expected.coef)
+    assert intake("w ~ firm", path).terms == ("Intercept", "firm")
+
+
+def test_several_clusterings_become_codes():
+    data = table(50)
+    data.loc[3, "h"] = None
+    kept = data.dropna()
+    expected = np.c_[pd.factorize(kept.firm, sort=True)[0], pd.factorize(kept.h, sort=True)[0]]
+    for given in (["firm", "h"], data[["firm", "h"]], ("firm", data.h), data[["firm", "h"]].to_numpy()):
+        with pytest.warns(jaxglm.FitWarning, match="Dropped 1 of 50"):
+            assert_array_equal(intake("y ~ x", data, cluster=given).columns["cluster"], expected)
+    for given in ([kept.firm, kept.h], pl.from_pandas(kept[["firm", "h"]]), list(zip(kept.firm, kept.h, strict=True))):
+        assert_array_equal(intake(kept.x.to_numpy(), kept.y, cluster=given).columns["cluster"], expected)
+    problem = intake("y ~ .", kept, cluster=["firm", "h"])
+    assert problem.sources == {"cluster": ("firm", "h")} and {"firm", "h"}.isdisjoint(problem.encoder.columns)
+    assert intake("y ~ x", kept, cluster=["h"]).sources == {"cluster": "h"}
+    assert_array_equal(intake("y ~ x", kept[:4], cluster=list("abab")).columns["cluster"], list("abab"))
+    with pytest.raises(InputError, match="Did you mean 'firm'"):
+        intake("y ~ x", kept, cluster=["frm", "h"])

@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+import re
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,16 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.types import is_dictionary
 
-from jaxglm.errors import InputError
+from jaxglm.errors import InputError, warn
 from jaxglm.inputs.places import Places
-from jaxglm.inputs.tables.frames import Frame, from_arrow
+from jaxglm.inputs.tables.frames import Frame, from_arrow, index_names
 
 _BUFFER_BYTES = 2**20  # without a buffer, the reader loads a whole row group's column, however large
 
 
 def open_parquet(path: Path) -> Frame:
     """Only the files' footers are read here."""
-    files = _files_in(path) if path.is_dir() else [_File(path, {})]
+    files = _files_in(path) if path.is_dir() else [_File(path, {}, {})]
     starts = [0, *itertools.accumulate(file.metadata.num_rows for file in files)]
     names = files[0].names if len(files) == 1 else dict.fromkeys(name for file in files for name in file.names)
 
@@ -45,7 +47,8 @@ def open_parquet(path: Path) -> Frame:
                 yield Frame(tuple(wanted), n_rows, series.__getitem__, places=whole.places.after(start))
                 start += n_rows
 
-    whole = Frame(tuple(names), starts[-1], fetch, places=Places(place), batches=batches)
+    labels = frozenset().union(*(file.index_names for file in files))
+    whole = Frame(tuple(names), starts[-1], fetch, places=Places(place), batches=batches, index_names=labels)
     return whole
 
 
@@ -56,11 +59,37 @@ def _files_in(folder: Path) -> list["_File"]:
     if (folder / "_delta_log").exists():
         raise InputError(f"{folder} is a Delta table, whose files include deleted rows. Export it to Parquet first.")
     with _reading(folder):
-        fragments = list(pyarrow.dataset.dataset(folder, format="parquet", partitioning="hive").get_fragments())
-    if not fragments:
+        paths = [Path(name) for name in sorted(pyarrow.dataset.dataset(folder, pa.schema([]), "parquet").files)]
+    if not paths:
         raise InputError(f"The folder {folder} has no Parquet files. Give a file, or a folder that has some.")
-    fragments.sort(key=lambda fragment: fragment.path)
-    return [_File(Path(f.path), pyarrow.dataset.get_partition_keys(f.partition_expression)) for f in fragments]
+    keys = [dict(_key(part) for part in path.parts[len(folder.parts) : -1] if "=" in part) for path in paths]
+    spellings = {name: [own.get(name) for own in keys] for name in set().union(*keys)}
+    guessed = {name: _guessed_type(values) for name, values in spellings.items()}
+    return [_File(path, own, guessed) for path, own in zip(paths, keys, strict=True)]
+
+
+def _key(folder: str) -> tuple[str, str | None]:
+    name, value = map(urllib.parse.unquote, folder.split("=", 1))
+    return name, None if value == "__HIVE_DEFAULT_PARTITION__" else value
+
+
+def _guessed_type(spellings: Sequence[str | None]) -> pa.DataType:
+    """For a partition whose writer left no record of its type. Numbers that are codes, as 02139 is, stay text."""
+    given = [text for text in spellings if text is not None]
+    if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) for text in given):
+        return pa.int64()
+    return pa.float64() if all(re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", text) for text in given) else pa.string()
+
+
+def _recorded_type(described: dict[str, Any], guessed: pa.DataType) -> pa.DataType:
+    """Of a partition, from pandas' metadata. Those do not say what a categorical's levels are."""
+    kind = described.get("pandas_type", "categorical")
+    if kind == "categorical":
+        return guessed
+    if kind.startswith("datetime"):
+        return pa.timestamp("ns", (described["metadata"] or {}).get("timezone"))
+    kind = {"date": "date32", "decimal": "float64"}.get(kind, kind)
+    return pa.type_for_alias(kind) if kind.startswith(("int", "uint", "float", "bool", "date")) else pa.string()
 
 
 @contextmanager
@@ -73,15 +102,20 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class _File:
-    def __init__(self, path: Path, constants: dict[str, Any]) -> None:
+    def __init__(self, path: Path, keys: dict[str, str | None], guessed: dict[str, pa.DataType]) -> None:
+        """`keys` are the values that its folders' names give."""
         self.path = path
         with _reading(path), pq.ParquetFile(path) as reader:
             self.stamp, self.metadata, schema = self._stamp(), reader.metadata, reader.schema_arrow
-        self.constants = {name: pa.scalar(value) for name, value in constants.items() if name not in schema.names}
+            self.described = {c["field_name"]: c for c in (schema.pandas_metadata or {}).get("columns", ())}
+            self.constants = {
+                name: pa.scalar(value, pa.string()).cast(_recorded_type(self.described.get(name, {}), guessed[name]))
+                for name, value in keys.items()
+                if name not in schema.names
+            }
         self.types = {field.name: field.type for field in schema} | {n: c.type for n, c in self.constants.items()}
         self.names = [name for name in (*schema.names, *self.constants) if not name.startswith("__index_level_")]
-        described = (schema.pandas_metadata or {}).get("columns", ())
-        self.pandas_categoricals = {c["field_name"] for c in described if c["pandas_type"] == "categorical"}
+        self.index_names = index_names(self.names, schema)
 
     def column(self, column: "_Column") -> pa.ChunkedArray:
         with self._open([column]) as (reader, stored):
@@ -135,9 +169,18 @@ class _Column:
                     f"Column {name!r} has type {own} in {file.path}, but {self.type} in the files before it. "
                     "Write them all with the same types."
                 ) from None
-        by_pandas = any(name in file.pandas_categoricals for file in files)
+        by_pandas = any(file.described.get(name, {}).get("pandas_type") == "categorical" for file in files)
+        is_partition = name in files[0].constants
+        if by_pandas and is_partition and _is_text(self.type) and files[0].described[name]["metadata"]["ordered"]:
+            warn(
+                f"pandas does not store the order of the partition column {name!r}, so its levels are sorted. "
+                "Give the order with C(column, levels=[...])."
+            )
         coded = [file.types[name] for file in files if is_dictionary(file.types[name])]
-        self.declared, self.keep_order = by_pandas or bool(coded), by_pandas and _is_text(self.type)
+        self.declared, self.keep_order = (
+            by_pandas or bool(coded),
+            by_pandas and _is_text(self.type) and not is_partition,
+        )
         if _is_text(self.type):
             self.type = pa.dictionary(pa.int32(), pa.string(), any(own.ordered for own in coded))
 

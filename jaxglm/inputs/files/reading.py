@@ -20,7 +20,7 @@ import pyarrow.csv
 from jaxglm.errors import InputError, unknown
 from jaxglm.inputs.files.cells import typed
 from jaxglm.inputs.places import Places
-from jaxglm.inputs.tables.frames import Frame
+from jaxglm.inputs.tables.frames import Frame, respelled
 from jaxglm.inputs.tables.numerals import PLAIN
 
 _DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
@@ -46,10 +46,12 @@ def read_table(
     """
     kept = {name: _listed(text[name]) if isinstance(text, Mapping) else () for name in _listed(text or ())}
     frame = open_table(path, text=kept, decimal=decimal, encoding=encoding)
+    frame = frame.spelled_as([*kept, *_listed(columns or ())])
     for name in kept:
         frame.position(name)
     names = frame.names if columns is None else _listed(columns)
-    return pd.DataFrame({name: frame.series(name) for name in names}, copy=False)
+    table = pd.DataFrame({name: frame.series(name) for name in names}, copy=False)
+    return table.set_index([n for n in names if n in frame.index_names]) if frame.index_names and not columns else table
 
 
 def _listed(names: Collection[str]) -> Collection[str]:
@@ -152,10 +154,10 @@ def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], de
     # A column without a name holds row labels, or is what a trailing delimiter leaves.
     named = [(name, column) for name, column in zip(header, cells, strict=False) if name]
     places = Places(lambda row: f"row {numbers[row]} of {file.name}", is_typed=False)
-    names = tuple(name for name, _ in named)
+    names = respelled([name for name, _ in named], text)
 
     def fetch(position: int) -> pd.Series:
-        name, column = named[position]
+        name, column = names[position], named[position][1]
         series = typed(name, column, text.get(name), decimal, layout.delimiter, cells, places)
         if _ends_in_total(series, cells[0]):
             raise InputError(

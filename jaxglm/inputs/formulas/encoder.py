@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,20 @@ import pandas as pd
 
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
-from jaxglm.errors import InputError, listing
+from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.inputs.formulas.batches import Batches, is_large
-from jaxglm.inputs.formulas.products import Product, design_of, term_names
+from jaxglm.inputs.formulas.products import Product, averaged_design, design_of, term_names, width_of
 from jaxglm.inputs.formulas.selection import Selection
 from jaxglm.inputs.formulas.variables import Variable, columns_of
-from jaxglm.inputs.intake import is_table
+from jaxglm.inputs.kinds import is_table
+from jaxglm.inputs.opening import as_frame
 from jaxglm.inputs.problem import Encoder, Problem, Rows
-from jaxglm.inputs.tables.frames import Frame, as_frame
-from jaxglm.inputs.tables.levels import as_categories
+from jaxglm.inputs.tables.columns import Column
+from jaxglm.inputs.tables.frames import Frame
+from jaxglm.inputs.tables.levels import Levels, as_categories
 from jaxglm.inputs.tables.numerals import as_numeric
+
+_UNSEEN = {"error": "", "nan": "They get no prediction.", "average": "They get the average of the fitted levels."}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class TableEncoder(Encoder):
     numeric: tuple[str, ...] = ()  # the columns that held numbers
     # Those that held text, each with its levels that a file would otherwise take for missing values.
     text: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    owners: tuple[str, ...] = ()  # the formula's term that each product is part of
+    orders: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # of ordered columns in expressions
 
     @cached_property
     def terms(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -44,34 +50,62 @@ class TableEncoder(Encoder):
         """The columns that a prediction reads."""
         return columns_of(self.variables)
 
-    def encode(self, new: Any, columns: Mapping[str, Any]) -> Rows:
-        frame = self._frame(new)
-        if is_large(frame, self.columns):
-            rows = Selection(frame, (), columns)
-            batches = Batches(frame, self.columns, rows)
-            sizes = batches.drop_missing(self._compute)
-            design = batches.design(sizes, self.encode_batch) if rows.n_rows else self.design(rows)
-        else:
-            rows = Selection(frame, self.columns, columns)
-            self._compute(rows)
-            design = self.design(rows)
+    @cached_property
+    def term_columns(self) -> dict[str, slice]:
+        """Each term of the formula, with its place among `terms`."""
+        owners = self.owners or [":".join(self.variables[i].name for i, _ in product) for product in self.products]
+        found, stop = dict[str, slice](), 0
+        for owner, product in zip(owners, self.products, strict=True):
+            start = found[owner].start if owner in found else stop
+            stop += width_of(self.variables, product)
+            found[owner] = slice(start, stop)
+        return found
+
+    def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
+        named = [name for name in columns.values() if isinstance(name, str)]
+        rows, design = self.read(self.frame(new).spelled_as([*self.columns, *named]), columns, unseen)
         return Rows(design, rows.row_columns(), rows.complete)
 
-    def encode_batch(self, rows: Selection) -> Design:
-        """Every batch of a stream must be stored in the same way, however short it is."""
-        self._compute(rows)
-        return self.design(rows, keep_codes=True)
+    def read(
+        self, frame: Frame, options: Mapping[str, Any], unseen: str, response: Variable | None = None
+    ) -> tuple[Selection, Design]:
+        """The complete rows and their design. The last that they have computed is the response, if one is given."""
+        if unseen not in tuple(_UNSEEN):
+            raise unknown("choice for unseen", unseen, _UNSEEN)
+        responses, met = [] if response is None else [response], _Unseen(unseen)
+        if is_large(frame, self.columns):
+            rows = Selection(frame, columns_of(responses), options)
+            rows.compute(responses)
+            batches = Batches(frame, self.columns, rows)
+            sizes = batches.drop_missing(lambda batch: met.note(self.variables, self._computed(batch)))
+            encode = partial(self.encode_batch, average=met.is_averaged)
+            design = batches.design(sizes, encode) if rows.n_rows else self.design(rows)
+        else:
+            rows = Selection(frame, columns_of([*self.variables, *responses]), options)
+            met.note(self.variables, self._computed(rows, *responses))
+            design = self.design(rows, average=met.is_averaged)
+        met.report(frame.n_rows)
+        return rows, design
 
-    def design(self, rows: Selection, keep_codes: bool = False) -> Design:
-        """For rows whose variables have been computed."""
+    def encode_batch(self, rows: Selection, average: bool = False) -> Design:
+        """Every batch of a stream must be stored in the same way, however short it is."""
+        return self.design(self._computed(rows), keep_codes=True, average=average)
+
+    def design(self, rows: Selection, keep_codes: bool = False, average: bool = False) -> Design:
+        """For rows whose variables have been computed. Unless `average`, a level that is new is an error."""
         if not rows.n_rows:
             return Dense(np.empty((0, len(self.terms))))
-        values = [
-            [as_numeric(parts[label], rows.places).values for label in variable.labels]
-            if variable.levels is None
-            else variable.levels.codes(as_categories(parts[""]), rows.places)
-            for variable, parts in zip(self.variables, rows.computed, strict=False)
-        ]
+        values: list[Any] = []
+        for variable, parts in zip(self.variables, rows.computed, strict=False):
+            if (levels := variable.levels) is None:
+                values.append([as_numeric(parts[label], rows.places).values for label in variable.labels])
+            elif average:
+                column = as_categories(parts[""])
+                values.append((levels.positions(column) % (len(levels.values) + 1)).take(column.values))
+            else:
+                values.append(levels.codes(as_categories(parts[""]), rows.places))
+        if average:
+            return averaged_design(self.variables, self.products, values, rows.n_rows)
         return design_of(self.variables, self.products, values, rows.n_rows, keep_codes)
 
     def recode(self, problem: Problem) -> Design:
@@ -80,7 +114,8 @@ class TableEncoder(Encoder):
             return problem.design
         return problem.design.take_columns(np.array([positions[term] for term in self.terms]))
 
-    def _frame(self, new: Any) -> Frame:
+    def frame(self, new: Any) -> Frame:
+        """New data of any kind as a table, with its columns spelled as the model's are."""
         if isinstance(new, pd.Series) and self.columns and set(self.columns) <= set(map(str, new.index[:10_000])):
             new = new.to_dict()  # one row of a frame
         elif self.formula is None and not is_table(new):
@@ -92,18 +127,55 @@ class TableEncoder(Encoder):
                     f"columns: {listing(self.columns)}. Pass a table with those."
                 )
             new = dict(zip(self.columns, values.T, strict=True))
-        return as_frame(new, self.text)
+        return as_frame(new, self.text).spelled_as(self.columns)
 
-    def _compute(self, rows: Selection) -> None:
+    def _computed(self, rows: Selection, *more: Variable) -> Selection:
         if not rows.n_rows:
-            return
+            return rows
         # Where a column only supplies levels, text is matched to them as it stands.
         for name in columns_of(v for v in self.variables if v.is_computed):
-            if name in self.numeric:
+            if name in self.orders:  # new rows may come as text, or declare another order
+                codes = Levels(self.orders[name]).codes(as_categories(rows.data[name]), rows.places)
+                rows.data[name] = Column(name, codes, list(self.orders[name]), declared=True, ordered=True)
+            elif name in self.numeric:
                 rows.data[name] = as_numeric(rows.data[name], rows.places)
             elif rows.data[name].is_text != (name in self.text):  # a comparison would run, and be wrong
                 raise InputError(
                     f"Column {name!r} was {'' if name in self.text else 'not '}text in the fitted data, and the "
                     "formula computes with it. Convert it to the type that it had there."
                 )
-        rows.compute(self.variables)
+        rows.compute([*self.variables, *more])
+        return rows
+
+
+class _Unseen:
+    """The rows with a level that the fit did not have: what becomes of them, and how many they are."""
+
+    def __init__(self, choice: str) -> None:
+        self.choice, self.n_rows = choice, 0
+        self.levels: dict[str, dict[Any, None]] = {}
+
+    @property
+    def is_averaged(self) -> bool:
+        return self.choice == "average" and self.n_rows > 0
+
+    def note(self, variables: tuple[Variable, ...], rows: Selection) -> None:
+        if self.choice == "error" or not rows.n_rows:
+            return
+        touched = np.zeros(rows.n_rows, bool)
+        for variable, parts in zip(variables, rows.computed, strict=False):
+            if variable.levels is not None:
+                column = as_categories(parts[""])
+                if (new := (variable.levels.positions(column) < 0).take(column.values)).any():
+                    self.levels.setdefault(column.name, {}).update(dict.fromkeys(column.among(new).used_levels))
+                    touched |= new
+        self.n_rows += int(touched.sum())
+        if self.choice == "nan":
+            rows.drop_missing(~touched)
+
+    def report(self, n_rows: int) -> None:
+        if self.n_rows:
+            found = "; ".join(f"{listing(list(levels))} in {name!r}" for name, levels in self.levels.items())
+            warn(
+                f"{self.n_rows:,} of {n_rows:,} rows have a level that the fit did not: {found}. {_UNSEEN[self.choice]}"
+            )

@@ -7,13 +7,14 @@ import sys
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, reduce
+from numbers import Integral
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxglm.errors import InputError, listing, unknown
-from jaxglm.inputs.formulas.terms import python_in
+from jaxglm.inputs.formulas.terms import python_in, unquoted
 
 _NUMPY = (
     *("abs", "sign", "sqrt", "cbrt", "square", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -42,7 +43,10 @@ _FROM_R = {
     "ns": "A natural cubic spline is cr(x, df=4, constraints='center').",
 }
 _STRING_OR_BACKTICKS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
+# A string, the name in Q("name") or backticks, or a name that is neither called nor a keyword's.
+_WORD = re.compile(r"""\bQ\(["'](.*?)["']\)|"[^"]*"|'[^']*'|`([^`]*)`|\b([^\W\d][\w.]*+)(?!\s*(?:\(|=(?!=)))""")
 _COLUMN = "_column_"
+_MOST_BASIS_COLUMNS = 1000
 
 
 class Expression(NamedTuple):
@@ -83,7 +87,8 @@ def expression_of(text: str, available: tuple[str, ...]) -> Expression:
 class _ColumnFinder(ast.NodeTransformer):
     def __init__(self, available: Sequence[str]) -> None:
         self.available = available
-        self.by_identifier = {unicodedata.normalize("NFKC", name): name for name in available}  # as Python reads them
+        normal = {unicodedata.normalize("NFKC", name): name for name in available}  # as Python reads them
+        self.by_identifier = normal | {name: name for name in available}
         self.found: dict[str, int] = {}
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -144,12 +149,30 @@ def _vocabulary() -> dict[str, Any]:
     return {"np": np, **{name: getattr(np, name) for name in _NUMPY}, **transforms}
 
 
-def callers_names(expression: Expression, available: Collection[str], n_rows: int) -> dict[str, Any]:
-    """The functions and constants that the expression takes from the code that called jaxglm."""
+def _bases() -> list[Any]:
+    return [_vocabulary()[name] for name in ("poly", "bs", "cr", "cs", "cc")]
+
+
+def _callers_scope() -> dict[str, Any]:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("jaxglm", "contextlib"):
         frame = frame.f_back
-    scope = {**vars(builtins), **({} if frame is None else {**frame.f_globals, **frame.f_locals})}
+    return {} if frame is None else {**frame.f_globals, **frame.f_locals}
+
+
+def column_words(text: str, n_rows: int) -> list[str]:
+    """The names in an expression that can only mean a column: no function or constant of the caller's has them."""
+    scope = _callers_scope() | dict.fromkeys((*_CONTRASTS, "np"))
+    return [
+        called or quoted or word
+        for called, quoted, word in _WORD.findall(text)
+        if word not in scope or getattr(scope[word], "shape", None) == (n_rows,)
+    ]
+
+
+def callers_names(expression: Expression, available: Collection[str], n_rows: int) -> dict[str, Any]:
+    """The functions and constants that the expression takes from the code that called jaxglm."""
+    scope = vars(builtins) | _callers_scope()
     nodes = list(expression.nodes())
     called = {_dotted(node.func) for node in nodes if isinstance(node, ast.Call)}
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -191,6 +214,8 @@ def evaluate(
         if not _is_stateful(function):
             return function(*arguments, **options)
         state = states.setdefault(str(number), {})
+        if not state and function in _bases():
+            _require_narrow(text, [*arguments[1:2], *(options.get(name) for name in ("df", "degree", "knots"))])
         if only_learn and number == 0:
             from jaxglm.inputs.formulas.states import learn_state
 
@@ -203,11 +228,20 @@ def evaluate(
             return eval(
                 code, {**scope, "_call": call, "_counted": _counted, "__builtins__": {"__import__": __import__}}
             )
+    except InputError:
+        raise
     except Exception as error:
         remedy = "A power is written **." if "^" in text else "Check its arguments and its columns' types."
         if "bound" in str(error):
             remedy = "A spline covers the range that it was fitted on, unless it has extrapolation='extend' or 'clip'."
         raise InputError(f"Cannot compute {text}: {str(error).rstrip('.')}. {remedy}") from error
+
+
+def _require_narrow(text: str, sizes: Sequence[Any]) -> None:
+    """Each size is a transform's degree, its degrees of freedom or its knots."""
+    width = max(size if isinstance(size, Integral) else np.size(size) for size in sizes)
+    if width > _MOST_BASIS_COLUMNS:
+        raise InputError(f"{text} asks for {width:,} columns, and the limit is {_MOST_BASIS_COLUMNS:,}. Use fewer.")
 
 
 def learns(expression: Expression, names: Mapping[str, Any]) -> bool:
@@ -241,10 +275,11 @@ def require_storable(encoder: Any) -> None:
                 "Compute it as a column of the data instead."
             )
     # Diagnostics read the training data again through the formula's text, so it may hold nothing more.
-    for text in set(python_in(encoder.formula or "")).difference(variable.name for variable in computed):
-        raise InputError(
-            f"The formula's {text} cannot be stored or loaded, because the model has no such term. Leave it out."
-        )
+    for text in python_in(encoder.formula or ""):
+        if {text, unquoted(text)}.isdisjoint(variable.name for variable in computed):
+            raise InputError(
+                f"The formula's {text} cannot be stored or loaded, because the model has no such term. Leave it out."
+            )
 
 
 def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """From a table to a problem: what its encoder learns, from all of its columns at once or from one at a time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,39 +11,46 @@ from jaxglm.design.base import Design
 from jaxglm.errors import InputError, warn
 from jaxglm.inputs.formulas.batches import Batches, is_large
 from jaxglm.inputs.formulas.encoder import TableEncoder
-from jaxglm.inputs.formulas.expressions import coding_of, expression_of
+from jaxglm.inputs.formulas.expressions import column_words, expression_of
+from jaxglm.inputs.formulas.products import Product, full_rank_products
 from jaxglm.inputs.formulas.selection import Selection
-from jaxglm.inputs.formulas.terms import Factor, Formula, full_rank_products, parse
+from jaxglm.inputs.formulas.terms import Factor, Formula, parse
 from jaxglm.inputs.formulas.variables import Parts, Variable, columns_of, variable_of
-from jaxglm.inputs.problem import INTERCEPT, Problem
-from jaxglm.inputs.tables.frames import Frame, as_frame
+from jaxglm.inputs.opening import as_frame
+from jaxglm.inputs.problem import INTERCEPT, Encoder, Problem
+from jaxglm.inputs.tables.columns import Column
+from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.levels import as_categories, check_guessed, learn_levels
 from jaxglm.inputs.tables.numerals import MISSING, as_numeric, require_categories
 
+_MOST_COLUMNS = 10_000_000  # of one interaction; their names alone take a gigabyte
 
-def table_problem(X: Any, y: Any, options: Mapping[str, Any], intercept: bool) -> Problem:
+
+def table_problem(
+    X: Any, y: Any, options: Mapping[str, Any], intercept: bool, every_level: Any, fitted: Encoder | None, unseen: str
+) -> Problem:
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
-    if isinstance(X, str):
-        if "~" not in X:
-            parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
-        frame = as_frame(y)
-        formula = _formula(X, frame.names, list(sources.values()))
-        for name in formula.named:  # or a slip in `. - id` would leave that column in
-            frame.position(name)
-    elif isinstance(y, str):
-        frame = as_frame(X)
-        if "~" in y and y not in frame.names:
-            raise InputError("The formula comes first and the data second, as in fit('y ~ x', data, ...).")
-        formula = Formula(Factor(y), tuple((Factor(n),) for n in _others(frame.names, [y, *sources.values()])))
+    while hasattr(fitted, "inner"):
+        fitted = fitted.inner
+    fitted = fitted if isinstance(fitted, TableEncoder) else None
+    if isinstance(X, str) and "~" not in X:
+        parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
+    frame = as_frame(y if isinstance(X, str) else X, fitted and fitted.text)
+    if not isinstance(X, str) and not isinstance(y, str):
+        options = {**options, "y": () if y is None else y}
+    if fitted is None:
+        frame, formula = _formula(X, y, frame, list(sources.values()))
+        formula = formula._replace(intercept=intercept and formula.intercept)
+        variables = [variable_of(factor, frame) for factor in formula.factors]
+        response = None if formula.response is None else variable_of(formula.response, frame)
+        learn = _learn_in_batches if is_large(frame, columns_of(variables)) else _learn_at_once
+        encoder, rows, design = learn(formula, frame, variables, response, options, every_level)
     else:
-        frame, options = as_frame(X), {**options, "y": () if y is None else y}
-        formula = Formula(None, tuple((Factor(name),) for name in _others(frame.names, list(sources.values()))))
-    formula = formula._replace(intercept=intercept and formula.intercept)
-    variables = [variable_of(factor, frame) for factor in formula.factors]
-    response = None if formula.response is None else variable_of(formula.response, frame)
-    learn = _learn_in_batches if is_large(frame, columns_of(variables)) else _learn_at_once
-    encoder, rows, design = learn(formula, frame, variables, response, options)
+        encoder, response = fitted, _fitted_response(X, y, fitted)
+        frame = frame.spelled_as([*encoder.columns, *(response.columns if response else ()), *sources.values()])
+        rows, design = encoder.read(frame, options, unseen, response)
+        _require_rows(rows)
 
     column = rows.options["y"] if response is None else rows.computed[-1][""]
     if response is None and isinstance(label := getattr(y, "name", None), str) and label:
@@ -52,31 +60,56 @@ def table_problem(X: Any, y: Any, options: Mapping[str, Any], intercept: bool) -
     if response is None or not response.is_marked:
         require_categories(column, rows.places, warns=False)
     column = as_numeric(column, rows.places) if column.levels is None else column
-    if rows.complete is not None:
+    if rows.holes:
         dropped = frame.n_rows - rows.n_rows
         warn(f"Dropped {dropped:,} of {frame.n_rows:,} rows with missing values: {rows.describe_holes()}.")
     classes = tuple(column.levels or ()) if column.declared else None
     values, columns = column.to_array(), rows.row_columns()
     return Problem(
-        design, encoder, values, columns, formula.intercept, column.name, classes, sources, rows.complete, rows.places
+        design, encoder, values, columns, encoder.intercept, column.name, classes, sources, rows.complete, rows.places
     )
 
 
-def _formula(text: str, names: tuple[str, ...], claimed: Sequence[str]) -> Formula:
-    formula = parse(text, _others(names, claimed))
-    if formula.response is None or formula.response.is_column:
-        return formula
+def _fitted_response(X: Any, y: Any, fitted: TableEncoder) -> Variable | None:
+    if not isinstance(X, str):
+        return Variable(y, True, (y,)) if isinstance(y, str) else None
+    if fitted.response is None:
+        raise InputError("The model was not fitted with a formula. Pass its table and its response instead.")
+    return fitted.response
+
+
+def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Frame, Formula]:
+    """The formula that the arguments stand for, and the table with its columns spelled as they are there."""
+
+    def others(*responses: str) -> tuple[str, ...]:
+        """A column that gives the weights, say, is not also a predictor unless the formula names it."""
+        return tuple(name for name in frame.data_names if name not in claimed and name not in responses)
+
+    if not isinstance(X, str):
+        response = [y] if isinstance(y, str) else []
+        if response and "~" in y and y not in frame.names:
+            raise InputError("The formula comes first and the data second, as in fit('y ~ x', data, ...).")
+        frame = frame.spelled_as([*claimed, *response])
+        return frame, Formula(Factor(y) if response else None, tuple((Factor(n),) for n in others(*response)))
+    formula = parse(X, others())
+    assert formula.response is not None
+    expressions = " ".join(factor.name + "," for factor in (formula.response, *formula.factors) if not factor.is_column)
+    words = column_words(expressions, frame.n_rows) if expressions else []
+    frame = frame.spelled_as([*claimed, *formula.named, *words])
+    for name in formula.named:  # or a slip in `. - id` would leave that column in
+        frame.position(name)
     # formulaic does not see every column inside a response such as log(Solar.R), and a dot would include it.
-    return parse(text, _others(names, [*claimed, *expression_of(formula.response.name, names).columns]))
-
-
-def _others(names: tuple[str, ...], claimed: Sequence[str]) -> tuple[str, ...]:
-    """A column that gives the weights, say, is not also a predictor unless the formula names it."""
-    return tuple(name for name in names if name not in claimed)
+    inside = () if formula.response.is_column else expression_of(formula.response.name, frame.names).columns
+    return frame, parse(X, others(*inside))
 
 
 def _learn_at_once(
-    formula: Formula, frame: Frame, variables: list[Variable], response: Variable | None, options: Mapping[str, Any]
+    formula: Formula,
+    frame: Frame,
+    variables: list[Variable],
+    response: Variable | None,
+    options: Mapping[str, Any],
+    every_level: Any,
 ) -> tuple[TableEncoder, Selection, Design]:
     """Transforms learn from the rows without a missing cell, and levels from those that then have every value."""
     rows = Selection(frame, columns_of([*variables, response] if response else variables), options)
@@ -87,8 +120,9 @@ def _learn_at_once(
     response = response and _learn(response, rows, is_response=True)
     rows.drop_missing()
     _require_rows(rows)
-    variables = [_with_levels(v, parts, rows) for v, parts in zip(variables, rows.computed, strict=False)]
-    encoder = _encoder(formula, variables, response, _kinds(rows))
+    weights = rows.weights()
+    variables = [_with_levels(v, parts, rows, weights) for v, parts in zip(variables, rows.computed, strict=False)]
+    encoder = _encoder(formula, variables, response, _emptied(rows), every_level)
     return encoder, rows, encoder.design(rows)
 
 
@@ -102,7 +136,12 @@ def _name_dropped_words(frame: Frame, variables: Sequence[Variable], rows: Selec
 
 
 def _learn_in_batches(
-    formula: Formula, frame: Frame, variables: list[Variable], response: Variable | None, options: Mapping[str, Any]
+    formula: Formula,
+    frame: Frame,
+    variables: list[Variable],
+    response: Variable | None,
+    options: Mapping[str, Any],
+    every_level: Any,
 ) -> tuple[TableEncoder, Selection, Design]:
     """The same steps. A variable with a state or levels gets its own columns whole, so it learns exactly the same."""
     rows = Selection(frame, response.columns if response else (), options)
@@ -122,14 +161,14 @@ def _learn_in_batches(
         _require_rows(rows)
         first = next(batch for batch in batches if batch.n_rows)
     variables = [_learn(variable, first) for variable in variables]
-    kinds = _kinds(first) | _kinds(rows)
+    kinds = _emptied(first) | _emptied(rows)
     for index, variable in enumerate(variables):
         if _is_categorical(variable, first.computed[index]):
             whole = batches.whole(variable.columns)
-            variables[index] = _with_levels(variable, variable.compute(whole.data, whole.places), whole)
-            kinds |= _kinds(whole)
+            variables[index] = _with_levels(variable, variable.compute(whole.data, whole.places), whole, rows.weights())
+            kinds |= _emptied(whole)
             del whole
-    encoder = _encoder(formula, variables, response, kinds)
+    encoder = _encoder(formula, variables, response, kinds, every_level)
     return encoder, rows, batches.design(sizes, encoder.encode_batch)
 
 
@@ -146,45 +185,73 @@ def _is_categorical(variable: Variable, parts: Parts) -> bool:
     return "" in parts and (variable.is_marked or parts[""].levels is not None)
 
 
-def _with_levels(variable: Variable, parts: Parts, rows: Selection) -> Variable:
+def _with_levels(variable: Variable, parts: Parts, rows: Selection, weights: np.ndarray | None) -> Variable:
     if not _is_categorical(variable, parts):
         return variable
-    coding = None, None
-    if variable.expression is not None and variable.is_marked:
-        coding = coding_of(variable.name, variable.expression, variable.names)
-    else:
+    if not variable.is_marked:
         require_categories(parts[""], rows.places)
     guessed = not (variable.is_marked or parts[""].declared)
     parts[""] = as_categories(parts[""])
-    levels = learn_levels(parts[""], *coding)
+    levels = learn_levels(parts[""], *variable.coding, weights)
     if guessed:
         check_guessed(variable.name, levels.values, rows.n_rows)
     return replace(variable, levels=levels)
 
 
-def _kinds(rows: Selection) -> dict[str, tuple[str, ...] | None]:
-    """None for each column of numbers. For one of text, its levels that a file would take for missing values."""
-    return {
-        name: None if column.is_numeric else tuple(sorted(MISSING.intersection(column.levels or ())))
-        for name, column in rows.data.items()
-        if column.is_numeric or column.is_text
-    }
+def _emptied(rows: Selection) -> dict[str, Column]:
+    """Each column's type and levels, without its rows."""
+    return {name: column.among(np.zeros(0, np.intp)) for name, column in rows.data.items()}
 
 
 def _encoder(
-    formula: Formula, variables: Sequence[Variable], response: Variable | None, kinds: Mapping[str, Any]
+    formula: Formula,
+    variables: Sequence[Variable],
+    response: Variable | None,
+    kinds: Mapping[str, Column],
+    every_level: Any,
 ) -> TableEncoder:
     if formula.intercept and any(variable.name == INTERCEPT and variable.levels is None for variable in variables):
         raise InputError(f"The data have a column {INTERCEPT!r}, which the model adds itself. Pass intercept=False.")
-    numbering = {factor: index for index, factor in enumerate(formula.factors)}
-    terms = tuple(tuple(numbering[factor] for factor in term) for term in formula.terms)
-    products = full_rank_products(terms, tuple(v.levels is not None for v in variables), formula.intercept)
+    terms = _terms(formula, variables, every_level)
+    by_term = dict(zip(terms, full_rank_products(list(terms.values()), formula.intercept), strict=True))
+    products = tuple(product for found in by_term.values() for product in found)
+    owners = tuple(name for name, found in by_term.items() for _ in found)
     for index in sorted({index for product in products for index, reduced in product if reduced}):
         if (levels := variables[index].levels) and len(levels.values) == 1:
             warn(f"{variables[index].name!r} has one level, {levels.values[0]!r}, so it gets no term. Leave it out.")
-    numeric = tuple(name for name, kind in kinds.items() if kind is None)
-    text = {name: kind for name, kind in kinds.items() if kind is not None}
-    return TableEncoder(tuple(variables), products, formula.intercept, formula.text, response, numeric, text)
+    numeric = tuple(name for name, kind in kinds.items() if kind.is_numeric)
+    text = {
+        name: tuple(sorted(MISSING.intersection(kind.levels or ()))) for name, kind in kinds.items() if kind.is_text
+    }
+    computed = columns_of(variable for variable in variables if variable.is_computed)
+    orders = {name: tuple(kinds[name].levels or ()) for name in computed if kinds[name].ordered}
+    return TableEncoder(
+        tuple(variables), products, formula.intercept, formula.text, response, numeric, text, owners, orders
+    )
+
+
+def _terms(formula: Formula, variables: Sequence[Variable], every_level: Any) -> dict[str, Product]:
+    """Each term's variables, with whether they may leave a level out.
+
+    A penalty would draw the levels toward the one left out. So under one they do not, unless the user has given
+    contrasts, in the formula or as keys of the penalty factors, or has spared the term.
+    """
+    factors = dict(every_level.items()) if hasattr(every_level, "items") else {}
+    keys = "".join(f":{key}" for key in factors)
+    numbering, terms = {factor: index for index, factor in enumerate(formula.factors)}, {}
+
+    def has_baseline(variable: Variable, term: str) -> bool:
+        if variable.levels is None or every_level is False or len(variable.levels.values) == 1:
+            return variable.levels is not None
+        return variable.coding[0] is not None or f":{variable.name}[T." in keys or factors.get(term) == 0
+
+    for term in formula.terms:
+        name, own = ":".join(factor.name for factor in term), {numbering[f]: variables[numbering[f]] for f in term}
+        width = math.prod(len(v.labels if v.levels is None else v.levels.values) for v in own.values())
+        if width > _MOST_COLUMNS and len(term) > 1:
+            raise InputError(f"{name} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}. Merge rare levels.")
+        terms[f"`{name}`" if name in terms else name] = tuple((i, has_baseline(v, name)) for i, v in own.items())
+    return terms
 
 
 def _require_rows(rows: Selection) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -12,12 +13,42 @@ from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.table import Coded, Table, shared_cells
 from jaxglm.inputs.formulas.variables import Variable
+from jaxglm.inputs.tables.levels import Levels
 
 # A term's variables by their index, each with whether it leaves a level out. The first varies fastest.
 Product = tuple[tuple[int, bool], ...]
 
 # For so few entries, dummies are quicker than the bookkeeping of codes.
 _SMALL_DESIGN = 2**16
+
+
+def full_rank_products(terms: Sequence[Product], intercept: bool) -> list[list[Product]]:
+    """Each term as products that add only what the terms before it do not span, as in patsy and formulaic.
+
+    In `terms`, each variable comes with whether it may leave a level out.
+    """
+    spanned, result = {frozenset[tuple[int, bool]]()} if intercept else set(), []
+    for term in terms:
+        # All the levels of a variable span its reduced columns and a constant.
+        choices = itertools.product(*([(part,), ()] if part[1] else [(part,)] for part in term))
+        found: dict[frozenset[tuple[int, bool]], tuple[int, Product]] = {}
+        for rank, product in enumerate(sorted((sum(choice, ()) for choice in choices), key=len)):
+            if frozenset(product) in spanned:
+                continue
+            spanned.add(frozenset(product))
+            while lesser := {
+                part: rest for part in product if part[1] and (rest := frozenset(product) - {part}) in found
+            }:
+                filled = min(lesser, key=lambda part: found[lesser[part]])
+                del found[lesser[filled]]
+                product = tuple((part[0], False) if part == filled else part for part in product)
+            found[frozenset(product)] = rank, product
+        result.append([product for _, product in found.values()])
+    return result
+
+
+def width_of(variables: Sequence[Variable], product: Product) -> int:
+    return math.prod(len(_labels(variables[i], reduced)) for i, reduced in product)
 
 
 def term_names(variables: Sequence[Variable], products: Sequence[Product]) -> tuple[str, ...]:
@@ -70,6 +101,23 @@ def design_of(
     coded = tuple(Coded(np.minimum(columns, width), factor) for columns, factor in entries)
     table = Table(dense, np.array(positions, np.intp), coded, width, cells)
     return Dense(table.to_array()) if math.prod(table.shape) <= _SMALL_DESIGN and not keep_codes else table
+
+
+def averaged_design(
+    variables: Sequence[Variable], products: Sequence[Product], values: Sequence[Any], n: int
+) -> Design:
+    """`design_of`, where the code after a variable's last stands for the average of its levels."""
+    from scipy import sparse
+
+    from jaxglm.design.sparse import sparse_design
+
+    def coding(variable: Variable, reduced: bool) -> Any:
+        return sparse.eye_array(len(variable.labels)) if variable.levels is None else variable.levels.coding(reduced)
+
+    extended = [v if v.levels is None else replace(v, levels=Levels((*v.levels.values, None))) for v in variables]
+    table: Any = design_of(extended, [tuple((i, False) for i, _ in p) for p in products], values, n, keep_codes=True)
+    blocks = [reduce(sparse.kron, [coding(variables[i], reduced) for i, reduced in p[::-1]]) for p in products]
+    return sparse_design(table.matrix @ sparse.block_diag(blocks, format="csr"))
 
 
 def _level_shifts(count: int, base: int | None, stride: int) -> np.ndarray:

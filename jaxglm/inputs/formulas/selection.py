@@ -61,11 +61,18 @@ class Selection:
 
     def row_columns(self) -> dict[str, np.ndarray]:
         values = {
-            option: np.asarray(column.to_array() if option == "cluster" else as_numeric(column, self.places).values)
+            option: np.asarray(
+                column.to_array() if option.startswith("cluster") else as_numeric(column, self.places).values
+            )
             for option, column in self.options.items()
             if option != "y"
         }
         return row_columns(values, self.n_rows, self.places)
+
+    def weights(self) -> np.ndarray | None:
+        """How many observations each row stands for, unchecked."""
+        given = [self.options[option] for option in ("weights", "trials") if option in self.options]
+        return np.prod([as_numeric(column, self.places).values for column in given], 0, float) if given else None
 
     def describe_holes(self) -> str:
         worst = sorted(self.holes, key=lambda name: (-self.holes[name], name))

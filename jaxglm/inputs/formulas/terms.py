@@ -1,11 +1,15 @@
-"""A formula as terms, and which level of a factor each term leaves out. formulaic decides both."""
+"""A formula as terms, parsed by formulaic."""
 
 import itertools
+import keyword
 import re
+import unicodedata
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxglm.errors import InputError
+
+_QUOTED = re.compile(r"`([^`]*)`")
 
 
 class Factor(NamedTuple):
@@ -31,10 +35,14 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
     import formulaic
     from formulaic.parser.algos import tokenize
 
+    from jaxglm.inputs.formulas.operators import PARSER
+
     example = "Write the response, a tilde and the terms, as in 'y ~ x + log(z) + `a name with spaces`'."
     context = {"__formulaic_variables_available__": list(map(_alias, available))}
     try:
-        parsed: Any = formulaic.Formula.from_spec(_with_aliases(text), context=context)
+        parsed: Any = formulaic.Formula.from_spec(_with_aliases(text), parser=PARSER, context=context)
+    except InputError:
+        raise
     except (formulaic.errors.FormulaicError, SyntaxError, ValueError, IndexError) as error:
         cause = (re.split(r"\n| \(<unknown>", _restored(str(error)))[0] or type(error).__name__).rstrip(".")
         raise InputError(f"Cannot read the formula {text!r}: {cause}. {example}") from None
@@ -69,14 +77,32 @@ def python_in(text: str) -> list[str]:
         raise InputError(f"Cannot read the formula {text!r}. Fit and save the model again.") from None
 
 
+def unquoted(expression: str) -> str:
+    """As Python reads it: a quoted name that needs no quotes is the same as its normal form without them."""
+    return _QUOTED.sub(lambda m: unicodedata.normalize("NFKC", m[1]) if m[1].isidentifier() else m[0], expression)
+
+
 def _alias(name: str) -> str:
     """formulaic takes a column named 1 for the intercept, and garbles a quoted name that another one starts with."""
     is_plain = re.fullmatch(r"[\w.]+", name) and not re.fullmatch(r"[\d.]+", name)
     return name if is_plain else f"#:{name.encode().hex()}#"
 
 
+def _python_alias(quoted: re.Match[str]) -> str:
+    """Inside an expression, Python would refuse a keyword, and refuse or respell a name such as CO₂."""
+    name = quoted[1]
+    is_kept = name.isascii() or (name.isidentifier() and unicodedata.is_normalized("NFKC", name))
+    return quoted[0] if is_kept and not keyword.iskeyword(name) else f"`#:{name.encode().hex()}#`"
+
+
 def _with_aliases(text: str) -> str:
-    return re.sub(r"`([^`]*)`", lambda match: f"`{_alias(match[1])}`", text)
+    from formulaic.parser.algos import tokenize
+
+    text = _QUOTED.sub(lambda match: f"`{_alias(match[1])}`", text)
+    for token in list(tokenize(text)):
+        if token.kind is token.Kind.PYTHON:
+            text = text.replace(token.token, _QUOTED.sub(_python_alias, token.token))
+    return text
 
 
 def _restored(text: str) -> str:
@@ -100,22 +126,3 @@ def _factor(factor: Any) -> Factor:
             "and a column's name between backticks."
         )
     return Factor(_restored(factor.expr), factor.eval_method.value == "lookup")
-
-
-@lru_cache(maxsize=256)
-def full_rank_products(
-    terms: tuple[tuple[int, ...], ...], categorical: tuple[bool, ...], intercept: bool
-) -> tuple[tuple[tuple[int, bool], ...], ...]:
-    """The terms as products of (factor, whether it leaves a level out), so that none repeats what others span."""
-    if all(len(term) == 1 for term in terms):  # frames without a formula should not have to import formulaic
-        first = None if intercept else next((index for (index,) in terms if categorical[index]), None)
-        return tuple(((index, categorical[index] and index != first),) for (index,) in terms)
-    import formulaic
-    import pandas as pd
-
-    # The answer depends only on which factors are categorical, so two rows of stand-ins are enough.
-    rows = pd.DataFrame({f"f{i}": pd.Categorical(["a", "b"]) if c else [0.0, 1.0] for i, c in enumerate(categorical)})
-    text = " + ".join([str(int(intercept)), *(":".join(f"f{index}" for index in term) for term in terms)])
-    structure = formulaic.model_matrix(text, rows, context={}).model_spec.structure
-    products = (product.factors for term in structure for product in term.scoped_terms if product.factors)
-    return tuple(tuple((int(part.factor.expr[1:]), part.reduced) for part in product) for product in products)

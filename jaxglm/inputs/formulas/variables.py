@@ -9,7 +9,15 @@ import numpy as np
 import pandas as pd
 
 from jaxglm.errors import InputError
-from jaxglm.inputs.formulas.expressions import Expression, callers_names, evaluate, expression_of, learns, unstorable
+from jaxglm.inputs.formulas.expressions import (
+    Expression,
+    callers_names,
+    coding_of,
+    evaluate,
+    expression_of,
+    learns,
+    unstorable,
+)
 from jaxglm.inputs.formulas.terms import Factor
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.columns import Column, column_of
@@ -38,6 +46,11 @@ class Variable:
     def is_marked(self) -> bool:
         """Whether the formula has C(...) around it."""
         return self.expression is not None and self.expression.coding is not None
+
+    @property
+    def coding(self) -> tuple[Any, Any]:
+        """The contrasts and the levels that C(...) gives it."""
+        return coding_of(self.name, self.expression, self.names) if self.expression and self.is_marked else (None, None)
 
     @property
     def is_computed(self) -> bool:

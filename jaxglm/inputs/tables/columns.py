@@ -1,6 +1,7 @@
 """One column of a table, as numbers or as codes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Column:
     levels: list[Any] | None = None  # some may be unused
     declared: bool = False  # whether the user made it categorical, and so ordered the levels
     missing: np.ndarray | None = None  # None if no row is
+    ordered: bool = False  # whether its levels can be compared
 
     @property
     def is_numeric(self) -> bool:
@@ -31,10 +33,15 @@ class Column:
     def is_text(self) -> bool:
         return self.levels is not None and all(isinstance(level, str) for level in self.levels[:1])
 
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The rows of each level."""
+        return np.bincount(self.values, minlength=len(self.levels or ()))
+
     @property
     def used_levels(self) -> list[Any]:
         assert self.levels is not None
-        return [self.levels[code] for code in np.flatnonzero(np.bincount(self.values))]
+        return [self.levels[code] for code in np.flatnonzero(self.counts)]
 
     def among(self, kept: np.ndarray) -> "Column":
         """These rows, none of which is missing."""
@@ -47,7 +54,7 @@ class Column:
 
     def to_series(self) -> pd.Series:
         if self.declared:
-            return pd.Series(pd.Categorical.from_codes(self.values, pd.Index(self.levels)))
+            return pd.Series(pd.Categorical.from_codes(self.values, pd.Index(self.levels), self.ordered))
         return pd.Series(self.to_array(), copy=False)
 
 
@@ -55,7 +62,7 @@ def column_of(series: pd.Series, name: str, places: Places) -> Column:
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         codes = series.array.codes
-        return Column(name, codes, plain_levels(dtype.categories), True, _if_any(codes < 0))
+        return Column(name, codes, plain_levels(dtype.categories), True, _if_any(codes < 0), bool(dtype.ordered))
     if is_coded_text(dtype):
         text = series.array.__arrow_array__().combine_chunks()
         codes = text.indices.fill_null(-1).to_numpy()

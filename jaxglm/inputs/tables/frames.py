@@ -1,9 +1,7 @@
-"""Every kind of table, as named pandas series that are fetched when they are needed."""
+"""A table as named pandas series that are fetched when they are needed."""
 
-import os
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,25 @@ class Frame:
     places: Places = IN_ORDER
     # Where the table need not be read whole: these columns, at most so many rows at a time.
     batches: Callable[[Sequence[str], int], Iterator["Frame"]] | None = None
+    index_names: frozenset[str] = frozenset()  # columns that label the rows, and are only read when named
+
+    @property
+    def data_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name not in self.index_names)
+
+    def spelled_as(self, wanted: Iterable[str]) -> "Frame":
+        """With the columns renamed that are wanted in another letter case."""
+        names, read = respelled(self.names, wanted), self.batches
+        if names == self.names:
+            return self
+        own = dict(zip(names, self.names, strict=True))
+
+        def batches(chosen: Sequence[str], most_rows: int) -> Iterator[Frame]:
+            assert read is not None
+            return (replace(batch, names=tuple(chosen)) for batch in read([own[name] for name in chosen], most_rows))
+
+        labels = frozenset(name for name in names if own[name] in self.index_names)
+        return replace(self, names=names, batches=read and batches, index_names=labels)
 
     def position(self, name: str) -> int:
         if (count := self.names.count(name)) != 1:
@@ -58,24 +75,21 @@ class Frame:
         return series
 
 
-def as_frame(data: Any, text: Mapping[str, Collection[str]] | None = None) -> Frame:
-    """`text` is for a file: see `read_table`."""
-    if isinstance(data, Frame):
-        return data
-    if isinstance(data, str | os.PathLike):
-        from jaxglm.inputs.files.reading import open_table
+def respelled(names: Sequence[str], wanted: Iterable[str]) -> tuple[str, ...]:
+    """The names, with a wanted one in place of the only one that differs from it just in letter case."""
+    wanted, result = set(wanted), list(names)
+    absent = {name: name.casefold() for name in wanted.difference(names)}
+    folded = [name.casefold() for name in names] if absent else []
+    for name, fold in absent.items():
+        if folded.count(fold) == list(absent.values()).count(fold) == 1 and names[folded.index(fold)] not in wanted:
+            result[folded.index(fold)] = name
+    return tuple(result)
 
-        return open_table(data, text=text)
-    if isinstance(data, pd.Series):
-        data = data.to_frame()
-    elif isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
-        data = pd.DataFrame(list(data))
-    elif isinstance(data, np.ndarray) and data.dtype.names:
-        data = pd.DataFrame(data)
-    if isinstance(data, pd.DataFrame):
-        labels = data.columns.tolist()
-        return Frame(tuple(map(str, labels)), len(data), lambda i: data[labels[i]], data.index)
-    return _from_mapping(data) if isinstance(data, Mapping) else _from_other_library(data)
+
+def index_names(names: Sequence[str], schema: Any) -> frozenset[str]:
+    """The columns in which pandas stored a frame's index. Other libraries keep only their default names."""
+    listed = (getattr(schema, "pandas_metadata", None) or {}).get("index_columns", ())
+    return frozenset(name for name in names if name in listed or name.startswith("__index_level_"))
 
 
 def as_series(values: Any, name: str) -> pd.Series:
@@ -84,7 +98,7 @@ def as_series(values: Any, name: str) -> pd.Series:
     if hasattr(values, "to_arrow"):
         import narwhals
 
-        return _from_narwhals(narwhals.from_native(values, series_only=True))
+        return from_arrow(narwhals.from_native(values, series_only=True).to_arrow())
     if not isinstance(values, pd.api.extensions.ExtensionArray | pd.Index):
         # As objects, the numbers and NaN in a list with text do not become text too.
         values = np.array(values, object) if isinstance(values, list | tuple) else np.asanyarray(values)
@@ -95,52 +109,14 @@ def as_series(values: Any, name: str) -> pd.Series:
     return pd.Series(values, copy=False)
 
 
-def _from_mapping(data: Mapping[Any, Any]) -> Frame:
-    """A single value stands for every row."""
-    names, columns = tuple(map(str, data)), list(data.values())
-    single = [pd.api.types.is_scalar(column) or getattr(column, "ndim", 1) == 0 for column in columns]
-    lengths = Counter(len(column) for column, one in zip(columns, single, strict=True) if not one)
-    n_rows = max(lengths, key=lengths.__getitem__, default=1)
-    index = next((column.index for column in columns if isinstance(column, pd.Series)), None)
-    frame = Frame(
-        names,
-        n_rows,
-        lambda i: frame.beside(np.repeat(columns[i], n_rows) if single[i] else columns[i], names[i]),
-        index,
-    )
-    return frame
-
-
-def _from_other_library(data: Any) -> Frame:
-    import narwhals
-    import pyarrow
-
-    if isinstance(data, pyarrow.RecordBatch):
-        data = pyarrow.table(data)
-    table = narwhals.from_native(data, pass_through=True, allow_series=True)
-    if isinstance(table, narwhals.Series):
-        table = table.to_frame()
-    if isinstance(table, narwhals.LazyFrame):
-        table = table.collect()
-    if not isinstance(table, narwhals.DataFrame):
-        raise InputError(
-            f"The data must have named columns, but are of type {type(data).__name__}. "
-            "Pass a pandas or polars data frame, a dict of columns or the path of a file."
-        )
-    names = tuple(table.columns)
-    return Frame(names, len(table), lambda i: _from_narwhals(table[names[i]]))
-
-
-def _from_narwhals(series: Any) -> pd.Series:
-    return from_arrow(series.to_arrow())
-
-
 def from_arrow(array: Any, keep_order: bool = False) -> pd.Series:
     """An unordered dictionary lists its levels as they happened to come, so they are sorted unless `keep_order`."""
     import pyarrow
 
     if pyarrow.types.is_integer(array.type) and array.null_count:  # floats would round long identifiers
         return array.to_pandas(types_mapper=pd.ArrowDtype)
+    if pyarrow.types.is_dictionary(array.type):  # older versions refuse the unsigned codes that polars writes
+        array = array.cast(pyarrow.dictionary(pyarrow.int32(), array.type.value_type, array.type.ordered))
     series = array.to_pandas()
     if isinstance(series.dtype, pd.CategoricalDtype) and not (series.dtype.ordered or keep_order):
         return series.cat.reorder_categories(series.cat.categories.sort_values())

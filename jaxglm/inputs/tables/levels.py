@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxglm.inputs.tables.numerals import FEW_LEVELS
 _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b|\d\d?/\d\d?/\d\d\b")
 _TIME = re.compile(r"\d+:\d\d\b")
 _SLOTS = 96  # the quarter hours of a day may be meant as levels
+_MOST_CONTRASTED = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Levels:
     base: int = 0  # the one that treatment coding leaves out
     contrasts: np.ndarray | None = None  # levels × columns, for any other coding
     contrast_labels: tuple[str, ...] = ()
+    sizes: np.ndarray | None = None  # each level's weight in the fitted data
 
     def labels(self, reduced: bool) -> list[str]:
         if not reduced:
@@ -34,19 +36,35 @@ class Levels:
             return list(self.contrast_labels)
         return [f"[T.{level}]" for index, level in enumerate(self.values) if index != self.base]
 
+    def positions(self, column: Column) -> np.ndarray:
+        """Where each level of a column from `as_categories` is among these, or −1."""
+        return np.array([self._find(level) for level in column.levels or ()], np.intp)
+
     def codes(self, column: Column, places: Places) -> np.ndarray:
-        """Each row's index into the levels, for a column from `as_categories`."""
+        """Each row's index into the levels."""
         assert column.levels is not None
-        lookup = np.array([self._find(level) for level in column.levels], np.intp)
+        lookup = self.positions(column)
         codes = lookup.take(column.values)
         if lookup.min(initial=0) < 0 and codes.min(initial=0) < 0:
-            row = int(codes.argmin())
+            row, new = int(codes.argmin()), column.among(codes < 0)
             raise InputError(
                 f"Column {column.name!r} has the level {column.levels[column.values[row]]!r} at {places.of(row)}, "
-                f"which is not among the model's levels: {listing(self.values)}. Correct it, drop the row, or fit "
-                "on data that include it."
+                f"which is not among the model's levels: {listing(self.values)}. In all, {len(new.values):,} of "
+                f"{len(codes):,} rows have one of {listing(new.used_levels)}. Correct them, fit on data that include "
+                "them, or predict with unseen='nan' or unseen='average'."
             )
         return codes
+
+    def coding(self, reduced: bool) -> Any:
+        """A sparse row of the design for each level, and then their average over the fitted data."""
+        from scipy import sparse
+
+        n = len(self.values)
+        rows = sparse.eye_array(n, format="csr")
+        if reduced:
+            rows = rows[:, np.arange(n) != self.base] if self.contrasts is None else sparse.csr_array(self.contrasts)
+        sizes = np.ones(n) if self.sizes is None else self.sizes
+        return sparse.vstack([rows, sparse.csr_array(sizes[None] / sizes.sum()) @ rows])
 
     def _find(self, level: Any) -> int:
         if level in self._positions or isinstance(level, str) == isinstance(self.values[0], str):
@@ -88,7 +106,7 @@ def as_categories(column: Column) -> Column:
     return Column(column.name, np.argsort(order).take(codes), plain_levels(dates[order]), declared=True)
 
 
-def learn_levels(column: Column, contrasts: Any, given: Any) -> Levels:
+def learn_levels(column: Column, contrasts: Any, given: Any, weights: np.ndarray | None) -> Levels:
     """`contrasts` and `given` are the options of C(...)."""
     if given is not None:
         values = list(dict.fromkeys(plain_levels(np.array(list(given), object))))
@@ -98,7 +116,9 @@ def learn_levels(column: Column, contrasts: Any, given: Any) -> Levels:
         values = [level for index, level in enumerate(values) if index in used or -1 in used]
     else:
         values = column.used_levels if column.declared else sorted(column.used_levels)
-    return Levels(tuple(values)) if contrasts is None else _with_contrasts(column.name, values, contrasts)
+    levels = Levels(tuple(values)) if contrasts is None else _with_contrasts(column.name, values, contrasts)
+    sizes = column.counts if weights is None else np.bincount(column.values, weights, len(column.counts))
+    return replace(levels, sizes=np.bincount(levels.positions(column) + 1, sizes, len(values) + 1)[1:])
 
 
 def check_guessed(name: str, levels: Sequence[str], n_rows: int) -> None:
@@ -132,6 +152,11 @@ def _with_contrasts(name: str, values: list[Any], contrasts: Any) -> Levels:
     from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
     contrasts = contrasts() if isinstance(contrasts, type) else contrasts
+    if len(values) > _MOST_CONTRASTED and not isinstance(contrasts, TreatmentContrasts):
+        raise InputError(
+            f"{name!r} has {len(values):,} levels, and these contrasts, which are dense columns, take at most "
+            f"{_MOST_CONTRASTED:,}. Leave the contrasts out: the default coding makes the same predictions."
+        )
     try:
         contrasts = contrasts if isinstance(contrasts, Contrasts) else CustomContrasts(contrasts)
         labels = list(contrasts.get_coding_column_names(values, reduced_rank=True))

@@ -42,7 +42,7 @@ def require_categories(column: Column, places: Places, warns: bool = True) -> No
     """Refuse text that is really numbers, before each of its values gets a coefficient."""
     if column.declared or column.levels is None:
         return
-    counts = np.bincount(column.values, minlength=len(column.levels))
+    counts = column.counts
 
     def matching(pattern: re.Pattern[str]) -> np.ndarray:
         return np.array([pattern.fullmatch(level) is not None for level in column.levels or ()], bool) & (counts > 0)

@@ -1,0 +1,17 @@
+"""Telling tables from arrays, without importing a library to find out."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+def is_table(data: Any) -> bool:
+    """Whether this is a formula, a path or anything with named columns."""
+    if hasattr(data, "tocsr"):  # one of SciPy's sparse formats is a dict
+        return False
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping)
+    if hasattr(data, "iloc") or hasattr(data, "to_arrow"):
+        return hasattr(data, "columns") or bool(isinstance(data.name, str) and data.name)
+    fields = getattr(getattr(data, "dtype", None), "names", None)
+    return isinstance(data, str | os.PathLike | Mapping) or bool(fields) or hasattr(type(data), "schema")
