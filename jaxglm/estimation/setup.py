@@ -14,8 +14,7 @@ from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError
 from jaxglm.estimation.optimum import NonFiniteStart
-from jaxglm.families.base import Family
-from jaxglm.families.interning import interned
+from jaxglm.families.base import Family, traced_family
 from jaxglm.forks import claim_runtime
 from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.intake import intake
@@ -119,7 +118,7 @@ def set_up(
             from jaxglm.features import with_features
 
             problem = with_features(problem, features)
-        setup = prepare(problem, interned(family), with_response)
+        setup = prepare(problem, traced_family(family), with_response)
         try:
             yield setup if values is None else replace(setup, labels=values)
         except NonFiniteStart:

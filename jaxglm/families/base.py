@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxglm.arrays import Array
+from jaxglm.errors import InputError
+from jaxglm.tracing import Traced, traced
 
 
 class Support(NamedTuple):
@@ -87,6 +91,35 @@ class Family:
         return self.loss(eta, y, *self.arguments)
 
 
-jax.tree_util.register_dataclass(
-    Family, data_fields=["parameter"], meta_fields=[f.name for f in fields(Family) if f.name != "parameter"]
+def _flatten(family: Family) -> tuple[list[Any], tuple[Any, ...]]:
+    """The parameter, and what a traced function closes over, are data. The rest keys the compiled code."""
+    data = {name: value for name, value in vars(family).items() if name == "parameter" or isinstance(value, Traced)}
+    return list(data.values()), (tuple(data), tuple(item for item in vars(family).items() if item[0] not in data))
+
+
+jax.tree_util.register_pytree_node(
+    Family, _flatten, lambda static, data: Family(**dict(zip(static[0], data, strict=True)), **dict(static[1]))
 )
+
+
+def traced_family(family: Family, dtype: DTypeLike = np.float64) -> Family:
+    """A user's family with its functions as they compute now, for rows of this type."""
+    if family.is_builtin:
+        return family
+    number = np.ones((), dtype)
+    mean = None if family.mean is None else _traced_for_a_row(family.mean, "mean(eta)", number)
+    loss = _traced_for_a_row(family.loss, "loss(eta, y)", number, number, *family.arguments)
+    return replace(family, loss=loss, mean=mean)
+
+
+def _traced_for_a_row(function: Callable[..., Array], signature: str, *examples: Array) -> Traced:
+    try:
+        result = traced(function, *examples)
+    except TypeError as error:
+        raise InputError(
+            f"JAX cannot trace the family's {signature}. Write it for one row with jax.numpy, using jnp.where "
+            f"in place of `if`. The cause: {str(error).splitlines()[0]}"
+        ) from error
+    if not result.is_scalar:
+        raise InputError(f"The family's {signature} must return one number for one row.")
+    return result

@@ -100,7 +100,7 @@ def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns
         packed[channel, :n] = 1 if column is None else column
     kernel, shapes = _kernel(function, jax.tree.structure(family), eta.shape[1:])
     with jax.enable_x64(True):
-        result = np.asarray(kernel(packed, *family.arguments))
+        result = np.asarray(kernel(packed, *jax.tree.leaves(family)))
     outputs, start = [], 0
     for shape in shapes:
         stop = start + math.prod(shape)

@@ -1,15 +1,20 @@
 """Prepare any scalar function of any pytree for a solver."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.errors import InputError
+from jaxglm.families.base import traced_family
 from jaxglm.objectives.objective import Objective
+from jaxglm.tracing import Traced, traced
 
 Function: TypeAlias = Callable[[PyTree], Array]
 T = TypeVar("T")
@@ -26,11 +31,31 @@ def compiled(solver: Callable[..., T], f: Function, **static: Any) -> Callable[.
     return jax.jit(partial(solver, f, **static))
 
 
+def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Function:
+    """w ↦ f(w), or f(w, data), as f computes now. The result is a pytree whose leaves are the data."""
+    if isinstance(f, Objective):
+        if data is not None:
+            raise InputError("An objective holds its own data. Remove data=, or pass a function f(params, data).")
+        return replace(f, family=traced_family(f.family, _widest(f, w0)))
+    examples = (starting_point(f, w0),) if data is None else (starting_point(f, w0), data)
+    function = traced(f, *examples)
+    if not function.is_scalar:
+        raise AssertionError(f"f must return a scalar, not {jax.eval_shape(function, *examples)}")
+    return function if data is None else Partial(_on_data, function, data)
+
+
 def starting_point(f: Function, w0: PyTree) -> PyTree:
     """w0 as floating-point arrays. For an objective they are as wide as its data."""
     if isinstance(f, Objective):
-        w0 = as_float(w0)
-        return w0.astype(jnp.result_type(w0, jax.eval_shape(f, w0).dtype))
-    w0 = jax.tree.map(lambda leaf: as_float(leaf).astype(as_float(leaf).dtype), w0)  # no weak types
-    chex.assert_shape(jax.eval_shape(f, w0), (), custom_message="f must return a scalar")
-    return w0
+        return jnp.asarray(w0, _widest(f, w0))
+    return jax.tree.map(lambda leaf: as_float(leaf).astype(as_float(leaf).dtype), w0)  # no weak types
+
+
+def _widest(f: Objective, w0: Array) -> np.dtype:
+    arrays = [leaf for leaf in jax.tree.leaves((f.design, f.y, f.weights, f.offset)) if hasattr(leaf, "dtype")]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(as_float(w0), *arrays)
+
+
+def _on_data(f: Traced, data: PyTree, w: PyTree) -> Array:
+    return f(w, data)

@@ -10,16 +10,19 @@ from jaxglm.arrays import Array, PyTree, namespace
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease
-from jaxglm.solvers.functions import Function, compiled, starting_point
+from jaxglm.solvers.functions import Function, prepared, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.solution import History, Solution, Status
 from jaxglm.solvers.stopping import Stopping
+from jaxglm.tracing import jitted
 
 # Flat parameters -> value, gradient, Hessian, and the size of the terms that were summed for the value.
 Evaluate = Callable[[Array], tuple[Array, Array, Array, Array]]
 
 
-def newton(f: Function, w0: PyTree, *, max_steps: int = 100, history: bool = False) -> Solution:
+def newton(
+    f: Callable[..., Array], w0: PyTree, *, data: PyTree = None, max_steps: int = 100, history: bool = False
+) -> Solution:
     """Minimise f by w ← w − t·H⁻¹∇f, with a line search for t and a safe step where H is not positive definite.
 
     f is any scalar function of a pytree like `w0`. It stops when what is left to gain is rounding, whatever
@@ -30,7 +33,7 @@ def newton(f: Function, w0: PyTree, *, max_steps: int = 100, history: bool = Fal
     >>> bool(solution.converged), round(float(solution.params), 4)  # log 2
     (True, 0.6931)
     """
-    return compiled(_newton, f, n_recorded=max_steps + 1 if history else 0)(w0, max_steps)
+    return jitted(_newton, prepared(f, w0, data), n_recorded=max_steps + 1 if history else 0)(w0, max_steps)
 
 
 def _newton(f: Function, w0: PyTree, max_steps: Array, n_recorded: int) -> Solution:

@@ -1,7 +1,10 @@
 """What every solver returns."""
 
+from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxglm.arrays import Array, PyTree
 
@@ -26,7 +29,14 @@ class Solution(NamedTuple):
     status: Array
     steps: Array
     history: History | None = None
+    aux: PyTree = None  # what f returned beside its value, with `has_aux`
 
     @property
     def converged(self) -> Array:
         return self.status == Status.CONVERGED
+
+    def __repr__(self) -> str:
+        shown = {name: repr(value) for name, value in self._asdict().items() if value is not None}
+        with suppress(TypeError, IndexError):  # under `jit` the status has no value yet
+            shown["status"] = str(np.array([status.name for status in Status])[np.asarray(self.status)])
+        return f"Solution({', '.join(f'{name}={text}' for name, text in shown.items())})"
