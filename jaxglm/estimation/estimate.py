@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
+from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, summed_penalty
 from jaxglm.estimation.penalty_factors import checked_factors, shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
+from jaxglm.memory import require_memory
 from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_size
 from jaxglm.solvers.iteration import run
@@ -113,22 +115,12 @@ def _find(search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may
         from jaxglm.estimation.nuisance import joint_optimum
 
         return joint_optimum(f, search, start, free)
-    return search.find(f, start, free, may_sample)
+    return optimum_within_domain(f, search, start, free, may_sample)
 
 
 def require_room_for_hessian(n_parameters: int) -> None:
-    needed = _HESSIAN_COPIES * 8 * n_parameters**2
-    if needed < 2**30:
-        return
-    import psutil
-
-    available = psutil.virtual_memory().available
-    if needed > available:
-        raise InputError(
-            f"The Hessian of {n_parameters:,} parameters needs about {needed / 2**30:,.0f} GiB of memory, and "
-            f"{available / 2**30:,.1f} GiB are free. Use fewer columns, or pass a penalty such as l2=0.01 and "
-            "no covariance, which needs no Hessian."
-        )
+    remedy = "Use fewer columns, or pass a penalty such as l2=0.01 and no covariance, which needs no Hessian."
+    require_memory(_HESSIAN_COPIES * 8 * n_parameters**2, f"The Hessian of {n_parameters:,} parameters", remedy)
 
 
 def default_start(setup: Setup) -> np.ndarray:

@@ -43,6 +43,10 @@ class Optimum(NamedTuple):
     inflation: float = np.inf  # the largest variance inflation factor, where known
     aliased: np.ndarray | None = None  # which columns
     separation: Separation | None = None
+    caution: str = ""  # what the user of a single fit should be told
+
+    def without_errors(self, cause: str) -> "Optimum":
+        return self._replace(factor=None if self.factor is None else self.factor * np.nan, caution=cause)
 
 
 class NonFiniteStart(ConvergenceError):

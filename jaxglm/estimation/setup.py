@@ -3,24 +3,26 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.families.base import Family, traced_family
+from jaxglm.families.builtin import reaches_edge
 from jaxglm.forks import claim_runtime
 from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
-from jaxglm.objectives.objective import Objective
+from jaxglm.objectives.objective import Objective, predictor
 
 # So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
 _SMALL_DESIGN = 2**16
@@ -132,8 +134,20 @@ def prepare(problem: Problem, family: Family, with_response: bool = True) -> Set
     design, shift = with_intercept(problem.design) if problem.intercept else (problem.design, None)
     if design.shape[1] == 0:
         raise InputError("The model has no columns and no intercept, so there is nothing to fit.")
+    if with_response and not problem.intercept and reaches_edge(family):
+        weights = _without_pinned_rows(design, y, weights, offset, family)
     f = Objective(design, y, family, weights, offset, intercept=problem.intercept, reduction="sum")
     return Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, classes)
+
+
+def _without_pinned_rows(design: Design, y: Array, weights: Array, offset: Array, family: Family) -> Array:
+    """A row of zeros whose response is the mean at η = 0 fits whatever the coefficients, so it counts for nothing."""
+    probe = np.random.default_rng(0).uniform(1, 2, design.shape[1])
+    return design.map(partial(_unless_pinned, probe=probe, edge=float(family.link == "log")), y, weights, offset)
+
+
+def _unless_pinned(block: Design, y: Array, weights: Array, offset: Array, probe: Array, edge: float) -> Array:
+    return ((predictor(block, probe, offset) != 0) | (y != edge)) * (1.0 if weights is None else weights)
 
 
 def with_intercept(design: Design) -> tuple[Design, np.ndarray]:

@@ -11,8 +11,8 @@ import jax.scipy.special
 import numpy as np
 
 from jaxglm.arrays import Array, namespace
-from jaxglm.families.base import NON_NEGATIVE, POSITIVE, UNIT_INTERVAL, Family
-from jaxglm.families.links import LINKS, Link, softplus
+from jaxglm.families.base import NON_NEGATIVE, POSITIVE, REAL, UNIT_INTERVAL, Family
+from jaxglm.families.links import LINKS, Function, Link, softplus
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -25,15 +25,27 @@ def log_gamma(x: Array) -> Array:
     return gammaln(x)
 
 
-def _x_log_x(x: np.ndarray) -> np.ndarray:
-    return x * np.log(x + (x == 0))
+def _x_log_x(x: Array) -> Array:
+    return x * namespace(x).log(x + (x == 0))
+
+
+def _zeros(y: Array) -> Array:
+    return 0 * y
+
+
+def _times_log(amount: Array, log: Function, eta: Array, link: Link) -> Array:
+    """amount·log(η). Two links reach the edge of the mean's range, where that is 0·log 0 = 0."""
+    if link is LINKS["identity"] or log is LINKS["log"].log_complement:
+        eta = jnp.where((amount == 0) & (log(eta) == -jnp.inf), float(link.predictor(0.5)), eta)
+    return amount * log(eta)
 
 
 def gaussian(link: Link) -> Family:
     identity = link is LINKS["identity"]
     return Family(
         lambda eta, y: (y - link.mean(eta)) ** 2 / 2,
-        saturated=np.zeros_like,
+        support=REAL._replace(open_side=NON_NEGATIVE.open_side) if link is LINKS["log"] else REAL,
+        saturated=_zeros,
         normaliser=lambda y, phi: -(LOG_2PI + namespace(phi).log(phi)) / 2 + 0 * y,
         estimates_dispersion=True,
         canonical=identity,
@@ -44,8 +56,8 @@ def gaussian(link: Link) -> Family:
 def binomial(link: Link) -> Family:
     logit = link is LINKS["logit"]
     return Family(
-        lambda eta, y: -y * link.log_mean(eta) - (1 - y) * link.log_complement(eta),
-        support=UNIT_INTERVAL,
+        lambda eta, y: -_times_log(y, link.log_mean, eta, link) - _times_log(1 - y, link.log_complement, eta, link),
+        support=UNIT_INTERVAL._replace(open_side=NON_NEGATIVE.open_side) if link is LINKS["log"] else UNIT_INTERVAL,
         saturated=lambda y: -_x_log_x(y) - _x_log_x(1 - y),
         normaliser=lambda y, phi: 0 * y,
         canonical=logit,
@@ -55,7 +67,7 @@ def binomial(link: Link) -> Family:
 
 def poisson(link: Link) -> Family:
     return Family(
-        lambda eta, y: link.mean(eta) - y * link.log_mean(eta),
+        lambda eta, y: link.mean(eta) - _times_log(y, link.log_mean, eta, link),
         support=NON_NEGATIVE,
         saturated=lambda y: y - _x_log_x(y),
         normaliser=lambda y, phi: -log_gamma(y + 1),
@@ -71,7 +83,7 @@ def gamma(link: Link) -> Family:
     return Family(
         lambda eta, y: y * jnp.exp(-link.log_mean(eta)) + link.log_mean(eta),
         support=POSITIVE,
-        saturated=lambda y: 1 + np.log(y),
+        saturated=lambda y: 1 + namespace(y).log(y),
         normaliser=normaliser,
         estimates_dispersion=True,
         canonical=link is LINKS["inverse"],
@@ -111,10 +123,14 @@ def negative_binomial(link: Link) -> Family:
         log_odds = link.log_mean(eta) - jnp.log(theta)
         return y * softplus(-log_odds) + theta * softplus(log_odds)
 
+    def saturated(y: Array, theta: Array) -> Array:
+        xp = namespace(y, theta)
+        return y * xp.log1p(theta / (y + (y == 0))) + theta * xp.log1p(y / theta)
+
     return Family(
         loss,
         support=NON_NEGATIVE,
-        saturated=lambda y, theta: y * np.log1p(theta / (y + (y == 0))) + theta * np.log1p(y / theta),
+        saturated=saturated,
         normaliser=lambda y, phi, theta: log_gamma(y + theta) - log_gamma(theta) - log_gamma(y + 1),
     )
 
@@ -139,7 +155,7 @@ def multinomial(link: Link) -> Family:
         cost = jnp.log1p(jnp.where(leading, 0, jnp.exp(behind)).sum()) - jnp.where(observed, behind, 0).sum()
         return cost * jnp.where(observed.any(), 1, jnp.nan)
 
-    return Family(loss, saturated=np.zeros_like, normaliser=lambda y, phi: 0 * y, canonical=True, curvature_bound=0.5)
+    return Family(loss, saturated=_zeros, normaliser=lambda y, phi: 0 * y, canonical=True, curvature_bound=0.5)
 
 
 def quasi(define: Callable[[Link], Family]) -> Callable[[Link], Family]:
@@ -157,7 +173,8 @@ def _links(*names: str) -> dict[str, Link]:
     return {name: LINKS[name] for name in names}
 
 
-_PROBABILITY_LINKS = _links("logit", "probit", "cloglog")
+_SIGNED_LINKS = ("identity", "inverse", "inverse_squared")
+_PROBABILITY_LINKS = _links("logit", "probit", "cloglog", "log", "identity")
 FAMILIES = {
     "gaussian": Entry(gaussian, _links("identity", "log", "inverse")),
     "binomial": Entry(binomial, _PROBABILITY_LINKS),
@@ -172,3 +189,15 @@ FAMILIES = {
     "huber": Entry(huber, _links("identity"), "threshold"),
 }
 FIRTH_FAMILIES = ("binomial", "poisson")
+
+
+def predictor_domain(family: Family) -> tuple[float, float] | None:
+    """The least and the greatest η that give a possible mean, unless every η does."""
+    if family.is_binomial:
+        return {"log": (-math.inf, 0.0), "identity": (0.0, 1.0)}.get(family.link or "")
+    return (0.0, math.inf) if family.support != REAL and family.link in _SIGNED_LINKS else None
+
+
+def reaches_edge(family: Family) -> bool:
+    """Whether a finite η gives a mean of 0, or a probability of 1, and some response is fitted best there."""
+    return family.support != POSITIVE and predictor_domain(family) is not None

@@ -85,9 +85,14 @@ def _log_gumbel_cdf(z: Array) -> Array:
     return jnp.where(low, series, jnp.log1p(-jnp.exp(-jnp.where(low, 1, t))))
 
 
+def _log_one_minus_exp(z: Array) -> Array:
+    far = z < -1
+    return jnp.where(far, jnp.log1p(-jnp.exp(jnp.where(far, z, -1))), jnp.log(-jnp.expm1(jnp.where(far, -1, z))))
+
+
 LINKS = {
-    "identity": Link(lambda eta: eta, lambda mu: mu, jnp.log),
-    "log": Link(jnp.exp, np.log, lambda eta: eta),
+    "identity": Link(lambda eta: eta, lambda mu: mu, jnp.log, lambda eta: jnp.log1p(-eta)),
+    "log": Link(jnp.exp, np.log, lambda eta: eta, _log_one_minus_exp),
     "inverse": Link(lambda eta: 1 / eta, lambda mu: 1 / mu, lambda eta: -jnp.log(eta)),
     "inverse_squared": Link(lambda eta: eta**-0.5, lambda mu: mu**-2.0, lambda eta: -jnp.log(eta) / 2),
     "logit": Link(jax.nn.sigmoid, lambda p: np.log(p / (1 - p)), log_sigmoid, lambda eta: -softplus(eta)),

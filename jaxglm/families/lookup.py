@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxglm.errors import InputError, unknown
+from jaxglm.errors import InputError, listing, unknown
 from jaxglm.families.base import POSITIVE, REAL, Family
 from jaxglm.families.builtin import FAMILIES
+from jaxglm.families.links import LINKS
 
 FamilyLike: TypeAlias = str | Family | Callable[..., Any]
 
@@ -32,6 +33,8 @@ def resolve(family: FamilyLike, link: str | None = None, **parameters: Any) -> F
         raise unknown("family", name, FAMILIES)
     entry = FAMILIES[name]
     if link is not None and link not in entry.links:
+        if link in LINKS:  # no slip of the pen, and a link with a similar name would estimate something else
+            raise InputError(f"family={name!r} has no {link!r} link. Choose from {listing(list(entry.links))}.")
         raise unknown(f"{name} link", link, entry.links)
     for option in given.keys() - {entry.parameter}:
         owner = next(other for other in FAMILIES if FAMILIES[other].parameter == option)

@@ -63,7 +63,7 @@ def both_chances(family: Family, eta: Array) -> tuple[Array, ...]:
     """((1 − μ, μ),) for a binomial family. Where the link is symmetric, a tiny 1 − μ keeps its digits."""
     assert family.mean is not None
     chance = family.mean(eta)
-    return (jnp.stack([1 - chance if family.link == "cloglog" else family.mean(-eta), chance]),)
+    return (jnp.stack([family.mean(-eta) if family.link in ("logit", "probit") else 1 - chance, chance]),)
 
 
 def weighted(weight: Array, *values: Array) -> tuple[Array, ...]:

@@ -117,7 +117,9 @@ class NullModel:
         least = family.saturated
         if least is None:
             return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
-        saturated = 0.0 if least is np.zeros_like else self.total(lambda y: least(y, *family.arguments))
+        saturated = (
+            0.0 if family.name in ("gaussian", "multinomial") else self.total(lambda y: least(y, *family.arguments))
+        )
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
         return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion, loss)

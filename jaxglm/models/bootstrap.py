@@ -10,7 +10,7 @@ from jaxglm.estimation.estimate import checked_options, estimate
 from jaxglm.estimation.setup import Setup, set_up
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.assembly import assemble
+from jaxglm.models.fitting import model_at
 from jaxglm.models.glm import GLM
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
 from jaxglm.options import refuse_mistyped, require_count, require_seed
@@ -132,7 +132,7 @@ def bootstrap(
         options = checked_options(setup, l1, l2, penalty_factors, standardize, firth, max_steps)
         units, n_units = _units(setup)
         optimum = estimate(setup, options)
-        model = assemble(setup, optimum, options)
+        model = model_at(setup, optimum, options)
 
         def draw(number: int) -> Setup | None:
             counts = np.bincount(np.random.default_rng([seed, number]).integers(n_units, size=n_units), None, n_units)

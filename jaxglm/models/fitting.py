@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.errors import InputError, unknown
+from jaxglm.errors import InputError, unknown, warn
 from jaxglm.estimation.estimate import Options, estimate
+from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import checked_factors
 from jaxglm.estimation.setup import Setup, set_up
 from jaxglm.families.lookup import FamilyLike, resolve
@@ -74,7 +75,15 @@ def fit(
         raise InputError(f"firth=True has its own iteration, so it does not go with solver={solver!r}. Leave that out.")
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
     columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials, "cluster": cluster}
-    with set_up(X, y, resolved, intercept, columns, features=features) as setup:
+    with set_up(
+        X,
+        y,
+        resolved,
+        intercept,
+        columns,
+        features=features,
+        every_level=bool(l1 or l2) and (True if penalty_factors is None else penalty_factors),
+    ) as setup:
         options = Options(
             l1=l1,
             l2=l2,
@@ -86,7 +95,13 @@ def fit(
             max_steps=_MAX_STEPS[solver] if max_steps is None else require_count("max_steps", max_steps),
             covariance=_covariance_kind(covariance, setup, penalised=l1 > 0 or l2 > 0),
         )
-        return assemble(setup, estimate(setup, options), options)
+        return model_at(setup, estimate(setup, options), options)
+
+
+def model_at(setup: Setup, optimum: Optimum, options: Options) -> GLM:
+    if optimum.caution:
+        warn(optimum.caution)
+    return assemble(setup, optimum, options)
 
 
 def _checked_start(start: Any, setup: Setup) -> np.ndarray:

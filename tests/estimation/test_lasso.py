@@ -49,11 +49,11 @@ def test_every_coordinate_is_optimal(loss, n, p, l2, rng):
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson", "gamma"])
 def test_agrees_with_glum(family, rng):
-    from glum import GeneralizedLinearRegressor
+    glum = pytest.importorskip("glum")
 
     X, y = problem(family, 300, 12)
     factors, rows = rng.integers(0, 3, 12) * 1.0, {"offset": rng.normal(size=300) / 5}
-    peer = GeneralizedLinearRegressor(
+    peer = glum.GeneralizedLinearRegressor(
         family=family, alpha=0.04, l1_ratio=0.75, P1=factors, P2=factors, gradient_tol=1e-12
     )
     with warnings.catch_warnings(action="ignore"):
