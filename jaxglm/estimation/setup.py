@@ -97,6 +97,7 @@ def set_up(
     features: Any = None,
     labels: tuple[str, Any] = ("", None),
     with_response: bool = True,
+    every_level: Any = False,
 ) -> Iterator[Setup]:
     """Read the data and compute in float64. `labels` is an option's name and its value for each row.
 
@@ -105,7 +106,13 @@ def set_up(
     claim_runtime()
     name, values = labels
     try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
-        problem = intake(X, y, intercept=intercept, **(columns if values is None else {**columns, "cluster": values}))
+        problem = intake(
+            X,
+            y,
+            intercept=intercept,
+            every_level=every_level,
+            **(columns if values is None else {**columns, "cluster": values}),
+        )
     except InputError as error:
         if values is None or not str(error).startswith("cluster"):
             raise
