@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,12 @@ from jaxglm.errors import InputError
 from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, summed_penalty
-from jaxglm.estimation.penalty_factors import checked_factors, shares_of
+from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.memory import require_memory
 from jaxglm.objectives.objective import Objective
-from jaxglm.options import require_count, require_size
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.proximal import LARGEST_HESSIAN
 from jaxglm.solvers.steepest import steepest_provider
@@ -46,16 +44,6 @@ class Options:
         """Whether the fit goes without the Hessian of all parameters."""
         needs_hessian = self.covariance or self.firth or self.solver != "newton"
         return self.l1 > 0 or (self.l2 > 0 and n_parameters > LARGEST_HESSIAN and not needs_hessian)
-
-
-def checked_options(
-    setup: Setup, l1: Any, l2: Any, penalty_factors: Any, standardize: bool, firth: bool, max_steps: Any, **rest: Any
-) -> Options:
-    l1, l2 = require_size("l1", l1, zero=True), require_size("l2", l2, zero=True)
-    if l1 and firth:
-        raise InputError("l1= makes a kink at zero, so it does not go with firth=. Leave one of them out.")
-    factors = checked_factors(penalty_factors, setup.problem)
-    return Options(l1, l2, factors, standardize, firth, max_steps=require_count("max_steps", max_steps), **rest)
 
 
 def estimate(setup: Setup, options: Options) -> Optimum:

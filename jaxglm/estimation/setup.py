@@ -1,12 +1,9 @@
 """From a checked problem to the objective that is solved, and from its solution back to the user's units."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxglm.arrays import Array
@@ -14,13 +11,10 @@ from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError
-from jaxglm.estimation.optimum import NonFiniteStart
-from jaxglm.families.base import Family, traced_family
+from jaxglm.families.base import Family
 from jaxglm.families.builtin import reaches_edge
-from jaxglm.forks import claim_runtime
 from jaxglm.inference.likelihood import NullModel
-from jaxglm.inputs.intake import intake
-from jaxglm.inputs.problem import Problem, require_finite
+from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.responses import response_for
 from jaxglm.objectives.objective import Objective, predictor
 
@@ -86,65 +80,19 @@ class Setup:
         return moved.reshape(params.shape)
 
 
-@contextmanager
-def set_up(
-    X: Any,
-    y: Any,
-    family: Family,
-    intercept: bool,
-    columns: Mapping[str, Any],
-    *,
-    features: Any = None,
-    labels: tuple[str, Any] = ("", None),
-    with_response: bool = True,
-    every_level: Any = False,
-) -> Iterator[Setup]:
-    """Read the data and compute in float64. `labels` is an option's name and its value for each row.
-
-    Without the response, y is only a stand-in, and the caller puts each real one into the objective.
-    """
-    claim_runtime()
-    name, values = labels
-    try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
-        problem = intake(
-            X,
-            y,
-            intercept=intercept,
-            every_level=every_level,
-            **(columns if values is None else {**columns, "cluster": values}),
-        )
-    except InputError as error:
-        if values is None or not str(error).startswith("cluster"):
-            raise
-        raise InputError(str(error).replace("cluster", name, 1)) from None
-    if values is not None:
-        kept = {option: column for option, column in problem.columns.items() if option != "cluster"}
-        values, problem = problem.columns["cluster"], replace(problem, columns=kept)
-        if values.ndim > 1:
-            raise InputError(f"{name}= takes one label for each row here, not {values.shape[1]}. Give one column.")
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        if features is not None:
-            from jaxglm.features import with_features
-
-            problem = with_features(problem, features)
-        setup = prepare(problem, traced_family(family), with_response)
-        try:
-            yield setup if values is None else replace(setup, labels=values)
-        except NonFiniteStart:
-            require_finite(problem.design, problem.encoder.terms)
-            raise
-
-
-def prepare(problem: Problem, family: Family, with_response: bool = True) -> Setup:
+def prepare(
+    problem: Problem, family: Family, *, with_response: bool = True, labels: Array = None, classes: Array = None
+) -> Setup:
+    """`classes` are a fitted model's, for rows that it may not have seen."""
     stand_in = problem.response, problem.columns.get("weights"), None, None
-    y, weights, offset, classes = response_for(problem, family) if with_response else stand_in
+    y, weights, offset, classes = response_for(problem, family, classes) if with_response else stand_in
     design, shift = with_intercept(problem.design) if problem.intercept else (problem.design, None)
     if design.shape[1] == 0:
         raise InputError("The model has no columns and no intercept, so there is nothing to fit.")
     if with_response and not problem.intercept and reaches_edge(family):
         weights = _without_pinned_rows(design, y, weights, offset, family)
     f = Objective(design, y, family, weights, offset, intercept=problem.intercept, reduction="sum")
-    return Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, classes)
+    return Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, classes, labels)
 
 
 def _without_pinned_rows(design: Design, y: Array, weights: Array, offset: Array, family: Family) -> Array:

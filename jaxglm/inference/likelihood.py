@@ -101,7 +101,8 @@ class NullModel:
             state = run(provider, provider(self.intercept.reshape(1), None), max_steps=100)
             return float(state.at.value) if state.status == Status.CONVERGED else math.nan
         if family.is_multinomial:
-            return float(self.class_weights @ np.log(self.weight / self.class_weights))
+            present = self.class_weights[self.class_weights > 0]
+            return float(present @ np.log(self.weight / present))
         if family.name == "gaussian":
             return self.total(lambda y: (y - self.mean) ** 2) / 2
         assert family.saturated is not None

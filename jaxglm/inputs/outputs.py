@@ -31,7 +31,7 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
         from jaxglm.inputs.opening import as_frame
 
         frame = as_frame(Y)
-        return X, pd.Series(np.arange(frame.n_rows), frame.index), _from_frame(frame, list(frame.names))
+        return X, pd.Series(np.arange(frame.n_rows), frame.index), _from_frame(frame, list(frame.data_names))
     if hasattr(Y, "toarray"):
         raise InputError("Y is sparse. Pass Y.toarray(), a few thousand responses at a time if it is large.")
     try:
@@ -57,7 +57,8 @@ def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     left, tilde, right = formula.partition("~")
     if not tilde or not left.strip():
         raise InputError(f"Cannot read the formula {formula!r}. Name the responses' columns, as in 'y1 + y2 ~ a + b'.")
-    frame, names = as_frame(data), [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^+])+", left)]
+    names = [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^+])+", left)]
+    frame = as_frame(data).spelled_as(names)
     outputs = _from_frame(frame, names)
     kept = [index for index, name in enumerate(frame.names) if name not in names]  # so that a dot leaves them out
 

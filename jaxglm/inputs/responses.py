@@ -56,6 +56,15 @@ def labels_of(problem: Problem, most_classes: float = math.inf) -> Labels:
     return Labels(classes, codes)
 
 
+def _among(classes: np.ndarray, problem: Problem) -> Labels:
+    found, codes = factorise(problem.response, problem.response_name)
+    position = {label: index for index, label in enumerate(classes.tolist())}
+    codes = np.array([position.get(label, -1) for label in found.tolist()])[codes]
+    valid, rule = (codes >= 0) | (problem.columns.get("weights", 1) == 0), f"one of {listing(classes.tolist())}"
+    require(valid, problem.response, problem.response_name, rule, "The model knows no other class.", problem.places)
+    return Labels(classes, np.maximum(codes, 0))
+
+
 def factorise(values: np.ndarray, name: str) -> Labels:
     """The sorted distinct values, and each row's index into them."""
     if values.dtype.kind in "biuf":
@@ -79,7 +88,8 @@ def factorise(values: np.ndarray, name: str) -> Labels:
     return Labels(found[order], np.argsort(order)[codes])
 
 
-def response_for(problem: Problem, family: Family) -> Response:
+def response_for(problem: Problem, family: Family, classes: np.ndarray | None = None) -> Response:
+    """`classes` are a fitted model's. Without them, they are found here."""
     columns, name = problem.columns, problem.response_name
     weights, offset = columns.get("weights"), total_offset(columns)
     if "trials" in columns and not family.is_binomial:
@@ -89,10 +99,10 @@ def response_for(problem: Problem, family: Family) -> Response:
     if family.is_multinomial:
         if offset is not None:
             raise InputError("An offset adds the same to every class, so it cannot affect a multinomial fit.")
-        classes, codes = labels_of(problem, MOST_CLASSES)
+        classes, codes = labels_of(problem, MOST_CLASSES) if classes is None else _among(classes, problem)
         return Response(codes.astype(np.float64), weights, None, classes)
     if family.is_binomial:
-        y, weights, classes = _binomial(problem, weights)
+        y, weights, classes = _binomial(problem, weights, classes)
         return _where_exposed(Response(y, weights, offset, classes), problem)
     y = numeric_vector(problem.response, name, len(problem.response), problem.places)
     remedy = "Correct those rows or choose another family."
@@ -129,7 +139,9 @@ def total_offset(columns: dict[str, np.ndarray]) -> np.ndarray | None:
         return np.log(columns["exposure"]) + columns.get("offset", 0)
 
 
-def _binomial(problem: Problem, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+def _binomial(
+    problem: Problem, weights: np.ndarray | None, known: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     values, name = problem.response, problem.response_name
     numeric = values.dtype.kind in "biuf" and problem.declared_classes is None
     if "trials" in problem.columns:
@@ -139,10 +151,10 @@ def _binomial(problem: Problem, weights: np.ndarray | None) -> tuple[np.ndarray,
         require(valid, successes, f"With trials=, {name}", "a count from 0 to the trials", remedy, problem.places)
         y, classes = successes / (trials + (trials == 0)), np.array([0, 1])
         weights = trials if weights is None else weights * trials
-    elif numeric and values.min() >= 0 and values.max() <= 1:
+    elif numeric and (known is None or known.tolist() == [0, 1]) and values.min() >= 0 and values.max() <= 1:
         y, classes = values.astype(np.float64, copy=False), np.array([0, 1], values.dtype)
     else:
-        classes, codes = labels_of(problem)
+        classes, codes = labels_of(problem) if known is None else _among(known, problem)
         if len(classes) > 2:
             raise InputError(
                 f"For family='binomial', {name} must hold two classes or proportions between 0 and 1, but it has "
@@ -151,7 +163,7 @@ def _binomial(problem: Problem, weights: np.ndarray | None) -> tuple[np.ndarray,
             )
         return codes.astype(np.float64), weights, classes
     counted = y if weights is None else y[weights > 0]
-    if not counted.any() or counted.min() == 1:
+    if known is None and (not counted.any() or counted.min() == 1):
         raise _one_class(name, classes[int(counted.any())])
     return y, weights, classes
 

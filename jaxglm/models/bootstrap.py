@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxglm.errors import InputError, warn
-from jaxglm.estimation.estimate import checked_options, estimate
-from jaxglm.estimation.setup import Setup, set_up
-from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.estimation.estimate import estimate
+from jaxglm.estimation.setup import Setup
+from jaxglm.families.lookup import FamilyLike
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.fitting import model_at
 from jaxglm.models.glm import GLM
+from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
-from jaxglm.options import refuse_mistyped, require_count, require_seed
+from jaxglm.options import require_count, require_seed
 from jaxglm.text import printable
 
 _MOST_PRINTED = 60
@@ -112,6 +113,7 @@ def bootstrap(
     theta: float | None = None,
     threshold: float | None = None,
     firth: bool = False,
+    features: Any = None,
     max_steps: int = 200,
     **mistyped: Any,
 ) -> Bootstrap:
@@ -124,12 +126,8 @@ def bootstrap(
     >>> result.confidence_intervals()[1].round(6).tolist(), result.n_failed
     ([2.0, 2.0], 0)
     """
-    refuse_mistyped(mistyped, bootstrap)
     draws, seed = require_count("draws", draws), require_seed(seed)
-    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
-    with set_up(X, y, resolved, intercept, columns, labels=("cluster", cluster)) as setup:
-        options = checked_options(setup, l1, l2, penalty_factors, standardize, firth, max_steps)
+    with prepared(bootstrap, locals(), labels="cluster") as (setup, options):
         units, n_units = _units(setup)
         optimum = estimate(setup, options)
         model = model_at(setup, optimum, options)

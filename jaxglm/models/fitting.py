@@ -1,5 +1,6 @@
 """`fit`: from the user's data to a fitted model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,13 @@ import numpy as np
 from jaxglm.errors import InputError, unknown, warn
 from jaxglm.estimation.estimate import Options, estimate
 from jaxglm.estimation.optimum import Optimum
-from jaxglm.estimation.penalty_factors import checked_factors
-from jaxglm.estimation.setup import Setup, set_up
-from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.estimation.setup import Setup
+from jaxglm.families.lookup import FamilyLike
 from jaxglm.inference import covariance as covariances
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble
 from jaxglm.models.glm import GLM
-from jaxglm.options import refuse_mistyped, require_count, require_size
+from jaxglm.models.prologue import prepared
 
 _MAX_STEPS = {"newton": 200, "gradient_descent": 20_000}
 
@@ -62,39 +62,20 @@ def fit(
     >>> model.coef.round(4).tolist(), model.predict([0, 1]).round(4).tolist()
     ([-1.0986, 2.1972], [0.25, 0.75])
     """
-    refuse_mistyped(mistyped, fit)
     if solver not in _MAX_STEPS:
         raise unknown("solver", solver, _MAX_STEPS)
-    l1, l2 = require_size("l1", l1, zero=True), require_size("l2", l2, zero=True)
-    if l1 and (firth or solver != "newton" or cluster is not None or covariance not in ("auto", None)):
+    if l1 and (solver != "newton" or cluster is not None or covariance not in ("auto", None)):
         raise InputError(
-            "l1= makes a kink at zero, so it does not go with firth=, solver=, cluster= or covariance=. "
+            "l1= makes a kink at zero, so it does not go with solver=, cluster= or covariance=. "
             "Leave those out; `bootstrap` shows how the coefficients vary."
         )
     if firth and solver != "newton":
         raise InputError(f"firth=True has its own iteration, so it does not go with solver={solver!r}. Leave that out.")
-    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials, "cluster": cluster}
-    with set_up(
-        X,
-        y,
-        resolved,
-        intercept,
-        columns,
-        features=features,
-        every_level=bool(l1 or l2) and (True if penalty_factors is None else penalty_factors),
-    ) as setup:
-        options = Options(
-            l1=l1,
-            l2=l2,
-            penalty_factors=checked_factors(penalty_factors, setup.problem),
-            standardize=standardize,
-            firth=firth,
-            solver=solver,
-            start=None if start is None else _checked_start(start, setup),
-            max_steps=_MAX_STEPS[solver] if max_steps is None else require_count("max_steps", max_steps),
-            covariance=_covariance_kind(covariance, setup, penalised=l1 > 0 or l2 > 0),
-        )
+    max_steps = _MAX_STEPS[solver] if max_steps is None else max_steps
+    with prepared(fit, locals()) as (setup, options):
+        kind = _covariance_kind(covariance, setup, options.penalised)
+        start = None if start is None else _checked_start(start, setup)
+        options = replace(options, solver=solver, start=start, covariance=kind)
         return model_at(setup, estimate(setup, options), options)
 
 

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from jaxglm.errors import InputError, listing, warn
-from jaxglm.estimation.estimate import Options, checked_options, require_room_for_hessian
+from jaxglm.estimation.estimate import Options, require_room_for_hessian
 from jaxglm.estimation.penalty_factors import shares_of
-from jaxglm.estimation.setup import Setup, set_up
+from jaxglm.estimation.setup import Setup
 from jaxglm.families.base import Family
-from jaxglm.families.lookup import FamilyLike, resolve
+from jaxglm.families.lookup import FamilyLike
 from jaxglm.inference.rank import column_basis
 from jaxglm.inputs.outputs import Outputs, separate_outputs
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
 from jaxglm.models.glm import GLM
+from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
-from jaxglm.options import refuse_mistyped
 from jaxglm.solvers.curvature import on_columns
 
 
@@ -84,6 +84,7 @@ def fit_many(
     theta: float | None = None,
     threshold: float | None = None,
     firth: bool = False,
+    features: Any = None,
     max_steps: int = 200,
     **mistyped: Any,
 ) -> ManyFits:
@@ -95,13 +96,9 @@ def fit_many(
     >>> fit_many([0, 1, 2], [[1, 0], [3, 1], [5, 2]], family="gaussian").coefs.round(6).tolist()[0]
     [1.0, 2.0]
     """
-    refuse_mistyped(mistyped, fit_many)
-    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    X, row_numbers, outputs = separate_outputs(X, Y)
-    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
-    with set_up(X, row_numbers, resolved, intercept, columns, with_response=False) as common:
+    X, y, outputs = separate_outputs(X, Y)
+    with prepared(fit_many, {**locals(), "y": y}, with_response=False) as (common, options):
         typical = _survey(common, outputs)
-        options = checked_options(typical, l1, l2, penalty_factors, standardize, firth, max_steps)
         problem, aliased = common.problem, _aliased(common, options)
         template = GLM(
             family=common.f.family,

@@ -9,17 +9,17 @@ import numpy as np
 
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
-from jaxglm.estimation.estimate import Options, checked_options, default_start
+from jaxglm.estimation.estimate import Options, default_start
 from jaxglm.estimation.optimum import require_converged
 from jaxglm.estimation.penalised import base_fit, optimum_at, require_finite_evaluation, summed_penalty
 from jaxglm.estimation.penalty_factors import shares_of
-from jaxglm.estimation.setup import Setup, set_up
-from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
+from jaxglm.estimation.setup import Setup
+from jaxglm.families.lookup import FamilyLike, parameter_option
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble, centre_spared
 from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
-from jaxglm.options import refuse_mistyped
+from jaxglm.models.prologue import prepared
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
 from jaxglm.solvers.continuation import Stretch, follow
@@ -121,6 +121,7 @@ def fit_path(
     power: float | None = None,
     theta: float | None = None,
     threshold: float | None = None,
+    features: Any = None,
     max_steps: int = 200,
     **mistyped: Any,
 ) -> PenaltyPath:
@@ -137,23 +138,19 @@ def fit_path(
     >>> path.coefs[:, 1].round(6).tolist()
     [0.0, 1.0, 1.5]
     """
-    refuse_mistyped(mistyped, fit_path)
     if not (isinstance(l1_ratio, Real) and 0 <= l1_ratio <= 1):
         raise InputError(f"l1_ratio={l1_ratio!r} must be a number from 0 (ridge) to 1 (lasso).")
     if hasattr(folds, "get_n_splits"):
         raise InputError("folds= takes a splitter's pairs of rows, not the splitter. Pass folds=splitter.split(X, y).")
     if groups is not None and not isinstance(folds, Integral):
         raise InputError("groups= keeps rows together in random folds. Give it with a number, as in folds=5.")
-    resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    if (option := parameter_option(resolved)) and resolved.parameter is None:
-        raise InputError(
-            f"family={family!r} needs {option}= here, so that all penalties are judged by the same loss. "
-            "`fit` with one penalty estimates it."
-        )
-    labels = ("folds", folds) if are_labels(folds) else ("groups", groups)
-    columns = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
-    with set_up(X, y, resolved, intercept, columns, labels=labels) as setup, single_threaded_blas():
-        options = checked_options(setup, l1_ratio, 1 - l1_ratio, penalty_factors, standardize, False, max_steps)
+    given, labels = {**locals(), "l1": l1_ratio, "l2": 1 - l1_ratio}, "folds" if are_labels(folds) else "groups"
+    with prepared(fit_path, given, labels=labels) as (setup, options), single_threaded_blas():
+        if (option := parameter_option(setup.f.family)) and setup.f.family.parameter is None:
+            raise InputError(
+                f"family={family!r} needs {option}= here, so that all penalties are judged by the same loss. "
+                "`fit` with one penalty estimates it."
+            )
         made = [] if folds is None else make_folds(setup, folds, setup.labels, seed)
         start, unit = _opening(setup, options)
         strengths = _grid(setup, start, unit, l1_ratio, penalties, min_ratio)
@@ -167,7 +164,7 @@ def fit_path(
             l1_ratio=float(l1_ratio),
             penalties=strengths,
             coefs=_coefficients(setup, stretches, options),
-            loss_name="loss" if resolved.saturated is None else "deviance",
+            loss_name="loss" if setup.f.family.saturated is None else "deviance",
         )
         return _validated(path, setup, options, stretches, made, fold_losses) if made else path
 

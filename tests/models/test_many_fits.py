@@ -7,7 +7,8 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
-from jaxglm import FitWarning, InputError, bootstrap, fit, fit_many
+from jaxglm import FitWarning, InputError, bootstrap, fit, fit_many, fit_path
+from jaxglm.features import polynomial
 from jaxglm.models import refits
 from tests.problems import irls, problem, response
 
@@ -150,6 +151,22 @@ def test_labels_in_a_table(rng):
     assert_allclose(fits.predict(X)[:, 1], fit(X, Y.b, family="multinomial", l1=0.01).predict(X), atol=1e-8)
     with pytest.raises(InputError, match="same classes"):
         fit_many(X, Y.assign(b=Y.b.str.upper()), family="multinomial")
+
+
+def test_features_are_those_of_fit():
+    (X, y), options = problem("poisson"), {"family": "poisson", "features": polynomial(2)}
+    model, rows = fit(X, y, **options), drawn(1, 200)
+    assert_allclose(bootstrap(X, y, draws=2, **options).coefs[1], fit(X[rows], y[rows], **options).coef, atol=1e-6)
+    assert_allclose(fit_many(X, y[:, None], **options).predict(X[:9])[:, 0], model.predict(X[:9]), rtol=1e-6)
+    path = fit_path(X, y, penalties=[0.05], folds=2, **options)
+    assert_allclose(path.best.predict(X[:9]), fit(X, y, l1=0.05, **options).predict(X[:9]), rtol=1e-6)
+
+
+def test_a_penalised_factor_keeps_every_level():
+    data, options = {"g": list("aabbcc"), "y": [1, 3, 6, 8, 20, 22]}, {"family": "gaussian"}
+    path = fit_path("y ~ g", data, l1_ratio=0, penalties=[1 / 3], folds=None, **options)
+    assert_allclose([fit_many("y ~ g", data, l2=1 / 3, **options).coefs[0], path.coefs[0]], [[10, -4, -1.5, 5.5]] * 2)
+    assert_allclose(bootstrap("y ~ g", data, l2=1 / 3, draws=1, **options).model.predict(data)[::2], [6, 8.5, 15.5])
 
 
 def test_refusals():

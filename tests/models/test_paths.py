@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import KFold
 
 from jaxglm import FitWarning, InputError, fit, fit_path, progress
-from jaxglm.estimation.setup import set_up
+from jaxglm.estimation.setup import prepare
 from jaxglm.families.lookup import resolve
+from jaxglm.inputs.intake import intake
 from jaxglm.models import paths
 from jaxglm.models.folds import make_folds
 from tests.optimality import violation
@@ -104,9 +105,9 @@ def test_a_ridge_path():
 
 def test_folds_spread_classes_and_keep_groups_together(rng):
     y, groups = np.arange(200) < 10, rng.integers(40, size=200)
-    with set_up(np.zeros(200), y, resolve("binomial"), True, {}) as setup:
-        assert [y[fold.held_out].sum() for fold in make_folds(setup, 5, None, 0)] == [2] * 5
-        grouped = make_folds(setup, 5, groups, 0)
+    setup = prepare(intake(np.zeros(200), y), resolve("binomial"))
+    assert [y[fold.held_out].sum() for fold in make_folds(setup, 5, None, 0)] == [2] * 5
+    grouped = make_folds(setup, 5, groups, 0)
     assert sorted(np.concatenate([fold.held_out for fold in grouped])) == list(range(200))
     for fold in grouped:
         assert not set(groups[fold.held_out]) & set(groups[fold.training > 0])
