@@ -69,7 +69,7 @@ _EXPORTS = {
     "inputs.files.reading": ["read_table"],
     "inputs.sharding": ["shard"],
 }
-_SUBMODULES = ["bayes", "estimators", "features", "margins", "plots"]
+_SUBMODULES = ["bayes", "estimators", "features", "margins", "penalties", "plots"]
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = sorted(_HOME)

@@ -14,6 +14,7 @@ from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.errors import InputError
 from jaxglm.families.base import traced_family
 from jaxglm.objectives.objective import Objective
+from jaxglm.penalties import Penalty
 from jaxglm.tracing import Traced, traced
 
 Function: TypeAlias = Callable[[PyTree], Array]
@@ -49,6 +50,13 @@ def starting_point(f: Function, w0: PyTree) -> PyTree:
     if isinstance(f, Objective):
         return jnp.asarray(w0, _widest(f, w0))
     return jax.tree.map(lambda leaf: as_float(leaf).astype(as_float(leaf).dtype), w0)  # no weak types
+
+
+def penalty_for(f: Function, w0: PyTree, penalty: Penalty | None) -> Penalty:
+    """The penalty with one entry for each flat parameter. Like its own `l2`, it spares an objective's intercept."""
+    if not isinstance(penalty, Penalty | None):
+        raise InputError(f"penalty={penalty!r} must come from jaxglm.penalties, as in l1(0.1) + box(0, None).")
+    return (penalty or Penalty()).on(starting_point(f, w0), intercept=isinstance(f, Objective) and f.intercept)
 
 
 def _widest(f: Objective, w0: Array) -> np.dtype:

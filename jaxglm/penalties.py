@@ -1,0 +1,297 @@
+"""Penalties and bounds. They add: `l1(0.1) + box(0, None)`.
+
+A strength or a bound is one number, an array with a value for each parameter or each row of them, or a pytree
+that is a prefix of the parameters.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxglm.arrays import Array, PyTree, matmul, namespace, per_row
+from jaxglm.errors import InputError
+
+__all__ = ["Penalty", "box", "group_l1", "l1", "l2", "quadratic"]
+
+# What each field is for a parameter that the penalty spares.
+_NEUTRAL = {"l1": 0, "l2": 0, "group_l1": 0, "groups": -1, "lower": -np.inf, "upper": np.inf}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Penalty:
+    """Σ l1·|w| + Σ l2/2·w² + ½ wᵀ·matrix·w + Σ group_l1·‖w_group‖, for w between `lower` and `upper`.
+
+    A field is None where there is no such term. `value`, `smooth` and `prox` take any pytree. The other methods
+    take a flat NumPy or JAX vector, and need the penalty that `on` gives.
+    """
+
+    l1: PyTree = None
+    l2: PyTree = None
+    matrix: Array | None = None
+    group_l1: PyTree = None  # for each parameter, the strength of its group
+    groups: PyTree = None  # and that group's number
+    lower: PyTree = None
+    upper: PyTree = None
+
+    def __add__(self, other: "Penalty") -> "Penalty":
+        if not isinstance(other, Penalty):
+            return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts at 0
+        grouped = [term for term in (self, other) if term.groups is not None]
+        if len(grouped) == 2 or (grouped and (self.lower is not None or other.lower is not None)):
+            raise InputError(
+                "group_l1 cannot be added to a box or to another group_l1, because the sum has no proximal step in "
+                "closed form. Use one group_l1, with l1, l2 or quadratic if you like."
+            )
+        rules = {"l1": "add", "l2": "add", "matrix": "add", "lower": "maximum", "upper": "minimum"}
+        merged = {name: _merged(rule, getattr(self, name), getattr(other, name)) for name, rule in rules.items()}
+        return replace(grouped[0] if grouped else self, **merged)._with_checked_bounds()
+
+    __radd__ = __add__
+
+    def on(self, params: PyTree, intercept: bool = False) -> "Penalty":
+        """With one entry for each flat parameter. With `intercept`, what does not cover the first row spares it."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        fields = {name: _spread(name, value, params, intercept) for name, value in given.items() if name != "matrix"}
+        if self.matrix is not None:
+            fields["matrix"] = _fitted_matrix(self.matrix, params, intercept)
+        return Penalty(**fields)
+
+    def _with_checked_bounds(self) -> "Penalty":
+        if self.lower is None:
+            return self
+        ordered = _merged("less_equal", self.lower, self.upper)
+        valid = namespace(*jax.tree.leaves(ordered)).stack([leaf.all() for leaf in jax.tree.leaves(ordered)]).all()
+        message = "No value lies between the bounds. Each lower bound must be a number, and at most the upper one."
+        return replace(self, lower=jax.tree.map(lambda lower: _checked(lower, valid, message), self.lower))
+
+    def value(self, params: PyTree) -> Array:
+        """The penalty, which is infinite outside the bounds."""
+        flat, w = self.on(params), _ravel(params)[0]
+        xp = namespace(w, *jax.tree.leaves(flat))
+        value = self.smooth(params) + flat.change(xp.zeros_like(w), w)
+        return value if flat.lower is None else xp.where(((w < flat.lower) | (w > flat.upper)).any(), np.inf, value)
+
+    def smooth(self, params: PyTree) -> Array:
+        """The quadratic part, which a solver adds to the loss."""
+        w = _ravel(params)[0]
+        return matmul(w, self.on(params).curvature_times(w)) / 2
+
+    def prox(self, params: PyTree, step: Array) -> PyTree:
+        """The w that minimises ‖w − params‖²/(2·step) plus all but the quadratic part. Step 0 only enforces bounds.
+
+        >>> (l1(1.0) + box(None, 2.0)).prox(np.array([-3.0, 0.5, 9.0]), 1.0).tolist()
+        [-2.0, 0.0, 2.0]
+        """
+        flat, (w, unravel) = self.on(params), _ravel(params)
+        xp = namespace(w, step, *jax.tree.leaves(flat))
+        if flat.l1 is not None:
+            w = xp.where(abs(w) < step * flat.l1, 0, w - xp.sign(w) * step * flat.l1)
+        if flat.groups is not None:
+            norms, pull = flat.group_norms(w), step * flat.group_l1
+            w = xp.where(norms < pull, 0, w - w * pull / xp.where(norms == 0, 1, norms))
+        return unravel(flat.clip(w))
+
+    def curvature_times(self, v: Array) -> Array:
+        """The quadratic part's Hessian times v."""
+        product = (0 if self.l2 is None else self.l2) * v
+        return (
+            product if self.matrix is None else product + matmul(self.matrix, v.reshape(len(self.matrix), -1)).ravel()
+        )
+
+    def clip(self, w: Array) -> Array:
+        if self.lower is None:
+            return w
+        xp = namespace(w, self.lower, self.upper)
+        return xp.where(w > self.lower, xp.where(w >= self.upper, self.upper, w), xp.where(xp.isnan(w), w, self.lower))
+
+    def change(self, w: Array, move: Array) -> Array:
+        """How much the norms grow from w to w + move. Subtracting their values would cancel."""
+        xp, total = namespace(w, move, *jax.tree.leaves(self)), 0
+        if self.l1 is not None:
+            signs = xp.sign(w + move)
+            total += matmul(self.l1, signs * move - (abs(w) - signs * w))
+        if self.groups is not None:
+            both = self.group_norms(w) + self.group_norms(w + move)
+            total += matmul(self.group_l1, move * (2 * w + move) / xp.where(both == 0, 1, both))
+        return total
+
+    def is_free(self, w: Array) -> Array:
+        """Which parameters are neither on a bound nor held at zero. The penalty is smooth in those."""
+        free = namespace(w).ones(w.shape, bool)
+        if self.l1 is not None:
+            free = free & ((w != 0) | (self.l1 == 0))
+        if self.groups is not None:
+            free = free & ((self.group_norms(w) != 0) | (self.group_l1 == 0))
+        return free if self.lower is None else free & (self.lower < w) & (w < self.upper)
+
+    def slope(self, w: Array) -> Array:
+        """The gradient of the norms, with 0 at their kinks."""
+        xp = namespace(w, *jax.tree.leaves(self))
+        slope = xp.zeros_like(w) if self.l1 is None else self.l1 * xp.sign(w)
+        if self.groups is None:
+            return slope
+        norms = self.group_norms(w)
+        return slope + self.group_l1 * w / xp.where(norms == 0, 1, norms)
+
+    def optimality_gap(self, w: Array, gradient: Array) -> Array:
+        """The smallest subgradient of a loss with this gradient plus the penalty. It is zero at their minimum."""
+        xp = namespace(w, gradient, *jax.tree.leaves(self))
+        gap = gradient + self.curvature_times(w) + self.slope(w)
+        # At a kink, the penalty absorbs as much of the gradient as its prox does.
+        gap = xp.where(w == 0, Penalty(l1=self.l1).prox(gap, 1), gap)
+        if self.groups is not None:
+            gap = xp.where(self.group_norms(w) == 0, replace(self, l1=None).prox(gap, 1), gap)
+        if self.lower is None:
+            return gap
+        return xp.where(((w <= self.lower) & (gap > 0)) | ((w >= self.upper) & (gap < 0)), 0, gap)
+
+    def spares(self, w: Array) -> Array:
+        """Which parameters no term involves: its null space, along which only the data can decide."""
+        xp = namespace(w, *jax.tree.leaves(self))
+        spared = xp.ones(w.shape, bool)
+        for name in _NEUTRAL.keys() - {"groups"}:
+            if (value := getattr(self, name)) is not None:
+                spared = spared & (value == _NEUTRAL[name])
+        if self.matrix is None:
+            return spared
+        return spared & xp.repeat(self.matrix.diagonal() == 0, len(w) // len(self.matrix))
+
+    def group_sums(self, values: Array) -> Array:
+        """For each parameter, the sum over its group. The spared ones share the last number."""
+        index = self.groups % len(values)
+        if namespace(values, index) is np:
+            return np.bincount(index, values)[index]
+        return jnp.zeros_like(values).at[index].add(values)[index]
+
+    def group_norms(self, w: Array) -> Array:
+        xp, squares = namespace(w, self.groups), self.group_sums(w**2)
+        return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))  # √ has no derivative at 0
+
+
+def l1(strength: PyTree) -> Penalty:
+    """strength × Σ|w|, the lasso."""
+    return Penalty(l1=_strength(strength, "l1"))
+
+
+def l2(strength: PyTree) -> Penalty:
+    """strength/2 × Σw², the ridge."""
+    return Penalty(l2=_strength(strength, "l2"))
+
+
+def group_l1(strength: Any, labels: PyTree) -> Penalty:
+    """strength × Σ‖w_g‖₂, where a group g is the parameters with the same label.
+
+    `strength` is one number, or one for each group in the sorted order of the labels.
+    """
+    leaves, structure = jax.tree.flatten(labels, is_leaf=_is_flat_list)
+    xp = namespace(*leaves)
+    every = xp.concatenate([xp.ravel(xp.asarray(leaf)) for leaf in leaves])
+    codes = xp.unique(every, return_inverse=True, **({} if xp is np else {"size": every.size}))[1]
+    strength = _strength(strength, "group_l1")
+    if np.ndim(strength) and not isinstance(codes, jax.core.Tracer) and strength.shape != (codes.max() + 1,):
+        raise InputError(f"group_l1 needs one strength, or one for each of the {codes.max() + 1} groups.")
+    parts = xp.split(codes, np.cumsum([np.size(leaf) for leaf in leaves])[:-1])
+    groups = structure.unflatten(part.reshape(np.shape(leaf)) for part, leaf in zip(parts, leaves, strict=True))
+    each = namespace(strength, codes).broadcast_to(strength, np.shape(strength) or every.shape)
+    return Penalty(group_l1=jax.tree.map(lambda part: each[part], groups), groups=groups)
+
+
+def quadratic(matrix: Any) -> Penalty:
+    """½ wᵀ·matrix·w, for a positive semidefinite matrix over the flat parameters or over their rows."""
+    matrix = matrix if isinstance(matrix, jax.Array) else np.asarray(matrix, float)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise InputError(f"quadratic needs a square matrix, not one of shape {matrix.shape}.")
+    return Penalty(matrix=(matrix + matrix.T) / 2)
+
+
+def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
+    """lower ≤ w ≤ upper. None is no bound."""
+    return Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))._with_checked_bounds()
+
+
+def _strength(strength: PyTree, name: str) -> PyTree:
+    message = f"The strength of {name} must be finite, and zero or positive."
+    return jax.tree.map(lambda s: _checked(s, (s >= 0) & (s < np.inf), message), _numbers(strength, 0.0))
+
+
+def _numbers(tree: PyTree, missing: float) -> PyTree:
+    def converted(leaf: Any) -> Array:
+        return leaf if isinstance(leaf, jax.Array) else np.asarray(missing if leaf is None else leaf, float)
+
+    return jax.tree.map(converted, tree, is_leaf=lambda node: node is None or _is_flat_list(node))
+
+
+def _is_flat_list(node: Any) -> bool:
+    """A list of numbers or names is an array. Any other container is a pytree."""
+    return isinstance(node, list) and all(isinstance(item, Real | str) or _is_flat_list(item) for item in node)
+
+
+def _checked(values: Array, valid: Array, message: str) -> Array:
+    """Traced values cannot raise an error, so they turn into NaN, and the solver reports that."""
+    if isinstance(valid, jax.core.Tracer):
+        return jnp.where(valid, values, jnp.nan)
+    if not np.all(valid):
+        raise InputError(message)
+    return values
+
+
+def _merged(rule: str, a: PyTree, b: PyTree) -> PyTree:
+    if a is None or b is None:
+        return b if a is None else a
+    if jax.tree_util.all_leaves([a, b]):
+        a, b = (per_row(a, b), per_row(b, a)) if a.ndim and b.ndim else (a, b)
+        return getattr(namespace(a, b), rule)(a, b)
+    trees = [tree for tree in (a, b) if not jax.tree_util.all_leaves([tree])]
+    if len(trees) == 1:
+        return jax.tree.map(lambda leaf: _merged(rule, leaf, b if trees[0] is a else a), trees[0])
+    return jax.tree.map(lambda *pair: _merged(rule, *pair), a, b, is_leaf=lambda node: node is not a)
+
+
+def _ravel(params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+    if isinstance(params, np.ndarray):
+        return params.ravel(), lambda flat: flat.reshape(params.shape)
+    return ravel_pytree(params)
+
+
+def _spread(name: str, given: PyTree, params: PyTree, intercept: bool) -> Array:
+    """One value for each flat parameter."""
+    w = _ravel(params)[0]
+    xp = namespace(w, *jax.tree.leaves(given))
+    dtype = np.int32 if name == "groups" else xp.result_type(w, float)
+    if getattr(given, "shape", None) == w.shape:
+        return xp.asarray(given, dtype)
+
+    def for_leaf(value: Array, leaf: Array) -> Array:
+        value, shape = xp.asarray(value, dtype), np.shape(leaf)
+        spared = int(intercept and value.shape[:1] != shape[:1])
+        shape = (shape[0] - 1, *shape[1:]) if spared else shape
+        values = xp.broadcast_to(value.reshape(value.shape + (1,) * (len(shape) - value.ndim)), shape).ravel()
+        return xp.concatenate([xp.full(spared * math.prod(shape[1:]), _NEUTRAL[name], dtype), values])
+
+    try:
+        parts = jax.tree.map(lambda value, part: [for_leaf(value, a) for a in jax.tree.leaves(part)], given, params)
+    except ValueError as error:
+        raise InputError(
+            f"The penalty's {name} has shape {jax.tree.map(np.shape, given)}, which does not suit parameters of shape "
+            f"{jax.tree.map(np.shape, params)}. Give one value, one for each parameter, or one for each row."
+        ) from error
+    return xp.concatenate(jax.tree.leaves(parts))
+
+
+def _fitted_matrix(matrix: Array, params: PyTree, intercept: bool) -> Array:
+    w = _ravel(params)[0]
+    xp, rows = namespace(w, matrix), len(params) if getattr(params, "ndim", 0) else w.size
+    matrix = xp.asarray(matrix, xp.result_type(w, float))
+    if intercept and len(matrix) == rows - 1:
+        return xp.pad(matrix, (1, 0))
+    if len(matrix) not in (rows, w.size):
+        raise InputError(f"quadratic has a matrix of {len(matrix)} rows, but the parameters have {rows}.")
+    return matrix
