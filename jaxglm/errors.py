@@ -52,7 +52,11 @@ def listing(items: Sequence[object], limit: int = 12) -> str:
 
 def unknown(kind: str, name: object, known: Iterable[str], error: type[InputError] = InputError) -> InputError:
     """The error for a name that is not among the known ones, with the nearest as a suggestion."""
-    choices = {str(choice).lower(): choice for choice in known}
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    choices, typed = {str(choice).lower(): choice for choice in known}, str(name).lower()
+    if any(word in kind for word in ("column", "term", "level", "option")):
+        nearest = difflib.get_close_matches(typed, choices, n=1, cutoff=0.5)
+    else:  # Methods with like names answer other questions, as "log" and "logit" do: only a slip gets a suggestion.
+        nearest = [c for c in choices if sorted(typed) == sorted(c) or typed in (c[:-1], c + "s")]
+        nearest += difflib.get_close_matches(typed, [c for c in choices if typed not in c and c not in typed], 1, 0.8)
     hint = f" Did you mean {choices[nearest[0]]!r}?" if nearest else ""
     return error(f"Unknown {kind} {name!r}.{hint} Choose from {listing(list(choices.values()), 20)}.")

@@ -52,18 +52,21 @@ class Search:
     def page(self, place: Place) -> tuple[list[dict[str, Any]], int]:
         """Its articles, and how many there are on all pages."""
         begin, end, number = place
-        response = self._get({"begin_date": f"{begin:%Y%m%d}", "end_date": f"{end:%Y%m%d}", "page": str(number)})
-        try:
-            body = response.json()["response"]
-            # The specification calls this node "meta", and real responses call it "metadata".
-            hits = int(body["metadata" if "metadata" in body else "meta"]["hits"])
-            return [article(document) for document in body["docs"] or []], hits
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise Failure("The server's answer is not a page of search results. Try again later.") from None
-
-    def _get(self, parameters: dict[str, str]) -> httpx.Response:
-        # The URL holds the key, and a body or an exception may repeat it. So a message quotes none of them.
+        dates = {"begin_date": f"{begin:%Y%m%d}", "end_date": f"{end:%Y%m%d}"}
         for attempt in range(ATTEMPTS):
+            articles, hits = results(self._get(dates | {"page": str(number)}, attempt))
+            # A later page is only asked for after a promise of more, whatever its own count says.
+            promised = min(PAGE_SIZE, max(hits - number * PAGE_SIZE, number > 0))
+            if len(articles) >= promised:
+                return articles, hits
+        raise Failure(
+            f"Page {number} for {begin} to {end} has {len(articles)} articles, though the service promised more. "
+            "Repeat the command later."
+        )
+
+    def _get(self, parameters: dict[str, str], failures: int) -> httpx.Response:
+        # The URL holds the key, and a body or an exception may repeat it. So a message quotes none of them.
+        for attempt in range(failures, ATTEMPTS):
             if self.started:
                 time.sleep(PAUSE * 2**attempt)
             self.started = True
@@ -79,6 +82,16 @@ class Search:
             if status != 429 and not response.is_server_error:
                 break
         raise Failure(problem)
+
+
+def results(response: httpx.Response) -> tuple[list[dict[str, Any]], int]:
+    try:
+        body = response.json()["response"]
+        # The specification calls this node "meta", and real responses call it "metadata".
+        hits = int(body["metadata" if "metadata" in body else "meta"]["hits"])
+        return [article(document) for document in body["docs"] or []], hits
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Failure("The server's answer is not a page of search results. Try again later.") from None
 
 
 def article(document: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +113,7 @@ def pages(search: Search, place: Place, last_day: date) -> Iterator[tuple[list[d
             )
         if hits > MOST_RESULTS:
             place = Place(begin, begin + (end - begin) / 2, 0)
-        elif articles and (number + 1) * PAGE_SIZE < hits:
+        elif (number + 1) * PAGE_SIZE < hits:
             place = Place(begin, end, number + 1)
         else:
             place = Place(end + timedelta(1), min(last_day, end + 2 * (end - begin + timedelta(1))), 0)

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from scripts import nyt_articles
+nyt_articles = pytest.importorskip("scripts.nyt_articles")  # it needs httpx
 
 KEY = "mock-key-123"
 
@@ -40,6 +40,10 @@ class Handler(BaseHTTPRequestHandler):
         found = [item for item in mock.documents if first <= item["pub_date"][:10] <= last]
         page = int(asked["page"])
         body = {"response": {"docs": found[10 * page : 10 * page + 10] or None, mock.node: {"hits": len(found)}}}
+        if fault in ("empty", "short", "forgotten"):
+            body["response"]["docs"] = body["response"]["docs"][: 3 * (fault == "short")]
+            body["response"][mock.node]["hits"] *= fault != "forgotten"
+            fault = None
         status = fault or (401 if asked["api-key"] != KEY else 400 if page > 99 else None)
         self.send_response(status or 200, self.path)
         self.send_header("Location", "/moved" + self.path)
@@ -117,7 +121,7 @@ def test_a_day_that_cannot_be_listed_is_an_error(mock):
     assert "1,050 articles match on 2024-01-01" in mock.said
 
 
-@pytest.mark.parametrize("fault", [429, 503, "hang up"])
+@pytest.mark.parametrize("fault", [429, 503, "hang up", "empty", "short", "forgotten"])
 def test_retries_what_may_pass(mock, fault):
     mock.faults = {1: fault, 2: fault}
     assert (mock.run(), mock.ids(), mock.waits) == (0, first_ids(25), [12, 24, 48, 12])
@@ -129,6 +133,8 @@ def test_retries_what_may_pass(mock, fault):
         (429, 4, "tomorrow"),
         (500, 4, "answered 500"),
         ("hang up", 4, "Check the connection"),
+        ("empty", 4, "has 0 articles, though the service promised more"),
+        ("short", 4, "has 3 articles"),
         (400, 1, "--filter"),
         (401, 1, "NYT_API_KEY"),
         (302, 1, "answered 302"),

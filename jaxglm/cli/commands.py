@@ -1,11 +1,13 @@
 """The commands and their options."""
 
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import jaxglm
 from jaxglm.cli.files import Source, require_output
@@ -18,6 +20,19 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing Rich would double the time that help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+class _Command(TyperCommand):
+    """Typer keeps the last of a repeated option, and drops the others without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and not option.multiple:
+                ctx.fail(f"{option.opts[0]} is given {count} times, but counts only once. Keep one of them")
+        return super().parse_args(ctx, args)
+
+
+command = app.command(cls=_Command)
 
 # Spelled out because looking them up imports JAX. A test keeps the list complete.
 _FAMILIES = (
@@ -51,6 +66,7 @@ Exposure = Annotated[str | None, _column("The time or amount over which a count 
 Trials = Annotated[str | None, _column("The trials of which a binomial response counts the successes.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, '.' or ',', where the file does not show which.")]
 Encoding = Annotated[str | None, Option(help="Such as cp1252, for a file that is not UTF-8.")]
+Text = Annotated[list[str] | None, _column("Read it as text, so that NA is a level. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 
 
@@ -75,7 +91,7 @@ def _start(
     """Generalized linear models of the data in a file."""
 
 
-@app.command()
+@command
 def fit(
     data: Data,
     formula: Formula,
@@ -99,6 +115,7 @@ def fit(
     standardize: Annotated[bool, Option("--standardize", help="Penalise as if every column had variance 1.")] = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    text: Text = None,
     save: Annotated[Path | None, Option(help="Write the model here, for predict.")] = None,
     json: Json = False,
 ) -> None:
@@ -110,11 +127,11 @@ def fit(
     start()
     from jaxglm.cli.output import write_model
 
-    source = Source(data, decimal, encoding)
+    source = Source(data, decimal, encoding, text, save)
     with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
         model = jaxglm.fit(
             formula,
-            source.for_fit(),
+            source.open(),
             family=family,
             link=link,
             power=power,
@@ -141,7 +158,7 @@ def fit(
         write_model(model, flags(), json=json)
 
 
-@app.command()
+@command
 def predict(
     model: Model,
     data: Data,
@@ -153,6 +170,7 @@ def predict(
     interval: Annotated[float | None, Option(metavar="LEVEL", help="Add the mean's confidence interval: 0.95.")] = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    text: Text = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the result here, not to stdout.")] = None,
     json: Json = False,
 ) -> None:
@@ -165,7 +183,7 @@ def predict(
     from jaxglm.cli.output import write_table
     from jaxglm.cli.predictions import predictions
 
-    source = Source(data, decimal, encoding)
+    source = Source(data, decimal, encoding, text, output)
     with working("Predicting"):
         table = predictions(
             jaxglm.load(model), source, keep=keep or [], linear=linear, level=interval, offset=offset, exposure=exposure
@@ -173,7 +191,7 @@ def predict(
     write_table(table, output, json=json)
 
 
-@app.command()
+@command
 def sweep(
     data: Data,
     formula: Formula,
@@ -197,6 +215,7 @@ def sweep(
     standardize: Annotated[bool, Option("--standardize", help="Give every column mean 0 and variance 1.")] = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    text: Text = None,
     plot: Annotated[Path | None, Option(help="Draw the losses in this .png, .svg or .pdf file.")] = None,
     json: Json = False,
 ) -> None:
@@ -213,7 +232,7 @@ def sweep(
     from jaxglm.inputs.intake import intake
 
     factory = sweeping.optimizer_named(optimizer)
-    table = Source(data, decimal, encoding).open()
+    table = Source(data, decimal, encoding, text, plot).open()
     problem = intake(formula, table, weights=weights, offset=offset, exposure=exposure, trials=trials)
     f, zeros = sweeping.objective_and_start(
         problem, family, link=link, power=power, theta=theta, threshold=threshold, l2=l2, standardize=standardize
@@ -226,16 +245,17 @@ def sweep(
         write(sweeping.report(result, json=json) + "\n")
 
 
-@app.command()
+@command
 def show(model: Model, *, json: Json = False) -> None:
     """Print a saved model's coefficients."""
+    require_output(None, model)
     start()
     from jaxglm.cli.output import write_model
 
     write_model(jaxglm.load(model), flags(), json=json)
 
 
-@app.command()
+@command
 def demo() -> None:
     """Take a short tour of the library."""
     start()

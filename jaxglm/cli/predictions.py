@@ -25,7 +25,7 @@ def predictions(
     if not isinstance(model, GLM) and (options or linear or level is not None):
         raise InputError("--offset, --exposure, --linear and --interval need a GLM. Leave them out for this model.")
     frame, new = _read(model, source, keep, {*getattr(model, "row_options", {}).values(), *options.values()})
-    kept = {name: _values(name, frame.series(name)) for name in keep}
+    kept = {name: _values(name, frame.spelled_as([name]).series(name)) for name in keep}
     means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
     empty = np.isnan(means if means.ndim == 1 else means[:, 0])
     binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
@@ -50,12 +50,12 @@ def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any
     while hasattr(encoder, "inner"):
         encoder = encoder.inner
     if isinstance(encoder, MatrixEncoder):  # fitted on an array, so it knows columns only by their position
-        frame = source.open(dict.fromkeys(keep, MISSING))
-        columns = [as_numeric(frame.column(name), frame.places).values for name in frame.names if name not in keep]
+        frame = source.open(dict.fromkeys(keep, MISSING)).spelled_as(keep)
+        columns = [as_numeric(frame.column(name), frame.places).values for name in frame.data_names if name not in keep]
         return frame, np.array(columns, float).reshape(len(columns), frame.n_rows).T
     # Columns that are only copied stay text, so that 007 and NA come out as they went in.
-    copied = {name: MISSING for name in keep if name not in encoder.columns and name not in named}
-    frame = source.open({**encoder.text, **copied})
+    used = {name.casefold() for name in (*encoder.columns, *named) if isinstance(name, str)}
+    frame = source.open({**{name: MISSING for name in keep if name.casefold() not in used}, **encoder.text})
     frame = replace(frame, fetch=cache(frame.fetch))  # each kind of result reads the same columns
     return frame, frame
 

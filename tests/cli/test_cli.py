@@ -21,7 +21,10 @@ from scipy.special import expit, softmax
 
 import jaxglm
 from jaxglm.cli import commands, main, output, startup
+from jaxglm.design.streamed import Streamed
 from jaxglm.families.builtin import FAMILIES
+from jaxglm.inputs.formulas import batches
+from jaxglm.inputs.intake import intake
 from tests.problems import irls
 
 ROOT = Path(__file__).parents[2]
@@ -165,7 +168,8 @@ def test_predict_takes_a_model_that_was_fitted_on_arrays(run):
 
 
 @pytest.mark.parametrize("name", ["p.parquet", "folder"])
-def test_parquet_reaches_the_library_as_a_path(name, run, monkeypatch):
+def test_parquet_is_streamed(name, run, monkeypatch):
+    monkeypatch.setattr(batches, "MOST_VALUES_HELD", 0)
     PENGUINS.to_parquet("p.parquet")
     os.mkdir("folder")
     PENGUINS[:200].to_parquet("folder/a.parquet")
@@ -173,7 +177,7 @@ def test_parquet_reaches_the_library_as_a_path(name, run, monkeypatch):
     given, fit = [], jaxglm.fit
     monkeypatch.setattr(jaxglm, "fit", lambda *data, **options: given.append(data[1]) or fit(*data, **options))
     assert_allclose(run(f"{SEX.replace('penguins.csv', name)} --json --save m.json").coef, COEF, rtol=1e-8)
-    assert given == [Path(name)]
+    assert isinstance(intake("year ~ island", given[0]).design, Streamed)
     table = run(f"predict m.json {name} --keep island").table
     assert_allclose(table.prediction, expit(LOG_ODDS), atol=1e-7)
     assert_array_equal(table.island, PENGUINS.island)
@@ -219,6 +223,10 @@ def test_sweep_finds_the_edge_of_stability_and_draws_it(run):
         (f"{SEX} --save absent/m.json", 1, "there is no folder absent"),
         (f"{SEX} --save -", 1, "only stands for stdin"),
         (f"{SEX} --save ./penguins.csv", 1, "would change the input"),
+        (f"{SEX} --weights year --weights=year", 2, "--weights is given 2 times"),
+        (f"{SEX} --intercept --no-intercept", 2, "--intercept is given 2 times"),
+        ("predict m.json penguins.csv -o a.csv --output b.csv", 2, "--output is given 2 times"),
+        (f"{SEX} --text iland", 1, "Did you mean 'island'"),
         ("predict penguins.csv penguins.csv", 1, "not a saved jaxglm model"),
         ("predict m.json penguins.csv -o penguins.csv", 1, "would change the input"),
         ("sweep penguins.csv 'sex ~ year' --family binomial --optimizer adm", 1, "Did you mean 'adam'"),
@@ -230,6 +238,31 @@ def test_an_error_is_one_line_and_changes_no_file(line, status, message, run):
     assert (result.status, result.out, result.err.count("\n")) == (status, "", 1)
     assert result.err.startswith("error: ") and message in result.err
     assert os.listdir() == ["penguins.csv"] and pd.read_csv("penguins.csv").equals(PENGUINS)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{} predict m.json - -o penguins.csv < penguins.csv",
+        "{} fit - 'sex ~ year' --family binomial --save /dev/stdin < penguins.csv",
+        "{} predict m.json penguins.csv >> penguins.csv",
+        "{} predict m.json links -o penguins.csv",
+        "{} show penguins.csv >> penguins.csv",
+        "cat penguins.csv | {} fit - 'sex ~ year' --family binomial --save penguins.csv",
+    ],
+)
+def test_no_redirection_or_link_gets_an_input_overwritten(line):
+    os.mkdir("links")
+    os.symlink("../penguins.csv", "links/part.parquet")
+    done = subprocess.run(line.format(shlex.join(COMMAND)), shell=True, capture_output=True, text=True)
+    assert done.returncode == 1 and "would change the input" in done.stderr
+    assert pd.read_csv("penguins.csv").equals(PENGUINS)
+
+
+def test_a_level_spelled_na_is_kept_on_request(run):
+    Path("c.csv").write_text("y,Country\n1,NA\n3,NA\n5,ZA\n7,ZA\n9,\n")
+    assert_allclose(run("fit c.csv 'y ~ country' --family gaussian --text country --json --save m.json").coef, [2, 4])
+    assert_allclose(run("predict m.json c.csv --keep COUNTRY").table.prediction, [2, 2, 6, 6, np.nan])
 
 
 def test_a_model_that_cannot_be_saved_is_still_printed(run):

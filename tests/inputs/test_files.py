@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxglm
 from jaxglm.errors import InputError
+from jaxglm.inputs.files.totals import row_of_totals
 
 FORMULA = "y ~ région + income + count"
 
@@ -71,6 +72,9 @@ SAME = {
     "trailing delimiter": lambda d: csv(d).replace("\n", ",\n"),
     "padding": lambda d: csv(d, sep=";").replace(";", " ; "),
     "decomposed accents": lambda d: unicodedata.normalize("NFD", csv(d)[:500]) + csv(d)[500:],
+    "a very long cell": lambda d: csv(with_cell(d.assign(note="x"), "note", [0, 40], 'long, "and"\n' * 120_000)),
+    "DOS's end of file": lambda d: csv(d) + "\x1a",
+    "a column without a name that no term uses": lambda d: csv(d.assign(**{"": d.y})),
     "line break in a cell": lambda d: csv(d.assign(note='a "b"\nc')),
 }
 
@@ -104,6 +108,8 @@ REFUSED = {
     "at row 2 of data.csv, a number written with a": lambda d: csv(d.assign(income=d.income.map("{} EUR".format))),
     "'income' has 'EUR' at row 2 ": lambda d: csv(d).replace("\n", "\n,,EUR,\n", 1),
     "at row 62 of data.csv, which is the sum": lambda d: csv(d) + f"Total,{d.y.sum():.4f},{d.income.sum():.2f},0\n",
+    "'income' has 'x' at row 9 of data.csv": lambda d: csv(with_cell(d, "income", 3, "x")).replace("\n", "\n\n", 4),
+    "Row 5 of": lambda d: csv(d).replace("\n", "\n\n \n\nSud,1\n", 1),
     "'income' is inf at row 5 ": lambda d: csv(with_cell(d, "income", 3, "Inf")),
     "has 2 cells, but the others have 4": lambda d: csv(d) + "Sud,0.1",
     "has a quote that does not close": lambda d: csv(d.assign(note="x"), sep=";").replace(";x", ';"x', 1),
@@ -136,6 +142,47 @@ def test_levels_that_may_be_a_mistake_are_named_unless_marked(data, write, spoil
         guessed = jaxglm.fit("y ~ count + région", path, family="gaussian")
     count = "count" if "count" in guessed.terms else "C(count)"
     assert_allclose(jaxglm.fit(f"y ~ {count} + C(région)", path, family="gaussian").coef, guessed.coef)
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "row"),
+    [
+        (["Total"], [], 2),
+        (["Mean", "Total"], [], 3),
+        (["Total"], ["Mean"], 2),
+        ([], ["Total", "Mean"], 62),
+        ([], ["Mean", "Total", "Source"], 63),
+        ([], ["Total", "blank", "Source"], 62),
+    ],
+)
+@pytest.mark.parametrize("column", ["y", "count"])
+def test_totals_wherever_they_are(data, write, above, below, row, column):
+    x = data[column]
+    summaries = {"Total": f"Total,{x.sum():.4f}", "Mean": f"Mean,{x.mean():.4f}", "Source": "Source: us,", "blank": ","}
+    lines = [f"shop {i},{value}" for i, value in enumerate(x)]
+    text = "\n".join(["shop,x", *map(summaries.get, above), *lines, *map(summaries.get, below)])
+    with pytest.raises(InputError, match=f"at row {row} of data.csv, which is the sum"):
+        jaxglm.read_table(write(text))
+    with pytest.raises(InputError, match=r"at row 32 of data\.csv, which is the sum"):
+        jaxglm.read_table(write("\n".join(["shop,x", *lines[:30], summaries["Total"], *lines[30:]])))
+
+
+def test_small_whole_numbers_are_seldom_taken_for_totals(rng):
+    tables = [*rng.integers(-3, 4, (500, 12)), *rng.poisson(2, (500, 12))]
+    found = [row_of_totals(1.0 * values, lambda row: True) for values in tables]
+    assert sum(row not in (None, 11) for row in found) <= 10
+
+
+@pytest.mark.parametrize("values", [[1.5, 2.5, 4.0], ["u", "v", "u"]])
+@pytest.mark.parametrize("index", [None, list("abc"), [[1, 1, 2], list("aba")]])
+def test_one_column_beside_row_labels(write, values, index):
+    table = jaxglm.read_table(write(pd.DataFrame({"x": values}, index).to_csv()))
+    assert table.to_dict("list") == {"x": values}
+
+
+def test_a_column_without_a_name_does_not_vanish(write):
+    with pytest.raises(InputError, match=r"Column 2 of .* has values but no name"):
+        jaxglm.fit("y ~ .", write("y,,x\n1,5,2\n2,3,4\n4,4,4\n"), family="gaussian")
 
 
 def test_a_mark_that_reads_both_ways_is_not_guessed(write):

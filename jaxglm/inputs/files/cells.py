@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxglm.design.threads import in_parallel
 from jaxglm.errors import InputError
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.frames import from_arrow
@@ -35,6 +36,11 @@ def typed(
     places: Places,
 ) -> pd.Series:
     """With `levels`, the column is text, and those spellings do not mean a missing value."""
+    head = cells[:64]
+    if levels is None and decimal != "," and _possible_marks(head) == ["."] and _any_match(head, r".*\..*"):
+        with suppress(pa.ArrowInvalid):  # plain decimals, the usual case, need no pattern matched on every cell
+            return pa.chunked_array(in_parallel(lambda chunk: chunk.cast(pa.float64()), cells.chunks)).to_pandas()
+    cells = pc.utf8_trim_whitespace(cells)
     if levels is None:
         present = _without(cells, _MISSING_NUMBER)
         if _all_match(present, "(?i:true|false)") and present.null_count < len(present):
@@ -44,7 +50,7 @@ def typed(
             # With gaps they become floats, as in pandas, unless that would round them.
             return from_arrow(whole) if (pc.max(pc.abs(whole)).as_py() or 0) > 2**53 else whole.to_pandas()
         if decimal != "," and _possible_marks(present[:64]) == ["."]:
-            with suppress(pa.ArrowInvalid):  # plain decimals, the usual case, need no pattern matched on every cell
+            with suppress(pa.ArrowInvalid):
                 return present.cast(pa.float64()).to_pandas()
         present = pc.replace_substring(present, "−", "-")
         marks = _possible_marks(present, decimal)
@@ -62,7 +68,7 @@ def _possible_marks(cells: Cells, given: str | None = None) -> list[str]:
 
 def _decimal_mark(name: str, cells: Cells, delimiter: str, neighbours: Sequence[Cells], places: Places) -> str:
     """For a column whose every value reads both ways, as 1,234 does."""
-    found = (_possible_marks(_without(column, _MISSING_NUMBER)) for column in neighbours)
+    found = (_possible_marks(_without(pc.utf8_trim_whitespace(column), _MISSING_NUMBER)) for column in neighbours)
     shown = {marks[0] for marks in found if len(marks) == 1}
     if len(shown) == 1 and (shown == {"."} or delimiter != "," or _any_match(cells, ".*,.*")):
         return shown.pop()
@@ -82,8 +88,10 @@ def _without(cells: Cells, spellings: Collection[str]) -> Cells:
 
 
 def _all_match(cells: Cells, pattern: str) -> bool:
-    # Most patterns fail on the first few cells.
-    return all(pc.all(_matches(some, pattern), min_count=0).as_py() for some in (cells[:64], cells))
+    head = pc.unique(cells[:64])
+    if not pc.all(_matches(head, pattern), min_count=0).as_py():  # most patterns fail on the first few cells
+        return False
+    return pc.all(_matches(pc.unique(cells) if len(head) < 32 else cells, pattern), min_count=0).as_py()
 
 
 def _any_match(cells: Cells, pattern: str) -> bool:

@@ -2,11 +2,12 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +20,14 @@ import pyarrow.csv
 
 from jaxglm.errors import InputError, unknown
 from jaxglm.inputs.files.cells import typed
+from jaxglm.inputs.files.totals import row_of_totals
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.frames import Frame, respelled
 from jaxglm.inputs.tables.numerals import PLAIN
 
 _DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
-_FEWEST_SUMMED = 5
-_BLANK = "\x1a"  # DOS's end of file, which no cell means to hold
+_SAMPLE_ROWS, _SAMPLE_BYTES = 200, 2**20
+_LONGEST_CELL = 2**24
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _NOT_READ = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".zip", ".feather", ".dta", ".sav", ".rds", ".pkl", ".npy")
 
@@ -64,8 +65,9 @@ def open_table(
     text: Mapping[str, Collection[str]] | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
+    content: bytes | None = None,
 ) -> Frame:
-    """`read_table`, but a column is converted only when it is asked for."""
+    """`read_table`, but a column is converted only when it is asked for. `content` is a pipe's, if it was read."""
     file = Path(path).expanduser()
     if decimal not in (None, ".", ","):
         raise unknown("decimal mark", decimal, ".,")
@@ -77,9 +79,12 @@ def open_table(
 
             file.stat()
             return open_parquet(file)
-        with file.open("rb") as raw, pa.input_stream(raw, _COMPRESSIONS.get(file.suffix.lower())) as stream:
-            content = b"".join(iter(lambda: stream.read(2**24), b""))
-        return _delimited(file, unicodedata.normalize("NFC", content.decode(encoding)), text or {}, decimal)
+        content = file.read_bytes() if content is None else content
+        if compression := _COMPRESSIONS.get(file.suffix.lower()):
+            content = pa.input_stream(pa.py_buffer(content), compression).read()
+        if encoding != "utf-8-sig" or not content.isascii():
+            content = unicodedata.normalize("NFC", content.decode(encoding)).encode()
+        return _delimited(file, content, text or {}, decimal)
 
 
 @contextmanager
@@ -98,24 +103,33 @@ def _reading(file: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {file}: {error}. Check that it is a whole CSV, TSV or Parquet file.") from None
 
 
+@contextmanager
+def _rows(content: bytes, delimiter: str, **dialect: Any) -> Iterator[Any]:
+    """Python's reader: slower than Arrow's, but it skips nothing, so that rows can be numbered."""
+    limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
+        yield csv.reader(lines, delimiter=delimiter, **dialect)
+    finally:
+        csv.field_size_limit(limit)
+
+
 class _Layout(NamedTuple):
     delimiter: str
     header: list[str]
     header_row: int  # from 1
-    start: int  # the character at which the rows begin
+    n_lines: int  # before the rows
     width: int  # how many cells a row has
     evidence: tuple[bool, float]  # for this delimiter
 
 
-def _layout(sample: str, delimiter: str) -> _Layout:
+def _layout(sample: bytes, delimiter: str) -> _Layout:
     """The header is the first row that fills most of the table's width. Above it are titles and notes."""
-    stream = io.StringIO(sample, newline="")
-    rows = []
-    for number, cells in enumerate(csv.reader(stream, delimiter=delimiter, skipinitialspace=True), 1):
-        if filled := sum(bool(cell.strip()) for cell in cells):
-            rows.append((number, cells, filled, stream.tell()))
-        if len(rows) == _SAMPLE_ROWS:
-            break
+    with _rows(sample, delimiter, skipinitialspace=True) as reader:
+        found = ((n, cells, _filled(cells), reader.line_num) for n, cells in enumerate(reader, 1) if _filled(cells))
+        rows = list(itertools.islice(found, _SAMPLE_ROWS))
+    if len(sample) == _SAMPLE_BYTES and len(rows) > 1:
+        rows.pop()  # it may be cut short
     if not rows:
         return _Layout(delimiter, [], 0, 0, 0, (False, 0))
     width, agreeing = Counter(len(cells) for _, cells, _, _ in reversed(rows)).most_common(1)[0]
@@ -123,20 +137,30 @@ def _layout(sample: str, delimiter: str) -> _Layout:
     # Notes beside a narrow table make a few rows far fuller than its header.
     needed = min(counts[-1] // 2 + 1, max(2, counts[len(counts) // 2]))
     wide = [row for row in rows if row[2] >= needed and not (row[1][0].startswith("#") and len(row[1]) != width)]
+    # The header is empty above row labels, which may be most of the columns.
+    if len(rows) > 1 and len(rows[0][1]) == width == rows[1][2] and all(rows[0][1][-rows[0][2] :]):
+        wide = rows
     exact = [row for row in wide[:3] if len(row[1]) == width and not any(map(_is_number, row[1]))]
-    number, header, _, start = (exact if len(wide[0][1]) != width and exact else wide)[0]
+    number, header, _, n_lines = (exact if len(wide[0][1]) != width and exact else wide)[0]
     if len(rows[0][1]) == 1 and _is_number(delimiter.join(header)):  # one column, with decimal commas
         width = 0
     splits = width > 1 and not any(map(_is_number, header)) if len(header) == width else False
-    return _Layout(delimiter, header, number, start, width, (width > 1, splits + agreeing / len(rows)))
+    return _Layout(delimiter, header, number, n_lines, width, (width > 1, splits + agreeing / len(rows)))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _is_number(cell: str) -> bool:
     return re.fullmatch(PLAIN, cell.strip().replace(",", ".")) is not None
 
 
-def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], decimal: str | None) -> Frame:
-    sample = content[:_SAMPLE_CHARACTERS]
+def _delimited(file: Path, content: bytes, text: Mapping[str, Collection[str]], decimal: str | None) -> Frame:
+    content = content.removesuffix(b"\x1a")  # DOS's end of file
+    if b"\r\r\n" in content[:_SAMPLE_BYTES]:  # Python's csv module can end every line so on Windows
+        content = content.replace(b"\r\r\n", b"\r\n")
+    sample = content[:_SAMPLE_BYTES]
     layout = max((_layout(sample, delimiter) for delimiter in _DELIMITERS), key=lambda layout: layout.evidence)
     if not layout.header:
         raise InputError(f"{file} is empty. It needs a row of column names, and then the data.")
@@ -144,98 +168,111 @@ def _delimited(file: Path, content: str, text: Mapping[str, Collection[str]], de
     header = [cell.strip() for cell in layout.header]
     if all(_is_number(cell) for cell in header if cell):
         raise InputError(f"Row {layout.header_row} of {file} holds numbers, not names. Add a header above it.")
-    cells, numbers = _cells(file, content[layout.start :], layout)
-    if any(header[layout.width :]) or any(pc.any(pc.not_equal(c, "")).as_py() for c in cells[len(header) :]):
+    cells = _cells(file, content, layout)
+    if any(header[layout.width :]) or any(len(_filled_rows(column)) for column in cells[len(header) :]):
         raise InputError(
             f"The header at row {layout.header_row} of {file} has {len(header)} cells, but the rows below it have "
             f"{layout.width}. Name every column, and put quotes around any cell that contains {layout.delimiter!r}, "
             "such as a number with a decimal comma."
         )
-    # A column without a name holds row labels, or is what a trailing delimiter leaves.
-    named = [(name, column) for name, column in zip(header, cells, strict=False) if name]
-    places = Places(lambda row: f"row {numbers[row]} of {file.name}", is_typed=False)
-    names = respelled([name for name, _ in named], text)
+    # Without a name, the first columns are row labels, and a mostly empty one has notes or follows a last delimiter.
+    first, n_rows = next(index for index, name in enumerate(header) if name), len(cells[0])
+    kept = [
+        i for i in range(first, min(len(header), len(cells))) if header[i] or 2 * len(_filled_rows(cells[i])) > n_rows
+    ]
+    names = respelled([header[i] or f"(column {i + 1})" for i in kept], text)
+    places = Places(lambda row: f"row {_row_number(content, layout, row)} of {file.name}", is_typed=False)
+
+    def is_odd(row: int) -> bool:
+        label = cells[0][row]
+        return not _is_number(label.as_py()) and pc.sum(pc.equal(cells[0], label)).as_py() == 1
 
     def fetch(position: int) -> pd.Series:
-        name, column = names[position], named[position][1]
-        series = typed(name, column, text.get(name), decimal, layout.delimiter, cells, places)
-        if _ends_in_total(series, cells[0]):
+        name, index = names[position], kept[position]
+        if not header[index]:
             raise InputError(
-                f"Column {name!r} has {series.iloc[-1]} at {places.of(len(series) - 1)}, which is the sum of the "
-                "rows above it. Remove that row of totals."
+                f"Column {index + 1} of {file} has values but no name. Name it in the header, or remove it."
+            )
+        series = typed(name, cells[index], text.get(name), decimal, layout.delimiter, cells, places)
+        row = row_of_totals(series.to_numpy(float, na_value=np.nan), is_odd) if series.dtype.kind in "if" else None
+        if row is not None:
+            raise InputError(
+                f"Column {name!r} has {series.iloc[row]} at {places.of(row)}, which is the sum of the other rows. "
+                "Remove that row of totals, and any other summary."
             )
         return series
 
-    return Frame(names, len(numbers), fetch, places=places)
+    return Frame(names, n_rows, fetch, places=places)
 
 
-def _ends_in_total(series: pd.Series, labels: pa.ChunkedArray) -> bool:
-    """Whether the last number is the sum of the others, in a row that starts unlike any other."""
-    if series.dtype.kind not in "if" or len(series) <= _FEWEST_SUMMED:
-        return False
-    values = series.to_numpy(float, na_value=np.nan)
-    above, last = np.nan_to_num(values[:-1], posinf=0, neginf=0), values[-1]
-    # Any column that sums to zero, or is nearly all zeros, would pass by chance.
-    if np.count_nonzero(above) < _FEWEST_SUMMED or not abs(above.sum() - last) < 1e-6 * abs(last):
-        return False
-    return not _is_number(labels[-1].as_py()) and pc.index(labels, labels[-1]).as_py() == len(labels) - 1
-
-
-def _cells(file: Path, body: str, layout: _Layout) -> tuple[list[pa.ChunkedArray], np.ndarray]:
-    """Every column as trimmed text, and each row's number in the file.
+def _cells(file: Path, content: bytes, layout: _Layout) -> list[pa.ChunkedArray]:
+    """Every column as text.
 
     A blank line is no row. A row of empty cells is one, unless no data follow it: predictions must line up.
     """
-    # Arrow would read a blank line as a row of empty cells.
-    marked = re.sub(r"\n(?=[\r\n])", "\n" + _BLANK, "\n" + body)[1:]
-    if "\r" in marked and "\r\r" in marked:  # Python's csv module can end every line with \r\r\n on Windows
-        marked = re.sub(r"\r(?=\r)", "\r" + _BLANK, marked.replace("\r\r\n", "\r\n"))
-    odd_rows: list[Any] = []
+    start = sum(map(len, content[:_SAMPLE_BYTES].splitlines(keepends=True)[: layout.n_lines]))
+    names, odd_rows = [str(position) for position in range(layout.width)], []
 
-    def note(row: Any) -> str:
-        odd_rows.append(row)
-        return "error" if row.text.strip(layout.delimiter + ' \t"' + _BLANK) else "skip"
-
-    names = [str(position) for position in range(layout.width)]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader((marked or "\n").encode()),
-            # Only one thread can number the rows.
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+    def read(on_odd_row: Callable[[Any], str] | None) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(memoryview(content)[start:] or b"\n"),
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=not on_odd_row, block_size=_LONGEST_CELL if on_odd_row else 2**20
+            ),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+                delimiter=layout.delimiter,
+                newlines_in_values=b'"' in content,
+                ignore_empty_lines=layout.width > 1,
+                invalid_row_handler=on_odd_row,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
+
+    def note(row: Any) -> str:
+        if row.text.strip(layout.delimiter + ' \t"'):
+            odd_rows.append(row)
+        return "skip"
+
+    try:
+        table = read(None)
     except pa.ArrowInvalid:
-        if not odd_rows:
-            raise
-        row = odd_rows[-1]
+        table = read(note)
+    for row in odd_rows[:1]:
+        with _rows(content, layout.delimiter) as reader:
+            odd = (n for n, cells in enumerate(reader, 1) if len(cells) != layout.width and _filled(cells))
+            number = next(n for n in odd if n > layout.header_row)
         raise InputError(
-            f"Row {layout.header_row + row.number} of {file} has {row.actual_columns} cells, but the others have "
+            f"Row {number} of {file} has {row.actual_columns} cells, but the others have "
             f"{layout.width}: {row.text[:80]!r}. Correct or remove it, and put quotes around any cell that contains "
             f"{layout.delimiter!r}, such as a number with a decimal comma."
-        ) from None
-    numbers = np.delete(np.arange(1, len(table) + len(odd_rows) + 1), [row.number - 1 for row in odd_rows])
-    cells = table.columns
-    if _BLANK in marked:  # it can be inside a quoted cell
-        cells = [pc.replace_substring(column, _BLANK, "") for column in cells]
-    cells = [pc.utf8_trim_whitespace(column) for column in cells]
-    filled = np.zeros(len(table), bool)
-    for column in cells:
-        filled |= pc.binary_length(column).to_numpy() > 0
-    n_rows = int(np.flatnonzero(filled).max(initial=-1)) + 1
-    return [column[:n_rows] for column in cells], numbers[:n_rows] + layout.header_row
+        )
+    if not any(len(_filled_rows(column[-1:])) for column in table.columns):
+        table = table[: max(_filled_rows(column).max(initial=-1) for column in table.columns) + 1]
+    return table.columns
 
 
-def _require_closed_quotes(file: Path, content: str, delimiter: str) -> None:
+def _filled_rows(column: pa.ChunkedArray) -> np.ndarray:
+    return np.flatnonzero(pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy())
+
+
+def _row_number(content: bytes, layout: _Layout, row: int) -> int:
+    """As a spreadsheet counts, with the titles and blank lines."""
+    with _rows(content, layout.delimiter) as reader:
+        numbers = (
+            n for n, cells in enumerate(reader, 1) if n > layout.header_row and max(1, len(cells)) == layout.width
+        )
+        return next(itertools.islice(numbers, row, None))
+
+
+def _require_closed_quotes(file: Path, content: bytes, delimiter: str) -> None:
     """Arrow lets a stray quote take the rows after it into one cell, without a word."""
-    if '"' not in content or not any(line.count('"') % 2 for line in content.splitlines()):
+    if b'"' not in content or not any(line.count(b'"') % 2 for line in content.splitlines()):
         return
     row = 1
     try:
-        for _ in csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, strict=True):
-            row += 1
+        with _rows(content, delimiter, strict=True) as reader:
+            for _ in reader:
+                row += 1
     except csv.Error:
         raise InputError(
             f'Row {row} of {file} has a quote that does not close its cell. Close it, or write it twice ("") '

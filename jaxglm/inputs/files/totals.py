@@ -1,0 +1,32 @@
+"""A spreadsheet's row of totals, which would be fitted as one more observation."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+_FEWEST_SUMMED = 5
+_MOST_SUMMARIES = 3  # rows such as a total, a mean and a count, above or below the data
+
+
+def row_of_totals(values: np.ndarray, is_odd: Callable[[int], bool]) -> int | None:
+    """The row that holds the sum of the data. `is_odd` says whether a row starts unlike any other."""
+    rows = np.flatnonzero(np.isfinite(values))
+    n, x = len(rows), values if len(rows) == len(values) else values[rows]
+    if n <= _FEWEST_SUMMED:
+        return None
+    total, edge = x.sum(), range(_MOST_SUMMARIES + 1)
+    # Each candidate, with the rows that are no data if it is the total.
+    ends = (
+        [*range(above), *range(n - below, n)] for above, below in itertools.product(edge, edge) if above + below < n
+    )
+    between = np.flatnonzero(abs(x - total / 2) < 1e-6 * abs(total))[:2]
+    for at, others in [*((at, end) for end in ends for at in end), *((at, [at]) for at in between)]:
+        if not abs(total - x[others].sum() - x[at]) < 1e-6 * abs(x[at]):
+            continue
+        data = np.delete(x, others)
+        # A column that is nearly all zeros, or of small whole numbers with both signs, would pass by chance.
+        stands_out = others == [n - 1] or abs(x[at]) > abs(data).max() or float(f"{x[at]:.3g}") != x[at]
+        if stands_out and np.count_nonzero(data) >= _FEWEST_SUMMED and all(is_odd(rows[row]) for row in others):
+            return int(rows[at])
+    return None
