@@ -23,9 +23,9 @@ def namespace(*arrays: object) -> Any:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """a @ b in full precision: by default a GPU rounds float32 factors to TF32."""
+    """a @ b in full precision, unless `jax.default_matmul_precision` is set: a GPU would round to TF32."""
     if namespace(a, b) is not np:
-        return jnp.matmul(a, b, precision="highest")
+        return jnp.matmul(a, b, precision=jax.default_matmul_precision.value or "highest")
     # `@` holds the interpreter lock when its result is small. `dot` never does, but copies a strided array.
     return np.dot(a, b) if a.flags.forc and b.flags.forc and b.ndim <= 2 else a @ b
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 matplotlib.use("Agg")
+jax.config.update("jax_num_cpu_devices", 2)  # the second stands in for an accelerator
 
 
 @pytest.fixture

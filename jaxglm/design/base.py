@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, PyTree, even_slices, namespace
+from jaxglm.arrays import Array, PyTree, even_slices, matmul, namespace
+from jaxglm.design import devices
+from jaxglm.design.passes import Pass, add
 from jaxglm.design.threads import WORKERS, in_parallel
 
 T = TypeVar("T")
 
-
-def add(a: PyTree, b: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: x + y, a, b)
+_WORKING_ENTRIES = 2**21  # the most that a function should hold for one block
 
 
 def rows_of(row_arrays: Sequence[Array], rows: slice | np.ndarray) -> list[Array]:
@@ -31,12 +32,18 @@ def split_rows(rows: slice | np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
     return [part - start for part, start in zip(parts, edges, strict=False)]
 
 
+def symmetric_index(size: int) -> np.ndarray:
+    """The place of each entry of a symmetric matrix among those of `np.tril_indices`."""
+    high, low = (pick.outer(np.arange(size), np.arange(size)) for pick in (np.maximum, np.minimum))
+    return np.asarray(high * (high + 1) // 2 + low)
+
+
 class Design(ABC):
     """A matrix X of n rows and p columns, however it is stored.
 
-    Callers use `reduce`, `map`, `take_rows` and `take_columns`. The first two hand a function one block of
-    rows at a time. A block is a design too, ready for arithmetic: `dot`, `transpose_dot`, `gram`,
-    `combine_rows` and `to_array` are only ever called on blocks.
+    Callers make passes with `reduce` and `map`, which hand a function one block of rows at a time. A block is a design
+    too, ready for arithmetic: `dot` and the methods after it are only ever called on blocks. On NumPy data the function
+    runs on the worker threads. On JAX data it is traced, once, so it is a module-level one that serves both.
     """
 
     @property
@@ -49,30 +56,48 @@ class Design(ABC):
     @abstractmethod
     def take_columns(self, columns: np.ndarray) -> "Design": ...
 
-    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        """Combine `function(block, *the same rows of each array)` over all blocks. An array may be None.
+    def reduce(
+        self,
+        function: Callable[..., T],
+        /,
+        *row_arrays: Array,
+        combine: Callable[[T, T], T] = add,
+        width: int = 1,
+        fuse: bool = False,
+        **shared: Any,
+    ) -> T:
+        """Combine `function(block, *the same rows of each array, **shared)` over all blocks. An array may be None.
 
-        Blocks are combined in a fixed order, so the result does not depend on how threads are scheduled.
-        Pass a `jax.tree_util.Partial` to say that the function can be traced, and the loop may be compiled.
+        Blocks are combined in a fixed order, so the result does not depend on how threads are scheduled. It is NumPy's
+        unless something is traced. `width` and `fuse` are as for a `Pass`.
         """
-        if self.shape[0] <= self.block_rows:
-            with np.errstate(all="ignore"):
-                return function(self.block(slice(None)), *row_arrays)
-        blocks = even_slices(self.shape[0], self.block_rows)
+        return self.run(Pass(function, shared, combine, width, fuse), row_arrays)
 
-        def run(group: slice) -> T:
-            return functools.reduce(combine, (function(self.block(b), *rows_of(row_arrays, b)) for b in blocks[group]))
+    def map(self, function: Callable[..., PyTree], /, *row_arrays: Array, width: int = 1, **shared: Any) -> PyTree:
+        """Stack the results of a function that gives one for each row. They stay where the design is."""
+        parts = self.run(Pass(function, shared, None, width), row_arrays)
+        if len(parts) == 1:
+            return parts[0]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        n, p = self.shape
+        most = min(self.block_rows, max(_WORKING_ENTRIES // max(1, task.width), min(p, 1024), 16))
+        if n <= most:
+            with np.errstate(all="ignore"):
+                return task(self.block(slice(None)), *row_arrays)
+        blocks = even_slices(n, most)
+
+        def run(group: slice) -> PyTree:
+            return functools.reduce(task.merge, (task(self.block(b), *rows_of(row_arrays, b)) for b in blocks[group]))
 
         # Several runs of blocks for each worker, so that a slow core does not hold the others up.
         groups = even_slices(len(blocks), -(-len(blocks) // (4 * WORKERS)))
-        return functools.reduce(combine, in_parallel(run, groups))
+        return functools.reduce(task.merge, in_parallel(run, groups))
 
-    def map(self, function: Callable[..., PyTree], *row_arrays: Array) -> PyTree:
-        """Stack `function(block, *the same rows of each array)`, which gives one result for each row."""
-        parts = self.reduce(lambda *block: [function(*block)], *row_arrays, combine=list.__add__)
-        if len(parts) == 1:
-            return parts[0]
-        return jax.tree.map(lambda *leaves: namespace(*leaves).concatenate(leaves), *parts)
+    def trace(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        """`run`, inside the compiled program of a design of JAX arrays."""
+        return task(self, *row_arrays)
 
     def block(self, rows: slice) -> "Design":
         return self.take_rows(rows)
@@ -86,6 +111,11 @@ class Design(ABC):
     def on_host(self) -> bool:
         """Whether blocks compute in NumPy, as opposed to JAX."""
         return True
+
+    @property
+    def namespace(self) -> Any:
+        """The module for arrays with a value for each row: `numpy` or `jax.numpy`."""
+        return np if self.on_host else jnp
 
     @property
     def is_sharded(self) -> bool:
@@ -114,6 +144,10 @@ class Design(ABC):
         """An array with a value for each row, moved to where this design computes."""
         return array
 
+    def padded(self, count: int, most: int) -> int:
+        """How many columns or points to take, of `most`, when `count` are needed. A device compiles for each number."""
+        return count if self.on_host else most if most <= 1024 else min(most, max(1024, 1 << (count - 1).bit_length()))
+
     def dot(self, w: Array) -> Array:
         """Xw, for w of shape (p,) or (p, k)."""
         raise NotImplementedError
@@ -126,6 +160,26 @@ class Design(ABC):
         """Xᵀdiag(h)X as a new dense array, or XᵀX without h. Entries of h may be negative."""
         raise NotImplementedError
 
+    def grams(self, h: Array) -> Array:
+        """Xᵀdiag(h[:, j])X for each j, as (m, p, p). For many, they are products of h with pairs of columns."""
+        (n, p), m = self.shape, h.shape[1]
+        if m <= p:
+            return (
+                np.array([self.gram(column) for column in h.T]) if namespace(h) is np else jax.lax.map(self.gram, h.T)
+            )
+        x, (first, second) = self.to_array(), np.tril_indices(p)
+        if namespace(h) is np:
+            x = np.asfortranarray(x)
+            products = np.concatenate([matmul((x[:, : i + 1] * x[:, i, None]).T, h) for i in range(p)])
+        else:
+            pairs, at_once = jnp.array([first, second]).T, max(1, 16 * devices.block_entries() // max(1, n))
+            products = jax.lax.map(lambda ij: matmul(x[:, ij[0]] * x[:, ij[1]], h), pairs, batch_size=at_once)
+        return products[symmetric_index(p)].transpose(2, 0, 1)
+
+    def squares(self, h: Array) -> Array:
+        """The diagonal of `gram(h)`."""
+        return matmul(h, self.to_array() ** 2)
+
     def combine_rows(self, amounts: Any) -> np.ndarray:
         """amounts·X as a dense array, for a SciPy sparse matrix with a column for each row of X."""
         return amounts @ np.asarray(self.to_array())
@@ -133,3 +187,22 @@ class Design(ABC):
     def to_array(self) -> Any:
         """X as a dense array."""
         raise NotImplementedError
+
+
+# The commonest functions of a block.
+
+
+def as_array(block: Design) -> Array:
+    return block.to_array()
+
+
+def dot(block: Design, *, w: Array) -> Array:
+    return block.dot(w)
+
+
+def transpose_dot(block: Design, r: Array) -> Array:
+    return block.transpose_dot(r)
+
+
+def gram(block: Design, h: Array | None) -> Array:
+    return block.gram(h)

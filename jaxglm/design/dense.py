@@ -1,23 +1,28 @@
 """A design held in one array."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxglm.arrays import Array, as_float, even_slices, matmul, namespace
-from jaxglm.design import fused
-from jaxglm.design.base import Design, add, rows_of
-
-T = TypeVar("T")
+from jaxglm.arrays import Array, PyTree, as_float, even_slices, matmul, namespace
+from jaxglm.design import compiled, devices
+from jaxglm.design.base import Design, rows_of
+from jaxglm.design.passes import Pass, add
+from jaxglm.design.threads import WORKERS
 
 # A block is read twice, so it should stay in the last-level cache; smaller ones cost more calls into XLA.
 _BLOCK_ENTRIES = 2**20
 # The weighted copy that `gram` makes should stay in a core's own cache.
 _GRAM_ENTRIES = 2**16
+# Fewer entries than this are not worth handing to another thread.
+_SHARED_ENTRIES = 2**18
+# An accelerator keeps more of its cores busy on a batch of such products than on one tall one.
+_BATCH_ROWS, _MOST_PARTIAL_SUMS = 8192, 2**24
 # A mean this many times the spread costs the Gram matrix two of its sixteen digits.
 _LARGE_MEAN = 10
 
@@ -43,32 +48,45 @@ class Dense(Design):
     def block_rows(self) -> int:
         if not self.on_host:
             return max(1, self.shape[0])
-        fitting = _BLOCK_ENTRIES // max(1, self.shape[1])
-        return min(65536, max(1024, 1 << fitting.bit_length() >> 1))
+        n, p = self.shape[0], max(1, self.shape[1])
+        fitting = min(65536, max(1024, 1 << (_BLOCK_ENTRIES // p).bit_length() >> 1))
+        return min(fitting, max(-(-n // WORKERS), _SHARED_ENTRIES // p))
 
     @property
     def rounding(self) -> float:
         single = (self.values.dtype if self.stored_as is None else self.stored_as) == np.float32
         return float(np.finfo(np.float32 if single else np.float64).eps)
 
-    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        if not (isinstance(function, Partial) and combine is add):
-            return super().reduce(function, *row_arrays, combine=combine)
+    def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
         if not self.on_host:
-            return fused.sum_on_device(Partial(_on_values, function, self.shift), self.values, row_arrays)
-        if not fused.is_worth_fusing(self.values):
-            return super().reduce(function, *row_arrays)
-        total, rest = fused.sum_in_place(Partial(_on_values, function, self.shift), self.values, row_arrays)
-        return add(total, self.take_rows(rest).reduce(function, *rows_of(row_arrays, rest)))
+            return compiled.launch(self, task, row_arrays)
+        if not compiled.is_worth_fusing(task, self.values):
+            return super().run(task, row_arrays)
+        total, rest = compiled.sum_in_place(task, Partial(_block_of, self.shift), self.values, row_arrays)
+        return add(total, self.take_rows(rest).run(task, rows_of(row_arrays, rest)))
+
+    def trace(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        return compiled.over_blocks(task, Partial(_block_of, self.shift), self.values, row_arrays)
+
+    def place(self, array: Array) -> Array:
+        if self.on_host or devices.is_traced(self.values):
+            return array
+        return devices.send(array, devices.beside(self.values))
 
     def take_rows(self, rows: slice | np.ndarray) -> "Dense":
-        values = self.values[rows]
+        values = self._at(rows)
         if self.on_host and isinstance(rows, slice) and rows.step and values.strides[1] != values.itemsize:
             values = np.asfortranarray(values)  # a stride through column-major data wastes each cache line
         return replace(self, values=values)
 
     def take_columns(self, columns: np.ndarray) -> "Dense":
-        return Dense(self.values[:, columns], None if self.shift is None else self.shift[columns])
+        return replace(
+            self, values=self._at((slice(None), columns)), shift=None if self.shift is None else self.shift[columns]
+        )
+
+    def _at(self, index: Any) -> Array:
+        with jax.enable_x64(True) if not self.on_host and self.values.dtype == np.float64 else nullcontext():
+            return self.values[index]
 
     def block(self, rows: slice) -> "Dense":
         values = np.asarray(self.values[rows], np.float64) if self.on_host else as_float(self.values[rows])
@@ -76,7 +94,7 @@ class Dense(Design):
 
     def centred(self) -> tuple[Design, np.ndarray]:
         # Any typical value will do as the shift, and subtracting it costs a copy of every block.
-        sample = np.sort(np.asarray(self.values[:: 1 + self.shape[0] // 128], np.float64), axis=0)
+        sample = np.sort(np.asarray(self._at(slice(None, None, 1 + self.shape[0] // 128)), np.float64), axis=0)
         low, middle, high = (
             sample[len(sample) // 10],
             sample[len(sample) // 2],
@@ -93,27 +111,40 @@ class Dense(Design):
         return matmul(self.values, w)
 
     def transpose_dot(self, r: Array) -> Array:
-        return matmul(r.T, self.values).T
+        return tall_product(r, self.values).T
 
     def gram(self, h: Array | None) -> Array:
         x = self.values
         if h is None:
-            return matmul(x.T, x)
+            return tall_product(x, x)
         if namespace(x, h) is not np or x.size < _GRAM_ENTRIES // 2:
-            return matmul(x.T * h, x)
+            return tall_product(x * h[:, None], x)
         # NumPy calls the symmetric product, at half the work, when both factors are the same array.
-        symmetric = h.min(initial=0) >= 0
-        factor = np.sqrt(h) if symmetric else h
+        sign = 1 if h.min(initial=0) >= 0 else -1 if h.max() <= 0 else 0
+        factor = np.sqrt(abs(h)) if sign else h
         total: Any = 0
         most = max(1024, _GRAM_ENTRIES // max(1, x.shape[1]))
         for rows in even_slices(len(x), most):
             scaled = x[rows] * factor[rows, None]
-            total += matmul(scaled.T, scaled if symmetric else x[rows])
-        return total
+            total += matmul(scaled.T, scaled if sign else x[rows])
+        return -total if sign < 0 else total
 
     def to_array(self) -> Array:
         return self.values
 
 
-def _on_values(function: Callable[..., T], shift: Array | None, values: Array, *row_arrays: Array) -> T:
-    return function(Dense(values, shift).block(slice(None)), *row_arrays)
+def tall_product(a: Array, b: Array) -> Array:
+    """aᵀb, for a matrix b and a vector or matrix a with as many rows."""
+    if namespace(a, b) is np or a.ndim == 1 or not devices.has_accelerator():
+        return matmul(a.T, b)
+    count = min(len(a) // _BATCH_ROWS, _MOST_PARTIAL_SUMS // max(1, a.shape[1] * b.shape[1]))
+    if count < 2:
+        return matmul(a.T, b)
+    count = 1 << count.bit_length() - 1  # which divides a block
+    end = len(a) - len(a) % count
+    batches = (array[:end].reshape(count, end // count, array.shape[1]) for array in (a, b))
+    return matmul(next(batches).mT, next(batches)).sum(axis=0) + matmul(a[end:].T, b[end:])
+
+
+def _block_of(shift: Array | None, values: Array) -> Dense:
+    return Dense(values, shift).block(slice(None))

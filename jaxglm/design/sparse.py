@@ -1,5 +1,6 @@
 """A design in compressed sparse rows. SciPy multiplies NumPy data; gathers and segment sums multiply JAX data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxglm.arrays import Array, even_slices, namespace, per_row
+from jaxglm.arrays import Array, PyTree, even_slices, namespace, per_row
+from jaxglm.design import compiled
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.passes import Pass
 from jaxglm.errors import InputError
 
 _BLOCK_ENTRIES = 2**21  # each block returns a dense Xᵀr, so small ones cost more than they save
@@ -68,6 +71,9 @@ class Sparse(Design):
         # SciPy's constructors copy a slice of a larger array, which every block is.
         empty.data, empty.indices, empty.indptr = values, np.asarray(self.columns), np.asarray(self.row_starts)
         return empty
+
+    def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        return super().run(task, row_arrays) if self.on_host else compiled.launch(self, task, row_arrays)
 
     @cached_property
     def _blocks(self) -> dict[tuple[int, int], "Sparse"]:
@@ -137,9 +143,8 @@ class Sparse(Design):
     def combine_rows(self, amounts: Any) -> np.ndarray:
         return (amounts.tocsr() @ self.matrix).toarray()
 
-    def squared(self) -> "Sparse":
-        """The square of every entry."""
-        return replace(self, values=np.square(self.values, dtype=np.float64))
+    def squares(self, h: Array) -> Array:
+        return replace(self, values=self.values.astype(h.dtype) ** 2).transpose_dot(h)
 
     def to_array(self) -> Array:
         if self.on_host:

@@ -2,18 +2,17 @@
 
 import functools
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices
-from jaxglm.design.base import Design, add, rows_of, split_rows
+from jaxglm.arrays import Array, PyTree, even_slices
+from jaxglm.design.base import Design, rows_of, split_rows
 from jaxglm.design.dense import Dense
+from jaxglm.design.passes import Pass
 from jaxglm.progress import progress
-
-T = TypeVar("T")
 
 BATCH_ENTRIES = 2**24
 
@@ -36,9 +35,10 @@ class Streamed(Design):
     def rounding(self) -> float:
         return self.example.rounding
 
-    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        results = (batch.reduce(function, *rows_of(row_arrays, rows), combine=combine) for rows, batch in self._read())
-        return functools.reduce(combine, results)
+    def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        return functools.reduce(
+            task.merge, (batch.run(task, rows_of(row_arrays, rows)) for rows, batch in self._read())
+        )
 
     def take_rows(self, rows: slice | np.ndarray) -> Design:
         """These are kept in memory."""

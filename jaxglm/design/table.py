@@ -121,10 +121,9 @@ class Table(Design):
     def combine_rows(self, amounts: Any) -> np.ndarray:
         return (amounts.tocsr() @ self.matrix).toarray()
 
-    def squared(self) -> "Table":
-        """The square of every entry."""
+    def squares(self, h: Array) -> Array:
         coded = tuple(Coded(columns, None if values is None else values**2) for columns, values in self.coded)
-        return replace(self, numbers=Dense(self.numbers.to_array() ** 2), coded=coded)
+        return replace(self, numbers=Dense(self.numbers.to_array() ** 2), coded=coded).transpose_dot(h)
 
     @property
     def matrix(self) -> Any:

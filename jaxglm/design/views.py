@@ -1,20 +1,17 @@
 """Designs that are derived from another, a block at a time, without a copy of it."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
-from jaxglm.arrays import Array, namespace
-from jaxglm.design.base import Design, add
+from jaxglm.arrays import Array, PyTree, namespace
+from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
-
-T = TypeVar("T")
+from jaxglm.design.passes import Pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +24,17 @@ class View(Design):
     def derive(self, block: Design) -> Design:
         """This design's block, from the inner design's."""
 
-    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        if isinstance(function, Partial):
-            hollow = replace(self, inner=None)  # type: ignore[arg-type]
-            return self.inner.reduce(Partial(_on_derived, function, hollow), *row_arrays, combine=combine)
-        return self.inner.reduce(partial(_on_derived, function, self), *row_arrays, combine=combine)
+    def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
+        width = max(task.width, self.row_width)
+        return self.inner.run(replace(task, views=(self, *task.views), width=width), row_arrays)
 
-    def map(self, function: Callable[..., Any], *row_arrays: Array) -> Any:
-        return self.inner.map(partial(_on_derived, function, self), *row_arrays)
+    @property
+    def row_width(self) -> int:
+        """How many numbers `derive` makes for each row."""
+        return 1
+
+    def block(self, rows: slice) -> Design:
+        return self.derive(self.inner.block(rows))
 
     def take_rows(self, rows: slice | np.ndarray) -> Design:
         return replace(self, inner=self.inner.take_rows(rows))
@@ -57,10 +57,6 @@ class View(Design):
     @property
     def rounding(self) -> float:
         return self.inner.rounding
-
-
-def _on_derived(function: Callable[..., T], view: View, block: Design, *row_arrays: Array) -> T:
-    return function(view.derive(block), *row_arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -97,6 +93,9 @@ class WithIntercept(View):
         gram[0], gram[:, 0], gram[1:, 1:] = edge, edge, corner
         return gram
 
+    def squares(self, h: Array) -> Array:
+        return namespace(h).concatenate([h.sum(keepdims=True), self.inner.squares(h)])
+
     def combine_rows(self, amounts: Any) -> np.ndarray:
         return np.column_stack([amounts.sum(axis=1), self.inner.combine_rows(amounts)])
 
@@ -116,6 +115,10 @@ class Transformed(View):
     @property
     def shape(self) -> tuple[int, int]:
         return self.inner.shape[0], self.matrix.shape[1]
+
+    @property
+    def row_width(self) -> int:
+        return int(self.matrix.shape[1])
 
     def derive(self, block: Design) -> Design:
         return Dense(block.dot(self.matrix))

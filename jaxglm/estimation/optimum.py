@@ -12,7 +12,7 @@ from jaxglm.families import rows
 from jaxglm.families.base import NON_NEGATIVE
 from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.level_counts import LevelCounts, level_counts_of, plain_separation, separated_cells
-from jaxglm.inference.rank import column_basis, in_small_blocks
+from jaxglm.inference.rank import column_basis
 from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
 from jaxglm.linalg import triangular_inverse
 from jaxglm.objectives.objective import Derivatives, Objective
@@ -150,7 +150,7 @@ class Search:
         if whitener is None:
             return self._open(f, start * movable.ravel(), movable.ravel(), may_sample)
 
-        whitened = replace(f, design=Transformed(in_small_blocks(f.design), whitener), intercept=False, l2=0.0)
+        whitened = replace(f, design=Transformed(f.design, whitener), intercept=False, l2=0.0)
         shape = (whitener.shape[1], *self.shape[1:])
         provider = QuasiNewton(whitened, shape, movable[kept].ravel(), self.needs_information)
         start = (triangular_inverse(whitener[kept]) @ start_by_column[kept]).ravel()

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, even_slices, namespace
+from jaxglm.design.devices import host
 from jaxglm.families.base import Family
+from jaxglm.forks import claim_runtime
 
 RowFunction = Callable[..., tuple[Array, ...]]
 
 # NumPy rows are padded to a power of two in this range, so that few shapes are ever compiled.
-_FEWEST_ROWS, _MOST_ROWS = 1024, 65536
+_FEWEST_ROWS, _MOST_ROWS, _MOST_ENTRIES = 1024, 65536, 2**21
 # XLA runs a loop with a body as short as a canonical loss on the calling thread, and anything else on another.
 # For so few rows, waking that one takes longer than the work.
 _MOST_LOOPED = 2048
@@ -25,6 +27,19 @@ _HANDFUL = 16  # with many classes, padding a single row any further costs more 
 def slope(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     """(wℓ, wℓ′)"""
     return weighted(weight, *jax.value_and_grad(family.row_loss)(eta, y))
+
+
+def loss_alone(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    return slope(family, eta, y, weight)[:1]
+
+
+def slope_alone(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    return slope(family, eta, y, weight)[1:]
+
+
+def bent(family: Family, pair: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """(wℓ″v,) for the pair (η, v), without the matrix ℓ″."""
+    return weighted(weight, jax.jvp(lambda eta: jax.grad(family.row_loss)(eta, y), (pair[0],), (pair[1],))[1])
 
 
 def observed(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
@@ -80,22 +95,35 @@ def over_rows(function: RowFunction, family: Family, eta: Array, *columns: Array
     if namespace(eta, *columns) is not np:
         filled = [jnp.ones(len(eta), eta.dtype) if c is None else jnp.asarray(c, eta.dtype) for c in columns]
         return jax.vmap(partial(function, family))(eta, *filled)
-    if len(eta) <= _MOST_ROWS:
+    most = min(_MOST_ROWS, max(_HANDFUL, _MOST_ENTRIES // math.prod(eta.shape[1:])))
+    if len(eta) <= most:
         return _over_padded_rows(function, family, eta, columns)
     chunks = [
         _over_padded_rows(function, family, eta[rows], [None if c is None else c[rows] for c in columns])
-        for rows in even_slices(len(eta), _MOST_ROWS)
+        for rows in even_slices(len(eta), most)
     ]
     return tuple(np.concatenate(parts) for parts in zip(*chunks, strict=True))
+
+
+def over_points(function: RowFunction, family: Family, eta: Array, *columns: Array) -> tuple[Array, ...]:
+    """`over_rows` for an η of rows × points × ..., whose points share each row's columns."""
+    n, count = eta.shape[:2]
+    if namespace(eta) is not np:
+        return jax.vmap(lambda eta: over_rows(function, family, eta, *columns), 1, 1)(eta)
+    repeated = (None if column is None else np.repeat(column, count) for column in columns)
+    outputs = over_rows(function, family, eta.reshape(n * count, *eta.shape[2:]), *repeated)
+    return tuple(output.reshape(n, count, *output.shape[1:]) for output in outputs)
 
 
 def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns: Any) -> tuple[Array, ...]:
     # One array in and one out: each further one costs as much as the arithmetic on a thousand rows.
     n, width = len(eta), math.prod(eta.shape[1:])
-    fewest = _HANDFUL if n <= _HANDFUL and width > 4 else _FEWEST_ROWS
+    fewest = _HANDFUL if width > (4 if n <= _HANDFUL else 32) else _FEWEST_ROWS
+    if n > _FEWEST_ROWS:  # XLA's threads take over
+        claim_runtime()
     packed = np.empty((width + len(columns), max(fewest, 1 << (n - 1).bit_length())))
     packed[:, n:] = 1
-    packed[:width, :n] = eta.T
+    packed[:width, :n] = eta.reshape(n, width).T
     for channel, column in enumerate(columns, width):
         packed[channel, :n] = 1 if column is None else column
     kernel, shapes = _kernel(function, jax.tree.structure(family), eta.shape[1:])
@@ -117,7 +145,7 @@ def _kernel(
     width = math.prod(eta_shape)
     shapes: list[tuple[int, ...]] = []  # known once the kernel is traced
 
-    @jax.jit
+    @partial(jax.jit, out_shardings=host())
     def kernel(packed: Array, *parameter: Array) -> Array:
         family = jax.tree.unflatten(structure, parameter)
 

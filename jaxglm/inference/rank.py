@@ -1,16 +1,12 @@
 """Which columns are combinations of earlier ones, and a stable basis for the rest."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices
-from jaxglm.design.base import Design, add, rows_of
-from jaxglm.design.table import indicator_columns
-from jaxglm.design.views import View
+from jaxglm.arrays import Array, matmul, namespace
+from jaxglm.design import base
+from jaxglm.design.base import Design
 from jaxglm.linalg import cholesky, cholesky_solve, diagonal_scale, variance_inflation
 
 # A Gram matrix resolves a column's distance from the others to about 1e-8 of its length, and no better.
@@ -18,9 +14,6 @@ _DOUBTFUL = 1e-9
 # What rounding leaves of an exact combination, relative to its terms. NIST's Filip data has a true 1e-10.
 _ALIASED = 1e-13
 _VECTORS_PER_PASS = 16
-_DENSE_ENTRIES = 2**21
-
-T = TypeVar("T")
 
 
 class Basis(NamedTuple):
@@ -40,21 +33,16 @@ def column_basis(
     `shift` was subtracted from the columns: rounding errors are relative to their size before that.
     """
     if gram is None:
-        gram = design.reduce(lambda block, w: block.gram(w), weights)
+        gram = design.reduce(base.gram, weights)
     lengths = np.sqrt(gram.diagonal()) + abs(shift) * np.sqrt(gram[0, 0])
     tolerance = max(_ALIASED, design.rounding)
     kept, vectors = null_vectors(gram, allowed)
-
-    def squares(block: Design, w: Array, some: np.ndarray) -> np.ndarray:
-        products = np.asarray(block.dot(some)) ** 2
-        return products.sum(axis=0) if w is None else np.asarray(w) @ products
-
     vectors = vectors[:, gram.diagonal() @ abs(vectors) > 0]  # a column of zeros needs no check
-    left = [design.reduce(lambda block, w, v=some: squares(block, w, v), weights) for some in batches(vectors)]
-    exact = (np.sqrt(np.concatenate([[], *left])) <= tolerance * (lengths @ abs(vectors))).all()
+    left = design.reduce(_squared_lengths, weights, vectors=vectors, width=vectors.shape[1]) if vectors.size else 0.0
+    exact = np.all(np.sqrt(left) <= tolerance * (lengths @ abs(vectors)))
     if exact and variance_inflation(cholesky(gram[np.ix_(kept, kept)]), gram.diagonal()[kept]) < 1e8:
         return Basis(kept, None)
-    return _orthogonal_basis(_triangular_factor(design, weights), allowed, tolerance * lengths)
+    return _orthogonal_basis(triangular_factor(design, weights)[: design.shape[0]], allowed, tolerance * lengths)
 
 
 def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,49 +77,30 @@ def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.
     return kept, vectors
 
 
-@dataclass(frozen=True, eq=False)
-class InSmallBlocks(View):
-    """For work that makes each block dense. A design of codes has blocks that are far too long for that."""
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.inner.shape
-
-    def derive(self, block: Design) -> Design:
-        return block
-
-    def take_columns(self, columns: np.ndarray) -> Design:
-        return InSmallBlocks(self.inner.take_columns(columns))
-
-    def reduce(self, function: Callable[..., T], *row_arrays: Array, combine: Callable[[T, T], T] = add) -> T:
-        def in_pieces(block: Design, *arrays: Array) -> T:
-            pieces = even_slices(block.shape[0], max(block.shape[1], _DENSE_ENTRIES // block.shape[1]))
-            return functools.reduce(combine, (function(block.take_rows(p), *rows_of(arrays, p)) for p in pieces))
-
-        return self.inner.reduce(in_pieces, *row_arrays, combine=combine)
-
-    map = Design.map
-
-
-def in_small_blocks(design: Design) -> Design:
-    return design if indicator_columns(design) is None else InSmallBlocks(design)
-
-
 def batches(vectors: np.ndarray) -> list[np.ndarray]:
     """A few columns at a time, so that X times them stays small."""
     return [vectors[..., i : i + _VECTORS_PER_PASS] for i in range(0, vectors.shape[-1], _VECTORS_PER_PASS)]
 
 
-def _triangular_factor(design: Design, weights: Array | None) -> np.ndarray:
+def _squared_lengths(block: Design, weights: Array | None, *, vectors: Array) -> Array:
+    squares = block.dot(vectors) ** 2
+    return squares.sum(axis=0) if weights is None else matmul(weights, squares)
+
+
+def triangular_factor(design: Design, weights: Array | None) -> Array:
     """The R of √weights·X = QR, merged over blocks."""
+    return design.reduce(_triangle, weights, combine=_joint_triangle, width=design.shape[1])
 
-    def factor(block: Design, w: Array) -> Array:
-        x = np.asarray(block.to_array())
-        return np.linalg.qr(x if w is None else x * np.sqrt(np.asarray(w))[:, None], mode="r")
 
-    return in_small_blocks(design).reduce(
-        factor, weights, combine=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r")
-    )
+def _triangle(block: Design, weights: Array | None) -> Array:
+    x, xp = block.to_array(), block.namespace
+    triangle = xp.linalg.qr(x if weights is None else x * xp.sqrt(weights)[:, None], mode="r")
+    return xp.pad(triangle, ((0, x.shape[1] - len(triangle)), (0, 0)))  # a loop's results must have one shape
+
+
+def _joint_triangle(a: Array, b: Array) -> Array:
+    xp = namespace(a)
+    return xp.linalg.qr(xp.vstack([a, b]), mode="r")
 
 
 def _orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> Basis:

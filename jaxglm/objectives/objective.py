@@ -1,16 +1,18 @@
 """A family, a design and a penalty, as a function of the coefficients."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from jaxglm.arrays import Array, as_float, namespace, per_row
-from jaxglm.design.base import Design
+from jaxglm.arrays import Array, PyTree, as_float, matmul, namespace, per_row
+from jaxglm.design import devices
+from jaxglm.design.base import Design, symmetric_index
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, unknown
@@ -57,26 +59,41 @@ class Objective:
         f, w = self.on_device(), as_float(w)
         f.check_shape(w)
         # One product differentiates faster than a loop over blocks, but rows on several devices need the loop.
-        total = (Partial if f.design.is_sharded else partial)(_block_loss, f.family, w)
-        penalty = (f.ridge(w) * w**2).sum() / 2
-        return f.design.reduce(total, f.y, f.weights, f.offset) / f.divisor + penalty
+        loss = (
+            f.reduce(_loss, w=w) if f.design.is_sharded else _loss(replace(f, design=f.design.block(slice(None))), w=w)
+        )
+        return loss / f.divisor + (f.ridge(w) * w**2).sum() / 2
 
-    def derivatives(self, w: Array, order: rows.RowFunction | None = rows.observed) -> Derivatives:
+    def reduce(self, function: Callable[..., PyTree], /, *row_arrays: Array, **options: Any) -> PyTree:
+        """`Design.reduce`, where the function's block is the summed, unpenalised objective of those rows."""
+        return self.design.reduce(_on_block, *self._rows, *row_arrays, apply=function, family=self.family, **options)
+
+    def map(self, function: Callable[..., PyTree], /, *row_arrays: Array, **options: Any) -> PyTree:
+        """Likewise for `Design.map`."""
+        return self.design.map(_on_block, *self._rows, *row_arrays, apply=function, family=self.family, **options)
+
+    def predictor(self, w: Array) -> Array:
+        """Of a block."""
+        return predictor(self.design, w, self.offset)
+
+    def row_terms(self, order: rows.RowFunction, w: Array) -> tuple[Array, ...]:
+        """(wℓ, wℓ′, ...) for each row of a block."""
+        return rows.over_rows(order, self.family, self.predictor(w), self.y, self.weights)
+
+    def derivatives(self, w: Array, order: rows.RowFunction | None = rows.observed, *, runs: int = 1) -> Derivatives:
         """The value, gradient and Hessian in one pass, by the chain rule from those of the per-row loss.
 
         `order` is `rows.observed`, `rows.expected`, or None for no Hessian. NumPy data and a NumPy `w` are
-        evaluated in float64 on the worker threads; anything else in JAX.
+        evaluated in float64 on the worker threads; anything else in JAX. Under `vmap`, which hides it, `runs` is the
+        number of points, so that the blocks are sized for all of them.
         """
-        if namespace(w) is np and not self.design.on_host:
-            with jax.enable_x64(True):
-                return jax.device_get(_derivatives_on_device(self._placed, w, order))
         f = self if namespace(w) is np else self.on_device()
         # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
         unweighted = f.family.is_least_squares and f.weights is None
-        fusible = order is None or (w.size <= 80 and w.ndim == 1 and not unweighted)
-        bind = Partial if not f.design.on_host or (fusible and f.design.shape[0] > 4096) else partial
-        block_derivatives = bind(_block_derivatives, f.family, w, order and bind(order))
-        value, gradient, hessian, sizes = f.design.reduce(block_derivatives, f.y, f.weights, f.offset)
+        fuse = w.ndim == 1 and (order is None or (w.size <= 80 and not unweighted))
+        width = runs * math.prod(w.shape[1:]) ** (2 if order else 1)
+        value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, width=width, fuse=fuse)
+        hessian = hessian if order is None or w.ndim == 1 else _interleaved(hessian, w.shape[1])
         if f.reduction == "mean":
             scale = 1 / f.divisor
             value, gradient, hessian = (
@@ -91,11 +108,38 @@ class Objective:
             hessian = None if order is None else hessian + xp.diag(ridge)
         return Derivatives(value, gradient, hessian, Sizes(*sizes))
 
+    def at_points(self, points: Array, *, values: bool = True, gradients: bool = True) -> Derivatives:
+        """`derivatives` without the Hessian, at each point along the first axis, in one pass.
+
+        What is not asked for is None: the value's logarithm can cost more than the gradient.
+        """
+        f, xp, count = self if namespace(points) is np else self.on_device(), namespace(points), len(points)
+        if xp is np:
+            points = np.resize(points, (f.design.padded(count, -(-count // 16) * 16), *points.shape[1:]))
+        order = rows.cheapest(f.family) if values and gradients else rows.loss_alone if values else rows.slope_alone
+        width = 16 * points.size // points.shape[1]  # so that a block's predictors stay in cache
+        sums, gradient = f.reduce(_at_points, points=points, order=order, width=width)
+        ridge, flat = f.ridge(points[0]).ravel(), points[:count].reshape(count, -1)
+        value, *sizes = sums[:, :count] / f.divisor
+        return Derivatives(
+            value + matmul(flat**2, ridge) / 2 if values else None,
+            gradient[:count] / f.divisor + ridge[None] * flat if gradients else None,
+            None,
+            Sizes(*sizes, np.nan, np.nan),
+        )
+
+    def hessian_times(self, w: Array, vectors: Array) -> Array:
+        """The Hessian at w times each flat vector along the first axis, in one pass and without forming it."""
+        f = self if namespace(w, vectors) is np else self.on_device()
+        moves = vectors.reshape(len(vectors), *w.shape)
+        products = f.reduce(_hessian_times, w=w, moves=moves, width=2 * moves.size // len(w))
+        return products / f.divisor + f.ridge(w).reshape(1, -1) * vectors
+
     @property
     def divisor(self) -> Array:
         if self.reduction == "sum":
             return 1
-        return self.design.shape[0] if self.weights is None else self.weights.sum()
+        return self.design.shape[0] if self.weights is None else total(self.weights)
 
     def ridge(self, w: Array) -> Array:
         """The L2 penalty on each entry of w."""
@@ -113,11 +157,14 @@ class Objective:
         row_arrays = jax.tree.map(as_float, {"y": self.y, "weights": self.weights, "offset": self.offset})
         return replace(self, design=jax.tree.map(jnp.asarray, self.design), **row_arrays)
 
+    @property
+    def _rows(self) -> tuple[Array, ...]:
+        return (self.y, self.weights, self.offset) if self.design.on_host else self._placed_rows
+
     @cached_property
-    def _placed(self) -> "Objective":
-        """With the row arrays beside the design, so that they are sent there only once."""
-        row_arrays = {"y": self.y, "weights": self.weights, "offset": self.offset}
-        return replace(self, **jax.tree.map(self.design.place, row_arrays))
+    def _placed_rows(self) -> tuple[Array, ...]:
+        """Beside the design, so that they are sent there only once."""
+        return tuple(jax.tree.map(self.design.place, (self.y, self.weights, self.offset)))
 
     def check_shape(self, w: Array) -> None:
         import chex  # here and in `objective`, because `fit` needs neither and starts sooner without it
@@ -130,7 +177,18 @@ class Objective:
         )
 
 
-_derivatives_on_device = jax.jit(Objective.derivatives, static_argnums=2)
+def _on_block(
+    block: Design, y: Array, weights: Array, offset: Array, /, *more: Array, apply: Any, family: Family, **shared: Any
+) -> PyTree:
+    return apply(Objective(block, y, family, weights, offset, reduction="sum"), *more, **shared)
+
+
+def total(values: Array) -> Array:
+    """The sum of a row array. Unless it is traced, that is NumPy's float64 wherever the array is."""
+    if namespace(values) is np or devices.is_traced(values):
+        return values.sum()
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return float(values.sum(dtype=jnp.float64))
 
 
 def predictor(block: Design, w: Array, offset: Array | None) -> Array:
@@ -142,8 +200,8 @@ def predictor(block: Design, w: Array, offset: Array | None) -> Array:
     return eta if offset is None else eta + per_row(offset, eta)
 
 
-def _block_loss(family: Family, w: Array, block: Design, y: Array, weights: Array, offset: Array) -> Array:
-    return _differentiable_losses(family, predictor(block, w, offset), y, weights).sum()
+def _loss(f: Objective, *, w: Array) -> Array:
+    return _differentiable_losses(f.family, f.predictor(w), f.y, f.weights).sum()
 
 
 def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array | None) -> Array:
@@ -156,38 +214,72 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
     return weights * jnp.where(kept, losses, 0)
 
 
-def _block_derivatives(
-    family: Family, w: Array, order: Any, block: Design, y: Array, weights: Array, offset: Array
-) -> tuple[Array, ...]:
-    eta = predictor(block, w, offset)
-    xp = namespace(eta)
-    loss, slope, *rest = rows.over_rows(order.func if order else rows.cheapest(family), family, eta, y, weights)
-    steepness = abs(slope)
-    bend = steepness if family.is_multinomial else abs(rest[0])
-    pearson = xp.nansum(slope**2 / bend) if order and family.estimates_dispersion else 0
+def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None) -> tuple[Array, ...]:
+    loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
+    xp, steepness = namespace(loss), abs(slope)
+    bend = steepness if w.ndim > 1 else abs(rest[0])
+    pearson = xp.nansum(slope**2 / bend) if order and f.family.estimates_dispersion else 0
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
     if order is not None:
-        hessian = chain_curvature(block, None if family.is_least_squares and weights is None else rest[0])
-    return loss.sum(), block.transpose_dot(slope).ravel(), hessian, sizes
+        hessian = _grams(f.design, None if f.family.is_least_squares and f.weights is None else rest[0])
+    return loss.sum(), f.design.transpose_dot(slope).ravel(), hessian, sizes
+
+
+def predictors_at(f: Objective, points: Array) -> Array:
+    """A block's predictors at each of several points, from one product: rows × points, and × classes."""
+    eta = f.design.dot(points.swapaxes(0, 1).reshape(points.shape[1], -1))
+    eta = eta.reshape(len(eta), len(points), *points.shape[2:])
+    return eta if f.offset is None else eta + (f.offset[:, None] if f.offset.ndim > 1 else per_row(f.offset, eta))
+
+
+def by_point(block: Design, slopes: Array) -> Array:
+    """Xᵀ times slopes that are laid out as `predictors_at` has them, as a flat vector for each point."""
+    n, count = slopes.shape[:2]
+    products = block.transpose_dot(slopes.reshape(n, math.prod(slopes.shape[1:])))
+    return products.reshape(len(products), count, -1).swapaxes(0, 1).reshape(count, -1)
+
+
+def _at_points(f: Objective, *, points: Array, order: rows.RowFunction) -> tuple[Array, Array | None]:
+    terms = rows.over_points(order, f.family, predictors_at(f, points), f.y, f.weights)
+    xp = namespace(terms[0])
+    ones = xp.ones(len(f.y), terms[0].dtype)
+
+    def summed(term: Array) -> Array:
+        return matmul(ones, term.reshape(len(term), math.prod(term.shape[1:]))).reshape(len(points), -1).sum(axis=1)
+
+    if order is rows.slope_alone:
+        return xp.zeros((4, len(points)), ones.dtype), by_point(f.design, terms[0])
+    if order is rows.loss_alone:
+        return xp.tile(summed(terms[0]), (4, 1)), None
+    loss, slope, bend = terms[0], terms[1], terms[-1]
+    return xp.stack([summed(term) for term in (loss, abs(loss), abs(slope), abs(bend))]), by_point(f.design, slope)
+
+
+def _hessian_times(f: Objective, *, w: Array, moves: Array) -> Array:
+    eta, changes = f.predictor(w), predictors_at(replace(f, offset=None), moves)
+    if w.ndim == 1:
+        return by_point(f.design, rows.over_rows(rows.observed, f.family, eta, f.y, f.weights)[2][:, None] * changes)
+    xp = namespace(eta)
+    pairs = xp.stack([xp.broadcast_to(eta[:, None], changes.shape), changes], axis=2)
+    return by_point(f.design, rows.over_points(rows.bent, f.family, pairs, f.y, f.weights)[0])
 
 
 def chain_curvature(block: Design, curvature: Array | None) -> Array:
-    """Xᵀdiag(curvature)X. For (n, k, k) curvatures, the (p·k, p·k) matrix that matches a flattened w."""
+    """Xᵀdiag(curvature)X. For symmetric (n, k, k) curvatures, the (p·k, p·k) matrix that matches a flattened w."""
+    grams = _grams(block, curvature)
+    return grams if curvature is None or curvature.ndim == 1 else _interleaved(grams, curvature.shape[1])
+
+
+def _grams(block: Design, curvature: Array | None) -> Array:
+    """The Gram matrix for each pair of predictors."""
     if curvature is None or curvature.ndim == 1:
         return block.gram(curvature)
-    xp, k, p = namespace(curvature), curvature.shape[1], block.shape[1]
-    # Between two classes the curvature is negative, and the fast product needs positive weights.
-    pairs = {(a, b): block.gram(-curvature[:, a, b]) for a in range(k) for b in range(a)}
+    return block.grams(curvature[:, *np.tril_indices(curvature.shape[1])])
 
-    def between(a: int, b: int) -> Array:
-        if a != b:
-            return -pairs[max(a, b), min(a, b)]
-        # Adding a constant to every class changes nothing, so each row of the curvature sums to zero.
-        return sum(gram for pair, gram in pairs.items() if a in pair)
 
-    grid = xp.stack([xp.stack([between(a, b) for b in range(k)], axis=-1) for a in range(k)], axis=1)
-    return grid.reshape(p * k, p * k)
+def _interleaved(grams: Array, k: int) -> Array:
+    return grams[symmetric_index(k)].transpose(2, 0, 3, 1).reshape(k * grams.shape[1], -1)
 
 
 def objective(

@@ -19,7 +19,7 @@ from jaxglm.solvers import iteration
 from jaxglm.solvers.curvature import Formed, Products, formed_hessian, on_columns
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.quadratic import lasso_step
-from jaxglm.solvers.quasi_newton import residual_scale
+from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.stopping import stopping_rule
 
 LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
@@ -220,7 +220,7 @@ class Proximal:
         # The last direction is taken unchecked, and should shrink the error as the one before it did.
         accuracy = self.accuracy / (min(1, max(ratio, 1e-4)) if ratio else 1) if solved else 0
         gradient[kept] += l1 * signs
-        value, extent = _value(at, penalty), quadratic.diagonal @ w**2
+        value, extent = _value(at, penalty), quadratic.diagonal @ w**2 + fixed_extent(self.f, at.sizes)
         stopping = stopping_rule(accuracy, spread, at.sizes.loss + abs(value), extent, is_exact=solved)
         return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio))
 

@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import Array
+from jaxglm.design.base import Design
+from jaxglm.design.passes import larger
 from jaxglm.families import rows
 from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse, variance_inflation
-from jaxglm.objectives.objective import Derivatives, Objective, Sizes
+from jaxglm.objectives.objective import Derivatives, Objective, Sizes, total
 from jaxglm.solvers.directions import is_safe, promised_decrease, safe_direction
 from jaxglm.solvers.iteration import Probe, State, run
 from jaxglm.solvers.schur import Schur, diagonal_block, schur_factor
@@ -99,7 +102,7 @@ class QuasiNewton:
             move, change = (params - previous.params)[free], (gradient - previous.gradient)[free]
             secants = with_secant(secants, move, change, _SECANTS)
 
-        extent = abs(diagonal) @ params**2
+        extent = abs(diagonal) @ params**2 + fixed_extent(self.f, sizes)
         direction = np.zeros(len(params))
         if factor is None:
             assert hessian is not None
@@ -137,7 +140,7 @@ class QuasiNewton:
         # Passes are dear, and the sample shows how far the step moves the row that it moves most. An exact
         # last step squares that distance; any other shrinks it by a factor.
         step = direction.reshape(self.shape)
-        peak = self.sample.design.reduce(lambda block: float(abs(block.dot(step)).max()), combine=max)
+        peak = self.sample.design.reduce(largest_move, w=step, combine=larger, width=step[0].size)
         squared = rows.information(self.f.family) is rows.observed and (order is not None or self.needs_information)
         return max(1e-16, (1e-9 if squared else 1e-11) * decrement / (peak**2 * sizes.curvature + decrement))
 
@@ -162,13 +165,22 @@ class QuasiNewton:
         return rows.observed if passes_left > 6 + 3 * cost else None
 
 
+def largest_move(block: Design, *, w: Array) -> Array:
+    return abs(block.dot(w)).max(initial=0)
+
+
 def residual_scale(sizes: Sizes) -> float:
     """The decrement of a step that moves every predictor by one typical residual."""
     return min(sizes.slope**2 / sizes.curvature, 4 * sizes.loss) if sizes.curvature > 0 else sizes.loss
 
 
+def fixed_extent(f: Objective, sizes: Sizes) -> float:
+    """Where the predictor is an exponent, it is rounded as if it were at least 1."""
+    return 0.0 if f.family.link in (None, "identity", "inverse", "inverse_squared") else sizes.curvature
+
+
 def total_weight(f: Objective) -> float:
-    return f.design.shape[0] if f.weights is None else float(f.weights.sum())
+    return f.design.shape[0] if f.weights is None else float(total(f.weights))
 
 
 def restrict(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:

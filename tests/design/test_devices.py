@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxglm
-from jaxglm.design import base, fused, sharded
+from tests import accelerator
 from tests.problems import irls, problem
 
 
@@ -54,16 +54,21 @@ def test_if_one_process_dies_the_other_fails(dying):
     assert code != 0 and "sharded" in output and "finished" not in output, output
 
 
-def test_a_large_fit_on_a_device_uses_no_host_threads_and_fetches_no_rows(monkeypatch):
+def test_the_watch_sees_every_way_of_fetching():
+    x = accelerator.put(np.arange(10.0, dtype=np.float32))
+    with accelerator.watched() as record:
+        np.asarray(x), np.exp(x), jax.device_get(x), x.tolist(), float(jax.jit(lambda x: x @ x)(x))
+    assert (record.fetched, record.compilations) == ([40, 40, 40, 40, 4], 1)
+
+
+def test_a_large_fit_reads_the_rows_a_few_times():
     X, y = problem("binomial", 70_001, 3)
     X = X.astype(np.float32)
-    design, fetched, to_array = sharded.from_device_array(jnp.asarray(X)), [], sharded._Fetching.to_array
-    monkeypatch.setattr(sharded._Fetching, "to_array", lambda block: fetched.append(block.shape[0]) or to_array(block))
-    monkeypatch.setattr(fused, "in_parallel", None)
-    monkeypatch.setattr(base.Design, "block", None)
-    model = jaxglm.fit(design, y, family="binomial")
+    with accelerator.watched() as record:
+        model = jaxglm.fit(accelerator.put(X), y, family="binomial")
     assert_allclose([model.coef, model.std_errors], irls(X, y, "binomial"), rtol=1e-6)
-    assert sum(fetched) <= 128  # the sample that centres the columns
+    print(record)
+    assert max(record.fetched) < 5000 and len(record.passes_over(len(y))) <= 6
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def test_codes_multiply_as_dummies_do(codes, rng, n):
         block, h, w = part.block(slice(None)), rng.normal(size=(len(X), 2)), rng.normal(size=(X.shape[1], 2))
         assert_allclose(block.dot(w), X @ w, atol=1e-10)
         assert_allclose(block.transpose_dot(h), X.T @ h, atol=1e-10)
-        assert_allclose(block.squared().to_array(), X**2)
+        assert_allclose(block.squares(np.arange(len(X)) * 1.0), np.arange(len(X)) @ X**2)
         assert_array_equal(block.matrix.toarray(), X)
         assert_allclose(block.gram(h[:, 0]), X.T * h[:, 0] @ X, atol=1e-10)
 

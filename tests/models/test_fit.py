@@ -1,4 +1,5 @@
 import pickle
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
 import jaxglm
-from jaxglm.design import fused
+from jaxglm.design import compiled, devices
 from tests.problems import irls, problem, response
 
 G = np.array([0, 0, 0, 0, 1, 1, 1, 1])
@@ -232,10 +233,11 @@ def test_a_model_can_be_pickled(options):
 
 @pytest.mark.parametrize(("dtype", "skipped"), [(np.float64, 0), (np.float32, 3)])
 def test_the_fused_pass_covers_every_row_at_any_alignment(dtype, skipped, monkeypatch):
-    for name, value in {"_FUSED_ENTRIES": 0, "_CACHED_ENTRIES": 256}.items():
-        monkeypatch.setattr(fused, name, value)
+    monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
+    monkeypatch.setattr(devices, "CACHED_ENTRIES", 256)
     X, y = problem("poisson", 9000, 3)
     X, y = X.astype(dtype)[skipped:], y[skipped:]
-    assert fused.is_worth_fusing(X)
-    model = jaxglm.fit(X, y, family="poisson")
+    with mock.patch.object(compiled, "sum_in_place", wraps=compiled.sum_in_place) as fused:
+        model = jaxglm.fit(X, y, family="poisson")
+    assert fused.called
     assert_allclose([model.coef, model.std_errors], irls(X, y, "poisson"), rtol=1e-6)
