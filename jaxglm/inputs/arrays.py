@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.devices import is_on_accelerator
 from jaxglm.design.streamed import from_memory_map
 from jaxglm.errors import InputError
 from jaxglm.inputs.problem import Encoder, Problem, Rows
@@ -51,8 +51,7 @@ def as_design(X: Any, flat_is_row: bool = False) -> Design:
         from jaxglm.design.sparse import sparse_design
 
         return sparse_design(X)
-    devices: Any = X.sharding.device_set if isinstance(X, jax.Array) else ()
-    on_devices = len(devices) > 1 or any(device.platform != "cpu" for device in devices)
+    on_devices = is_on_accelerator(X)
     values: Any = X if on_devices or _is_mapped(X) else as_numbers(X, "X")
     if values.ndim > 2:
         raise InputError(f"X has shape {values.shape}, but must be rows × columns. Flatten each row first.")

@@ -55,9 +55,9 @@ def test_if_one_process_dies_the_other_fails(dying):
 
 
 def test_the_watch_sees_every_way_of_fetching():
-    x = accelerator.put(np.arange(10.0, dtype=np.float32))
+    x, square = accelerator.put(np.arange(10.0, dtype=np.float32)), jax.jit(lambda x: x @ x)
     with accelerator.watched() as record:
-        np.asarray(x), np.exp(x), jax.device_get(x), x.tolist(), float(jax.jit(lambda x: x @ x)(x))
+        np.asarray(x), np.exp(x), jax.device_get(x), x.tolist(), float(square(x))
     assert (record.fetched, record.compilations) == ([40, 40, 40, 40, 4], 1)
 
 
