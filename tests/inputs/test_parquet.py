@@ -84,6 +84,7 @@ def test_a_streamed_fit_is_statsmodels_fit(streaming, data, path):
             "y ~ bs(x, df=6) + poly(log(years), 3):size + cr(scale(z), df=4, constraints='center')",
             {"family": "poisson"},
         ),
+        ("y ~ ns(x, 3):size + cut(z, 3) + cut(years, [1, 1.5, Inf])", {"family": "gaussian"}),
         ("I(y - y.mean()) ~ 0 + g + x", {"family": "gaussian", "weights": np.arange(N) // 600, "covariance": "HC3"}),
         ("label ~ x + g", {"family": "binomial", "link": "probit", "offset": 0.5}),
         ("size ~ x + g", {"family": "multinomial"}),

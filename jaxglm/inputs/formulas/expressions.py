@@ -21,7 +21,8 @@ _NUMPY = (
     *("sin", "cos", "tan", "tanh", "arcsin", "arctan", "arcsinh", "floor", "ceil", "round"),
     *("minimum", "maximum", "clip", "where", "isin"),
 )
-_TRANSFORMS = ("I", "center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc")
+_SPLINES = ("bs", "ns", "cr", "cs", "cc")
+_TRANSFORMS = ("I", "center", "scale", "standardize", "poly", "cut", *_SPLINES)
 _CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly")
 _CONTRAST_NAMES = (*_CONTRASTS, *(f"contr.{name.lower()}" for name in _CONTRASTS), "contr.SAS")
 _STORABLE_FUNCTIONS = {*_NUMPY, *(f"np.{name}" for name in _NUMPY), *_TRANSFORMS, *_CONTRAST_NAMES}
@@ -35,12 +36,13 @@ _STORABLE_KEYWORDS = {
     *("df", "degree", "knots", "include_intercept", "lower_bound", "upper_bound", "extrapolation", "constraints"),
     *("raw", "center", "scale", "rescale", "ddof", "decimals", "a_min", "a_max", "min", "max"),
     *("contrasts", "levels", "reference", "base", "reverse", "backward", "scores"),
+    *("breaks", "labels", "right", "include_lowest"),
 }
 _FROM_R = {
     "offset": "Name the column in offset= or exposure= instead.",
     "cbind": "Put the successes on the left, and name the column of trials in trials=.",
     "factor": "Write C(column).",
-    "ns": "A natural cubic spline is cr(x, df=4, constraints='center').",
+    "c": "Write a list, as in [0, 20, 50].",
 }
 _STRING_OR_BACKTICKS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 # A string, the name in Q("name") or backticks, or a name that is neither called nor a keyword's.
@@ -65,6 +67,14 @@ class Expression(NamedTuple):
     def parts(self) -> list[ast.expr]:
         coding = [] if self.coding is None else [*self.coding.args, *(word.value for word in self.coding.keywords)]
         return [self.body, *coding]
+
+    @property
+    def short_name(self) -> str:
+        """A spline without its options, as in bs(age), or else nothing."""
+        match self.body:
+            case ast.Call(ast.Name(function), [argument, *_]) if function in _SPLINES:
+                return f"{function}({_shown(argument, self)})"
+        return ""
 
     def nodes(self) -> Iterator[ast.AST]:
         return (node for part in self.parts for node in ast.walk(part))
@@ -145,12 +155,11 @@ def _counted(value: Any) -> Any:
 def _vocabulary() -> dict[str, Any]:
     from formulaic.transforms import TRANSFORMS
 
-    transforms = {name: TRANSFORMS[name] for name in (*_TRANSFORMS, *_CONTRASTS, "contr")}
-    return {"np": np, **{name: getattr(np, name) for name in _NUMPY}, **transforms}
+    from jaxglm.inputs.formulas.transforms import cut, ns
 
-
-def _bases() -> list[Any]:
-    return [_vocabulary()[name] for name in ("poly", "bs", "cr", "cs", "cc")]
+    known = {**TRANSFORMS, "ns": ns, "cut": cut}
+    transforms = {name: known[name] for name in (*_TRANSFORMS, *_CONTRASTS, "contr")}
+    return {"np": np, "Inf": np.inf, **{name: getattr(np, name) for name in _NUMPY}, **transforms}
 
 
 def _callers_scope() -> dict[str, Any]:
@@ -162,7 +171,7 @@ def _callers_scope() -> dict[str, Any]:
 
 def column_words(text: str, n_rows: int) -> list[str]:
     """The names in an expression that can only mean a column: no function or constant of the caller's has them."""
-    scope = _callers_scope() | dict.fromkeys((*_CONTRASTS, "np"))
+    scope = _callers_scope() | dict.fromkeys((*_CONTRASTS, "np", "Inf"))
     return [
         called or quoted or word
         for called, quoted, word in _WORD.findall(text)
@@ -214,8 +223,10 @@ def evaluate(
         if not _is_stateful(function):
             return function(*arguments, **options)
         state = states.setdefault(str(number), {})
-        if not state and function in _bases():
-            _require_narrow(text, [*arguments[1:2], *(options.get(name) for name in ("df", "degree", "knots"))])
+        if not state and any(function is _vocabulary()[name] for name in ("poly", "cut", *_SPLINES)):
+            _require_narrow(
+                text, [*arguments[1:2], *(options.get(name) for name in ("df", "degree", "knots", "breaks"))]
+            )
         if only_learn and number == 0:
             from jaxglm.inputs.formulas.states import learn_state
 
@@ -287,7 +298,15 @@ def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:
     for name, value in names.items():
         if np.asarray(value).dtype.kind not in "biufU":
             return f"the caller's {name}"
-    constants = {*names, *_CONTRAST_NAMES, "np.pi", "np.e", *(f"{_COLUMN}{i}" for i in range(len(expression.columns)))}
+    constants = {
+        *names,
+        *_CONTRAST_NAMES,
+        "np.pi",
+        "np.e",
+        "np.inf",
+        "Inf",
+        *(f"{_COLUMN}{i}" for i in range(len(expression.columns))),
+    }
     pending: list[ast.AST] = list(expression.parts)
     while pending:
         node = pending.pop()

@@ -52,9 +52,12 @@ def width_of(variables: Sequence[Variable], product: Product) -> int:
 
 
 def term_names(variables: Sequence[Variable], products: Sequence[Product]) -> tuple[str, ...]:
-    names = []
+    names, stems = [], [variable.short_name or variable.name for variable in variables]
+    stems = [
+        v.name if v.short_name and stems.count(stem) > 1 else stem for v, stem in zip(variables, stems, strict=True)
+    ]
     for product in products:
-        factors = [[variables[i].name + label for label in _labels(variables[i], reduced)] for i, reduced in product]
+        factors = [[stems[i] + label for label in _labels(variables[i], reduced)] for i, reduced in product]
         names += [":".join(reversed(parts)) for parts in itertools.product(*reversed(factors))]
     return tuple(names)
 

@@ -8,6 +8,7 @@ import numpy as np
 from formulaic.transforms import TRANSFORMS
 
 from jaxglm.arrays import even_slices
+from jaxglm.inputs.formulas.transforms import ns
 
 State = dict[str, Any]
 _PIECE = 2**16
@@ -17,7 +18,7 @@ def learn_state(transform: Callable[..., Any], state: State, /, *arguments: Any,
     """Leave in `state` what `transform(*arguments, **options)` would."""
     if transform is TRANSFORMS["poly"]:
         _polynomial(state, *arguments, **options)
-    elif any(transform is TRANSFORMS[name] for name in ("bs", "cr", "cs", "cc")):
+    elif transform in (ns, *(TRANSFORMS[name] for name in ("bs", "cr", "cs", "cc"))):
         _spline(transform, state, *arguments, **options)
     else:
         transform(*arguments, **options, _state=state)
@@ -28,7 +29,7 @@ class _Learnt(Exception):
 
 
 class _UntilKnots(dict[str, Any]):
-    """formulaic's splines store their knots last, just before they form the basis."""
+    """Splines store their knots last, just before they form the basis."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)

@@ -37,6 +37,7 @@ class Variable:
     states: dict[str, dict[str, Any]] = field(default_factory=dict)  # of its transforms: means, knots
     labels: tuple[str, ...] = ("",)  # the keys of its parts
     levels: Levels | None = None
+    short_name: str = ""  # in place of `name`, in the names of its columns
 
     @property
     def expression(self) -> Expression | None:
@@ -126,7 +127,7 @@ def variable_of(factor: Factor, frame: Frame) -> Variable:
     names = callers_names(expression, frame.names, frame.n_rows)
     if not expression.columns:
         raise InputError(f"{factor.name} in the formula uses no column of the data. Remove it.")
-    return Variable(factor.name, False, expression.columns, names)
+    return Variable(factor.name, False, expression.columns, names, short_name=expression.short_name)
 
 
 def columns_of(variables: Iterable[Variable]) -> tuple[str, ...]:

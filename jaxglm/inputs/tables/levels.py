@@ -151,7 +151,7 @@ def check_guessed(name: str, levels: Sequence[str], n_rows: int) -> None:
 def _with_contrasts(name: str, values: list[Any], contrasts: Any) -> Levels:
     from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-    contrasts = contrasts() if isinstance(contrasts, type) else contrasts
+    contrasts = contrasts() if callable(contrasts) else contrasts
     if len(values) > _MOST_CONTRASTED and not isinstance(contrasts, TreatmentContrasts):
         raise InputError(
             f"{name!r} has {len(values):,} levels, and these contrasts, which are dense columns, take at most "
