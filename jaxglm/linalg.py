@@ -21,6 +21,11 @@ def cholesky(matrix: Array) -> Array:
     return factor
 
 
+def is_safe(factor: Array, matrix: Array) -> Array:
+    """Whether a Cholesky factor exists, with no pivot that is only rounding."""
+    return (factor.diagonal() ** 2 > 64 * float(jnp.finfo(matrix.dtype).eps) * matrix.diagonal()).all()
+
+
 def cholesky_solve(factor: Array, right: Array) -> Array:
     """Solve RᵀR x = right."""
     if not isinstance(factor, np.ndarray):

@@ -118,6 +118,11 @@ class Design(ABC):
         return np if self.on_host else jnp
 
     @property
+    def compiles_each_shape(self) -> bool:
+        """Whether another number of rows or columns costs a compilation."""
+        return not self.on_host
+
+    @property
     def is_sharded(self) -> bool:
         """Whether the rows are tied to their devices."""
         return False
@@ -131,6 +136,11 @@ class Design(ABC):
     def rounding(self) -> float:
         """The relative precision to which the entries were stored."""
         return float(np.finfo(np.float64).eps)
+
+    @property
+    def diagonal_block(self) -> np.ndarray | None:
+        """A mask of many columns of which no row has two, such as a wide factor's, if there are any."""
+        return None
 
     def centred(self) -> tuple["Design", np.ndarray]:
         """(X − shift, shift), for a shift that keeps a large mean from hiding a column's spread."""
@@ -175,6 +185,10 @@ class Design(ABC):
             pairs, at_once = jnp.array([first, second]).T, max(1, 16 * devices.block_entries() // max(1, n))
             products = jax.lax.map(lambda ij: matmul(x[:, ij[0]] * x[:, ij[1]], h), pairs, batch_size=at_once)
         return products[symmetric_index(p)].transpose(2, 0, 1)
+
+    def border(self, h: Array | None, block: np.ndarray) -> Array:
+        """The columns of `gram(h)` that are outside the `diagonal_block`."""
+        raise NotImplementedError
 
     def squares(self, h: Array) -> Array:
         """The diagonal of `gram(h)`."""

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxglm.design.views import WithIntercept
 
 # Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
 _MOST_CELLS = 40_000
+_SMALLEST_BLOCK = 256  # of columns that are worth eliminating
 
 
 class Coded(NamedTuple):
@@ -52,6 +54,14 @@ class Table(Design):
     def rounding(self) -> float:
         return self.numbers.rounding
 
+    @cached_property
+    def diagonal_block(self) -> np.ndarray | None:
+        if self.width < _SMALLEST_BLOCK or not self.coded:
+            return None
+        masks = (np.bincount(columns, minlength=self.width + 1)[:-1] > 0 for columns, _ in self.coded)
+        widest = max(masks, key=np.count_nonzero)
+        return widest if widest.sum() >= _SMALLEST_BLOCK else None
+
     def take_rows(self, rows: slice | np.ndarray) -> "Table":
         cells = None if self.cells is None else self.cells[rows]
         chosen: slice | np.ndarray = rows if cells is None else slice(None)
@@ -65,6 +75,7 @@ class Table(Design):
         moved[:-1][columns] = np.arange(len(columns))
         kept = np.flatnonzero(moved[self.positions] < len(columns))
         coded = tuple(Coded(moved[part.columns], part.values) for part in self.coded)
+        coded = tuple(part for part in coded if part.columns.min(initial=len(columns)) < len(columns)) or coded[:1]
         return Table(self.numbers.take_columns(kept), moved[self.positions[kept]], coded, len(columns), self.cells)
 
     def block(self, rows: slice) -> "Table":
@@ -117,6 +128,20 @@ class Table(Design):
             gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
         gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
         return gram
+
+    def border(self, h: Array | None, block: np.ndarray) -> Array:
+        h, outside = np.ones(self.shape[0]) if h is None else h, np.append(~block, True)
+        others = self.take_columns(np.flatnonzero(~block))
+        border = np.zeros((self.width + 1, others.width + 1))
+        for part in (part for part in self.coded if not outside[part.columns].all()):
+            rows, weights = self._to_rows(part.columns), h if part.values is None else h * part.values
+            for position, column in zip(others.positions, others.numbers.values.T, strict=True):
+                border[:, position] += np.bincount(rows, weights * column, len(border))
+            for columns, values in others.coded:
+                amounts = self._to_cells(weights if values is None else weights * values)
+                np.add.at(border.ravel(), part.columns * border.shape[1] + columns, amounts)
+        border[np.flatnonzero(~block), :-1] = others.gram(h)
+        return border[:-1, :-1]
 
     def combine_rows(self, amounts: Any) -> np.ndarray:
         return (amounts.tocsr() @ self.matrix).toarray()

@@ -71,8 +71,15 @@ class WithIntercept(View):
     def derive(self, block: Design) -> Design:
         return WithIntercept(block)
 
+    @property
+    def diagonal_block(self) -> np.ndarray | None:
+        block = self.inner.diagonal_block
+        return None if block is None else np.append(False, block)
+
     def take_columns(self, columns: np.ndarray) -> Design:
-        """The intercept, if it is taken, must come first."""
+        """The intercept, if it is taken, must come first. Traced columns must include it."""
+        if namespace(columns) is not np:
+            return WithIntercept(self.inner.take_columns(columns[1:] - 1))
         taken = self.inner.take_columns(columns[columns > 0] - 1)
         return WithIntercept(taken) if 0 in columns[:1] else taken
 
@@ -92,6 +99,10 @@ class WithIntercept(View):
         gram = np.empty((len(edge), len(edge)))
         gram[0], gram[:, 0], gram[1:, 1:] = edge, edge, corner
         return gram
+
+    def border(self, h: Array | None, block: np.ndarray) -> Array:
+        edge = self.transpose_dot(np.ones(self.shape[0]) if h is None else h)
+        return np.column_stack([edge, np.vstack([edge[~block][1:], self.inner.border(h, block[1:])])])
 
     def squares(self, h: Array) -> Array:
         return namespace(h).concatenate([h.sum(keepdims=True), self.inner.squares(h)])

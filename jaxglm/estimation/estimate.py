@@ -1,10 +1,13 @@
 """Choose how a fit's coefficients are found."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxglm.design.base import gram
+from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.estimation.edges import optimum_within_domain
@@ -17,10 +20,11 @@ from jaxglm.linalg import diagonal_scale
 from jaxglm.memory import require_memory
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
-from jaxglm.solvers.proximal import LARGEST_HESSIAN
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, can_form
 from jaxglm.solvers.steepest import steepest_provider
 
 _WIDEST_START = 3000  # columns for which a least-squares start is worth its Gram matrix
+_MOST_CLASSES = 300  # each row's Hessian has the square of this
 _HESSIAN_COPIES = 6  # the matrix, the workers' partial sums, its factor and the inverse
 
 
@@ -40,16 +44,18 @@ class Options:
     def penalised(self) -> bool:
         return self.l1 > 0 or self.l2 > 0
 
-    def is_proximal(self, n_parameters: int) -> bool:
+    def is_proximal(self, setup: Setup) -> bool:
         """Whether the fit goes without the Hessian of all parameters."""
         needs_hessian = self.covariance or self.firth or self.solver != "newton"
-        return self.l1 > 0 or (self.l2 > 0 and n_parameters > LARGEST_HESSIAN and not needs_hessian)
+        is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
+        return self.l1 > 0 or (self.l2 > 0 and not is_small and not needs_hessian)
 
 
 def estimate(setup: Setup, options: Options) -> Optimum:
     free = setup.free(options.penalised)
-    proximal = options.is_proximal(len(free))
+    proximal = options.is_proximal(setup)
     if not proximal:
+        _require_few_classes(setup)
         require_room_for_hessian(len(free))
     # Idle BLAS threads spin, and slow the workers down. Only a very large Hessian gains more from them.
     sizeable = len(setup.f.y) * len(free) > 2**17
@@ -106,6 +112,14 @@ def _find(search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may
     return optimum_within_domain(f, search, start, free, may_sample)
 
 
+def _require_few_classes(setup: Setup) -> None:
+    if (count := math.prod(setup.shape[1:])) > _MOST_CLASSES:
+        raise InputError(
+            f"The response has {count:,} classes, and a fit with a Hessian takes at most {_MOST_CLASSES}. Pass a "
+            "penalty such as l2=0.001 and no covariance, which needs none, or merge rare classes."
+        )
+
+
 def require_room_for_hessian(n_parameters: int) -> None:
     remedy = "Use fewer columns, or pass a penalty such as l2=0.01 and no covariance, which needs no Hessian."
     require_memory(_HESSIAN_COPIES * 8 * n_parameters**2, f"The Hessian of {n_parameters:,} parameters", remedy)
@@ -118,10 +132,10 @@ def default_start(setup: Setup) -> np.ndarray:
         start[0] = setup.null.intercept
     elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound) and len(start) < _WIDEST_START:
         # Zero may be far from the data, or outside the link's domain.
-        gram, sums = f.design.reduce(lambda block: (block.gram(None), block.transpose_dot(np.ones(block.shape[0]))))
-        if np.isfinite(gram).all():
-            scale = diagonal_scale(gram)
-            start = setup.null.intercept * np.linalg.lstsq(gram / scale / scale[:, None], sums / scale)[0] / scale
+        products, sums = f.design.reduce(gram, None), column_moments(f.design, None)[0]
+        if np.isfinite(products).all():
+            scale = diagonal_scale(products)
+            start = setup.null.intercept * np.linalg.lstsq(products / scale / scale[:, None], sums / scale)[0] / scale
     return start.ravel()
 
 

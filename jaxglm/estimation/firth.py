@@ -7,17 +7,15 @@ import jax
 import numpy as np
 
 from jaxglm.arrays import Array
-from jaxglm.design.base import Design
 from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.estimation.optimum import Optimum, Search, require_converged, require_finite_start
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.builtin import FIRTH_FAMILIES
-from jaxglm.inference.covariance import squared_norms
 from jaxglm.inference.rank import column_basis
 from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse
-from jaxglm.objectives.objective import Objective, predictor
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import Probe, run
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.stopping import stopping_rule
@@ -30,7 +28,7 @@ def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
     if f.family.name not in FIRTH_FAMILIES or np.any(f.l2):
         raise InputError("firth=True is for the binomial and Poisson families, and takes no other penalty.")
     order = rows.information(f.family)
-    require_finite_start(f.derivatives(start, order))
+    require_finite_start(f.derivatives(start, order, as_operator=True))
     kept, basis = column_basis(f.design, f.weights, search.shift, np.ones(len(start), bool))
     if basis is None:
         basis, design = (
@@ -45,12 +43,7 @@ def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
         loss, gradient, information, sizes = reduced.derivatives(params, order)
         triangle = cholesky(information)
         factor = triangular_inverse(triangle)
-
-        def adjustment(block: Design, weights: Array, offset: Array) -> np.ndarray:
-            (pull,) = rows.over_rows(_pull, f.family, np.asarray(predictor(block, params, offset)), weights)
-            return np.asarray(block.transpose_dot(pull * squared_norms(block, factor)))
-
-        gradient = gradient - design.reduce(adjustment, f.weights, f.offset)
+        gradient = gradient - reduced.reduce(_adjustment, w=params, factor=factor, width=len(factor))
         secants: Secants = ()
         if previous is not None:
             secants = with_secant(previous.memory[0], params - previous.params, gradient - previous.gradient, _SECANTS)
@@ -65,6 +58,11 @@ def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
     require_converged(state, search.max_steps)
     _, loss, factor = state.at.memory
     return Optimum(f, basis @ state.at.params, float(loss), np.nan, state.steps, kept, basis @ factor, aliased=~kept)
+
+
+def _adjustment(f: Objective, *, w: Array, factor: Array) -> Array:
+    (pull,) = rows.over_rows(_pull, f.family, f.predictor(w), f.weights)
+    return f.design.transpose_dot(pull * (f.design.dot(factor) ** 2).sum(axis=1))
 
 
 def _pull(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:

@@ -13,19 +13,12 @@ from jaxglm.families.base import NON_NEGATIVE
 from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.level_counts import LevelCounts, level_counts_of, plain_separation, separated_cells
 from jaxglm.inference.rank import column_basis
-from jaxglm.inference.separation import Cells, Separation, can_separate, cells_of
+from jaxglm.inference.separation import Cells, Separation, can_separate
 from jaxglm.linalg import triangular_inverse
-from jaxglm.objectives.objective import Derivatives, Objective
+from jaxglm.objectives.objective import Derivatives, Objective, total_weight
 from jaxglm.solvers import iteration
 from jaxglm.solvers.iteration import Probe, State
-from jaxglm.solvers.quasi_newton import (
-    QuasiNewton,
-    inverse_factor,
-    residual_scale,
-    safe_factor,
-    total_weight,
-    warm_start,
-)
+from jaxglm.solvers.quasi_newton import QuasiNewton, residual_scale, warm_start
 from jaxglm.solvers.solution import Status
 
 # A sample says too little about a level with fewer rows than this.
@@ -119,7 +112,7 @@ class Search:
             return None, None
         f, start = watch.cells.without(separated), start * found.free
         provider = QuasiNewton(f, self.shape, found.free, self.needs_information)
-        derivatives = f.derivatives(start)
+        derivatives = provider.derivatives(start)
         require_finite_start(derivatives)
         first = provider.opening(start, derivatives)
         return (None, None) if first is None else (_Run(f, found.free, provider, first), found)
@@ -129,7 +122,7 @@ class Search:
         provider = QuasiNewton(f, self.shape, free, self.needs_information)
         if may_sample and (opening := warm_start(provider, start)):
             return _Run(f, free, *opening)
-        derivatives = f.derivatives(start.reshape(self.shape))
+        derivatives = provider.derivatives(start)
         require_finite_start(derivatives)
         if first := provider.opening(start, derivatives):
             return _Run(f, free, provider, first)
@@ -162,17 +155,17 @@ class Search:
         loss = at.value - at.decrement / 2
         if np.any(run.f.l2):
             loss -= run.f.ridge(params.reshape(self.shape)).ravel() @ params**2 / 2
-        triangle, pearson, factor = memory.factor, memory.sizes.pearson, None
+        inverse, pearson, factor = memory.inverse, memory.sizes.pearson, None
         order = rows.information(run.f.family)
         if memory.order is not order and (self.needs_information or run.f.family.estimates_dispersion):
-            _, _, hessian, sizes = provider.f.derivatives(state.params.reshape(provider.shape), order)
+            _, _, hessian, sizes = provider.derivatives(state.params, order)
             assert hessian is not None
-            triangle, pearson = safe_factor(hessian, provider.free), sizes.pearson
-        if self.needs_information and triangle is not None:
-            factor = run.to_given(inverse_factor(triangle, provider.free))
+            inverse, pearson = hessian.inverse(provider.free), sizes.pearson
+        if self.needs_information and inverse is not None:
+            factor = run.to_given(inverse.factor())
         inflation = np.inf
         if factor is not None and run.whitener is None:
-            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.diagonal).max()
+            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.hessian.diagonal).max()
         return Optimum(run.f, params, float(loss), float(pearson), state.steps, run.free, factor, inflation)
 
 
@@ -202,7 +195,7 @@ class _Watch:
 
     @cached_property
     def cells(self) -> Cells:
-        return cells_of(self.f, self.shape)
+        return Cells(self.f, self.shape)
 
     def evident(self, tally: LevelCounts) -> np.ndarray | None:
         """The cells of the levels that the tally shows to be separated."""
@@ -227,12 +220,12 @@ class _Watch:
         # A separated cell's slope is at most the decrement: Stiemke's lemma, applied to the Newton step.
         at = state.at
         limit = 100 * max(at.decrement, at.stopping.tolerance)
-        sound = state.status == Status.CONVERGED and at.memory.factor is not None
+        sound = state.status == Status.CONVERGED and at.memory.inverse is not None
         if sound and limit * at.memory.sizes.saturation < 1:
             return None
         params, sample = run.to_given(at.params), run.provider.sample
         if sound and sample is not None and known is None:
-            few = cells_of(sample, self.shape)
+            few = Cells(sample, self.shape)
             saturated = few.saturated(params, limit)
             if not saturated.any() or few.spans(few.counted & ~saturated, self.free):
                 return None
@@ -242,7 +235,7 @@ class _Watch:
         return self.find(replace(self.cells, f=run.f).saturated(params, limit), known)
 
     def find(self, suspects: np.ndarray, known: Separation | None) -> Separation | None:
-        already = np.zeros_like(suspects) if known is None else known.separated
+        already = suspects & False if known is None else known.separated
         if self.cells.count(suspects & ~already) == 0:
             return None
         found = self.cells.find(suspects | already, self.free)
@@ -267,13 +260,14 @@ def _as_gram(f: Objective, start: np.ndarray, derivatives: Derivatives) -> np.nd
     """Where every row has the same ℓ″, as at the null model, the Hessian is a multiple of the Gram matrix."""
     level = f.offset is None and not start[int(f.intercept) :].any() and not f.family.is_multinomial
     if f.family.is_least_squares or (f.family.canonical and level and derivatives.sizes.curvature > 1e-100):
-        return derivatives.hessian * (total_weight(f) / derivatives.sizes.curvature)
+        return derivatives.hessian.matrix * (total_weight(f) / derivatives.sizes.curvature)
     return None
 
 
 def require_finite_start(derivatives: Derivatives) -> None:
-    assert derivatives.hessian is not None
-    if not np.isfinite(derivatives.value + derivatives.gradient.sum() + derivatives.hessian.trace()):
+    # Without a Hessian, the squared gradient overflows about where it would.
+    curvature = derivatives.gradient**2 if derivatives.hessian is None else derivatives.hessian.diagonal
+    if not np.isfinite(derivatives.value + derivatives.gradient.sum() + curvature.sum()):
         raise NonFiniteStart(
             "The loss or its derivatives are not finite at the starting coefficients. Pass a start= at which "
             "every row's predictor is valid for the loss, and rescale any column with values beyond 1e150."

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import Array, namespace
 from jaxglm.errors import SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, require_converged, require_finite_start
 from jaxglm.estimation.penalty_factors import Shares
@@ -14,12 +15,14 @@ from jaxglm.families import rows
 from jaxglm.families.lookup import parameter_option, resolve
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.problem import INTERCEPT
-from jaxglm.objectives.objective import Derivatives, Objective, predictor
+from jaxglm.objectives.objective import Derivatives, Objective, on_columns
 from jaxglm.progress import progress
-from jaxglm.solvers.curvature import on_columns
-from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, evaluate
+from jaxglm.solvers import iteration
+from jaxglm.solvers.limited_memory import limited_memory_provider
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, can_form, evaluate
 
 _ACCURACY = 1e-17
+_STEPS_PER_NEWTON = 10  # of L-BFGS, which count as one towards max_steps
 _BARRED = 1e100  # an L1 penalty that no column overcomes
 
 
@@ -76,25 +79,31 @@ class PenalisedSearch(Search):
     penalty: Penalty
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
-        solver = Proximal(f, self.shape, _ACCURACY)
         (at,) = evaluate(f, self.shape, [start])
         require_finite_evaluation(at)
-        with progress("Newton steps") as advance:
-            (state,) = solver.solve(at, [self.penalty], self.max_steps, advance)
+        with progress("Fitting") as advance:
+            if f.family.is_multinomial and not self.penalty.l1.any() and not can_form(len(f.y), *self.shape):
+                w, ridge = start.reshape(self.shape), self.penalty.l2.reshape(self.shape)[:, 0]
+                provider = limited_memory_provider(f, self.shape, ridge, advance)
+                first = provider((w - w.mean(axis=1, keepdims=True)).ravel(), None)
+                state = iteration.run(provider, first, _STEPS_PER_NEWTON * self.max_steps)
+            else:
+                (state,) = Proximal(f, self.shape, _ACCURACY).solve(at, [self.penalty], self.max_steps, advance)
         require_converged(state, self.max_steps)
         return optimum_at(f, state.params.reshape(self.shape), state.steps)
 
 
 def require_finite_evaluation(at: Evaluation) -> None:
-    # The squared gradient overflows about where the Hessian would.
-    require_finite_start(Derivatives(at.value, at.gradient**2, np.zeros((1, 1)), at.sizes))
+    require_finite_start(Derivatives(at.value, at.gradient, None, at.sizes))
 
 
 def optimum_at(f: Objective, w: np.ndarray, steps: int) -> Optimum:
-    def part(block: Any, y: np.ndarray, weights: Any, offset: Any) -> np.ndarray:
-        order = rows.information(f.family) if f.family.estimates_dispersion else rows.cheapest(f.family)
-        loss, slope, *rest = rows.over_rows(order, f.family, np.asarray(predictor(block, w, offset)), y, weights)
-        return np.array([loss.sum(), np.nansum(slope**2 / abs(rest[0])) if f.family.estimates_dispersion else 0])
-
-    loss, pearson = f.design.reduce(part, f.y, f.weights, f.offset)
+    loss, pearson = f.reduce(_loss_and_pearson, w=w, width=math.prod(w.shape[1:]))
     return Optimum(f, w.ravel(), float(loss), float(pearson), steps, w.ravel() != 0)
+
+
+def _loss_and_pearson(f: Objective, *, w: Array) -> tuple[Array, Array]:
+    if not f.family.estimates_dispersion:
+        return f.row_terms(rows.cheapest(f.family), w)[0].sum(), 0.0
+    loss, slope, information = f.row_terms(rows.information(f.family), w)
+    return loss.sum(), namespace(loss).nansum(slope**2 / abs(information))

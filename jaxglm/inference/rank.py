@@ -13,7 +13,6 @@ from jaxglm.linalg import cholesky, cholesky_solve, diagonal_scale, variance_inf
 _DOUBTFUL = 1e-9
 # What rounding leaves of an exact combination, relative to its terms. NIST's Filip data has a true 1e-10.
 _ALIASED = 1e-13
-_VECTORS_PER_PASS = 16
 
 
 class Basis(NamedTuple):
@@ -75,11 +74,6 @@ def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.
         parts = cholesky_solve(cholesky(scaled(kept, kept)), scaled(kept, dependent))
         vectors[kept] = -parts * scale[dependent] / scale[kept, None]
     return kept, vectors
-
-
-def batches(vectors: np.ndarray) -> list[np.ndarray]:
-    """A few columns at a time, so that X times them stays small."""
-    return [vectors[..., i : i + _VECTORS_PER_PASS] for i in range(0, vectors.shape[-1], _VECTORS_PER_PASS)]
 
 
 def _squared_lengths(block: Design, weights: Array | None, *, vectors: Array) -> Array:

@@ -7,21 +7,22 @@ to suspect. A linear program then finds the direction, and it is checked against
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, per_row
-from jaxglm.design.base import Design
+from jaxglm.arrays import Array, even_slices, matmul, namespace, per_row
+from jaxglm.design.passes import larger
 from jaxglm.families import rows
-from jaxglm.inference.rank import batches, null_vectors
-from jaxglm.objectives.objective import Objective, chain_curvature, predictor
+from jaxglm.inference.rank import null_vectors
+from jaxglm.objectives.objective import Objective, chain_curvature
 
 # An offset that takes a class's probability to exactly 0.
 _EXCLUDED = -1e30
 # What counts as a margin of 0, relative to the terms that were summed for it.
 TIE = 1e-9
+_DIRECTIONS_AT_ONCE = 16
 
 
 class Separation(NamedTuple):
@@ -35,38 +36,35 @@ class Separation(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of an unpenalised objective whose parameters have this shape."""
+    """The cells of an unpenalised objective whose parameters have this shape. Masks stay where its rows are."""
 
     f: Objective
     shape: tuple[int, ...]
-    side: np.ndarray  # for each row, the sign of the predictor that fits it perfectly, or 0
 
     @property
-    def counted(self) -> np.ndarray:
+    def per_row(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def counted(self) -> Array:
         """Rows × cells: those that the likelihood depends on."""
-        f = self.f
-        live = np.ones(len(f.y), bool) if f.weights is None else np.asarray(f.weights) > 0
-        if f.family.is_multinomial:
-            return live[:, None] & (np.asarray(f.y)[:, None] != np.arange(self.shape[1]))
-        return live[:, None]
+        return self._masks[0]
 
     @property
-    def open(self) -> np.ndarray:
+    def open(self) -> Array:
         """Those that an infinite predictor would fit best."""
-        return self.counted & (self.side != 0)[:, None]
+        return self._masks[1]
 
-    def margins(self, w: np.ndarray) -> np.ndarray:
-        return self.f.design.map(lambda *block: self._margins(w[:, None], *block)[..., 0], self.f.y, self.side)
+    @cached_property
+    def _masks(self) -> tuple[Array, Array]:
+        return self.f.map(_counted_and_open, per_row=self.per_row, width=self.per_row)
 
-    def saturated(self, w: np.ndarray, limit: float) -> np.ndarray:
+    def margins(self, w: np.ndarray) -> Array:
+        return self.f.map(_margins, directions=w.reshape(-1, 1), width=self.per_row)[..., 0]
+
+    def saturated(self, w: np.ndarray, limit: float) -> Array:
         """The open cells whose slope at w is under `limit`."""
-        f = self.f
-
-        def slopes(block: Design, y: Array, weights: Array, offset: Array) -> np.ndarray:
-            eta = predictor(block, w.reshape(self.shape), offset)
-            return np.asarray(rows.over_rows(rows.cheapest(f.family), f.family, eta, y, weights)[1]).reshape(len(y), -1)
-
-        return self.open & (abs(f.design.map(slopes, f.y, f.weights, f.offset)) <= limit)
+        return self.f.map(_saturated, w=w.reshape(self.shape), limit=float(limit), width=self.per_row)
 
     def count(self, cells: np.ndarray) -> int:
         return int(cells.sum())
@@ -77,7 +75,7 @@ class Cells:
         if not f.family.is_multinomial:
             return replace(f, weights=~separated[:, 0] * (1.0 if f.weights is None else f.weights))
         offset = 0 if f.offset is None else per_row(f.offset, separated)
-        return replace(f, offset=np.where(separated, _EXCLUDED, offset))
+        return replace(f, offset=namespace(separated).where(separated, _EXCLUDED, offset))
 
     def find(self, suspects: np.ndarray, free: np.ndarray) -> Separation | None:
         """The largest separation that involves only suspected cells, if there is one."""
@@ -89,7 +87,7 @@ class Cells:
         direction = null @ widest_direction(margins)
         found = self.margins(direction)
         separated = suspects & (found > 0.5)
-        tie = abs(found[self.counted & ~separated]).max(initial=0)
+        tie = float(namespace(found).where(self.counted & ~separated, abs(found), 0).max())
         if self.count(separated) == 0 or tie > 1e-4:
             return None
         if self.count(separated) < self.count(suspects):
@@ -107,78 +105,123 @@ class Cells:
         kept, null = null_vectors(gram, free)
         if not null.size:
             return free, null, None
-        import scipy.sparse
-
         lengths = np.sqrt(gram.diagonal())
         null[abs(null) * lengths[:, None] < TIE * (lengths @ abs(null)) * kept[:, None]] = 0
         n_tied = max(1, self.count(tied))
         noise = TIE * (lengths @ abs(null)) / np.sqrt(n_tied)
-
-        def moves(block: Design, y: Array, side: Array, cells: Array, chosen: np.ndarray) -> list[Any]:
-            """These cells × the chosen directions, sparse."""
-            if not cells.all() and 2 * len(used := np.flatnonzero(cells.any(axis=1))) < len(cells):
-                block, y, side, cells = block.take_rows(used), y[used], side[used], cells[used]
-            parts = []
-            for some in batches(chosen):
-                margins = self._margins(null[:, some], block, y, side)[cells]
-                parts.append(scipy.sparse.csr_array(margins * (abs(margins) > noise[some])))
-            return [scipy.sparse.hstack(parts)]
-
-        def measure(cells: np.ndarray, chosen: np.ndarray) -> Any:
-            arrays = self.f.y, self.side, cells
-            parts = self.f.design.reduce(partial(moves, chosen=chosen), *arrays, combine=list.__add__)
-            return scipy.sparse.vstack(parts, format="csr")
-
         # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells. A column
         # that is zero in all of those, as a rare level's is, needs no such check.
-        real = np.ones(null.shape[1], bool)
-        for some in batches(np.flatnonzero(noise > 0)):
-            real[some] = abs(measure(tied, some)).sum(axis=0) == 0
-        margins = measure(excluded, np.arange(null.shape[1]))
+        real, doubtful = np.ones(null.shape[1], bool), noise > 0
+        if doubtful.any():
+            real[doubtful] = self._largest_margins(tied, null[:, doubtful], noise[doubtful]) == 0
         still_free = free.copy()
         still_free[np.flatnonzero(free & ~kept)[real]] = False
-        return still_free, null[:, real], margins[:, real]
+        return still_free, null[:, real], self._cone(excluded, null[:, real], noise[real]) if real.any() else None
 
-    def _margins(self, directions: np.ndarray, block: Design, y: Array, side: Array) -> np.ndarray:
-        """Rows × cells × directions."""
-        moves = np.asarray(block.dot(directions.reshape(self.shape[0], -1)))
-        moves = moves.reshape(len(y), math.prod(self.shape[1:]), directions.shape[1])
-        if self.f.family.is_multinomial:
-            return moves[np.arange(len(y)), np.asarray(y, int)][:, None] - moves
-        return moves * np.where(side < 0, -1, 1)[:, None, None]
+    def _cone(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> Any:
+        """These cells × the directions, sparse. Of cells that are multiples of each other, only the smallest."""
+        import scipy.sparse
 
-    def _gram(self, cells: np.ndarray) -> np.ndarray:
+        xp = namespace(cells)
+        used = xp.flatnonzero(cells.any(axis=1))
+        few, cells = replace(self, f=self.f.take_rows(used)), cells[used]
+        scale = few._largest_margins(cells, directions, noise)
+        scale = np.where(scale > 0, scale, 1)
+        mix, width = np.random.default_rng(0).uniform(1, 2, len(scale)), self.per_row * len(scale)
+        keys, sizes = few.f.map(_keys, cells, directions=directions / scale, noise=noise / scale, mix=mix, width=width)
+        order = xp.lexsort((sizes.ravel(), keys.ravel()))
+        distinct = order[xp.flatnonzero(xp.diff(keys.ravel()[order], prepend=-np.inf))]
+        row, cell = np.divmod(np.sort(np.asarray(distinct)), self.per_row)
+        f, chosen, parts = few.f.take_rows(row), cells[row] & np.eye(self.per_row, dtype=bool)[cell], []
+        for some in even_slices(len(scale), _DIRECTIONS_AT_ONCE):
+            margins = f.map(_clear_margins, chosen, directions=directions[:, some], noise=noise[some], width=width)
+            parts.append(scipy.sparse.csr_array(np.asarray(margins.sum(axis=1))))
+        cone = scipy.sparse.hstack(parts, format="csr")
+        return cone[np.diff(cone.indptr) > 0]
+
+    def _largest_margins(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        width = self.per_row * directions.shape[1]
+        return self.f.reduce(_largest_margins, cells, directions=directions, noise=noise, combine=larger, width=width)
+
+    def _gram(self, cells: Array) -> np.ndarray:
         """The matrix whose quadratic form is the sum of these cells' squared margins."""
-
-        def gram(block: Design, y: Array, cells: np.ndarray) -> np.ndarray:
-            if not self.f.family.is_multinomial:
-                return np.asarray(block.gram(cells[:, 0].astype(float)))
-            contrasts = np.eye(self.shape[1])[np.asarray(y, int)][:, None] - np.eye(self.shape[1])
-            return np.asarray(chain_curvature(block, (contrasts * cells[..., None]).mT @ contrasts))
-
-        return self.f.design.reduce(gram, self.f.y, cells)
+        return self.f.reduce(_gram, cells, width=self.per_row**2)
 
 
-def can_separate(f: Objective) -> bool:
-    return f.family.is_multinomial or f.family.support.open_side is not None or not f.family.is_builtin
+# Functions of a block of rows.
 
 
-def cells_of(f: Objective, shape: tuple[int, ...]) -> Cells:
-    y = np.asarray(f.y)
+def _side(f: Objective) -> Array:
+    """For each row, the sign of the predictor that fits it perfectly, or 0."""
+    xp = f.design.namespace
     if f.family.is_multinomial:
-        return Cells(f, shape, np.ones(len(y)))
+        return xp.ones(len(f.y))
     if f.family.support.open_side is not None:
-        return Cells(f, shape, f.family.support.open_side(y))
+        return f.family.support.open_side(f.y)
 
-    def fades(sign: int) -> np.ndarray:
+    def fades(sign: int) -> Array:
         """Whether a user's loss keeps falling, ever more slowly, far out on this side."""
         near, far = (
-            sign * rows.over_rows(rows.cheapest(f.family), f.family, np.full(len(y), sign * t), y, None)[1]
+            sign * rows.over_rows(rows.cheapest(f.family), f.family, xp.full(len(f.y), sign * t), f.y, None)[1]
             for t in (1.0, 25.0)
         )
         return (near < 0) & (far < 0) & (far > 1e-6 * near)
 
-    return Cells(f, shape, 1.0 * fades(1) - fades(-1))
+    return 1.0 * fades(1) - fades(-1)
+
+
+def _observed(f: Objective, n_classes: int) -> Array:
+    return f.y[:, None] == np.arange(n_classes)
+
+
+def _counted_and_open(f: Objective, *, per_row: int) -> tuple[Array, Array]:
+    counted = (f.design.namespace.ones(len(f.y), bool) if f.weights is None else f.weights > 0)[:, None]
+    counted = counted & ~_observed(f, per_row) if f.family.is_multinomial else counted
+    return counted, counted & (_side(f) != 0)[:, None]
+
+
+def _saturated(f: Objective, *, w: Array, limit: Array) -> Array:
+    slopes = f.row_terms(rows.cheapest(f.family), w)[1].reshape(len(f.y), math.prod(w.shape[1:]))
+    return _counted_and_open(f, per_row=slopes.shape[1])[1] & (abs(slopes) <= limit)
+
+
+def _margins(f: Objective, *, directions: Array) -> Array:
+    """Rows × cells × directions."""
+    (n, p), xp = f.design.shape, f.design.namespace
+    moves = f.design.dot(directions.reshape(p, -1)).reshape(n, len(directions) // p, directions.shape[1])
+    if f.family.is_multinomial:
+        return xp.take_along_axis(moves, f.y.astype(int)[:, None, None], axis=1) - moves
+    return moves * xp.where(_side(f) < 0, -1, 1)[:, None, None]
+
+
+def _clear_margins(f: Objective, cells: Array, *, directions: Array, noise: Array) -> Array:
+    """0 for other cells, and where a margin may be rounding."""
+    margins = _margins(f, directions=directions)
+    return f.design.namespace.where(cells[..., None] & (abs(margins) > noise), margins, 0)
+
+
+def _largest_margins(f: Objective, cells: Array, **along: Array) -> Array:
+    return abs(_clear_margins(f, cells, **along)).max(axis=(0, 1), initial=0)
+
+
+def _keys(f: Objective, cells: Array, *, mix: Array, **along: Array) -> tuple[Array, Array]:
+    """A number that only positive multiples of a cell share with it, and its size."""
+    margins = _clear_margins(f, cells, **along)
+    sizes = abs(margins).max(axis=2)
+    return matmul(f.design.namespace.cbrt(margins / (sizes + (sizes == 0))[..., None]), mix), sizes
+
+
+def _gram(f: Objective, cells: Array) -> Array:
+    cells = cells.astype(float)
+    if not f.family.is_multinomial:
+        return f.design.gram(cells[:, 0])
+    own = _observed(f, cells.shape[1])
+    links = own[:, :, None] * cells[:, None] + cells[:, :, None] * own[:, None]
+    return chain_curvature(f.design, links.sum(axis=2)[..., None] * np.eye(cells.shape[1]) - links)
+
+
+def can_separate(f: Objective) -> bool:
+    return f.family.is_multinomial or f.family.support.open_side is not None or not f.family.is_builtin
 
 
 def limiting_signs(separation: Separation, null: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Which rows each fold of a cross-validation fits on and is judged on."""
 
+import math
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -30,15 +31,17 @@ def _are_splits(folds: Any) -> bool:
 def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -> list[Fold]:
     """`labels` are each row's fold if `are_labels(folds)`, and otherwise its group or None."""
     f = setup.f
-    weights = np.ones(len(f.y)) if f.weights is None else f.weights
+    xp = f.design.namespace
+    weights = f.design.place(np.ones(len(f.y)) if f.weights is None else f.weights)
     if _are_splits(folds):
         made = [_from_split(setup, weights, split) for split in folds]
     else:
         codes = None if labels is None else factorise(labels, "folds" if are_labels(folds) else "groups").codes
         if codes is None or not are_labels(folds):
             codes = _deal(setup, weights > 0, folds, codes, np.random.default_rng(require_seed(seed)))
-        present = np.unique(codes[weights > 0])
-        made = [Fold(weights * (codes != code), np.flatnonzero((codes == code) & (weights > 0))) for code in present]
+        codes = f.design.place(codes)
+        present = xp.flatnonzero(xp.bincount(codes, weights)).tolist()
+        made = [Fold(weights * (codes != code), xp.flatnonzero((codes == code) & (weights > 0))) for code in present]
     if len(made) < 2:
         raise InputError("Cross-validation needs at least two folds. Give more, or folds=None for the path alone.")
     for number, fold in enumerate(made, 1):
@@ -48,20 +51,20 @@ def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -
 
 def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | None, rng: Any) -> np.ndarray:
     """Each row's fold, at random. Classes are spread evenly, and a group stays together."""
-    available = np.count_nonzero(counted) if groups is None else len(np.unique(groups[counted]))
+    xp, n = setup.f.design.namespace, len(counted)
+    available = int(xp.count_nonzero(counted if groups is None else xp.bincount(groups, 1.0 * counted)))
     if not (isinstance(folds, Integral) and 2 <= int(folds) <= available):
         raise InputError(
             f"folds={folds!r} must be a whole number from 2 to the {available:,} "
             f"{'rows' if groups is None else 'groups'}, each row's fold, or None for no cross-validation."
         )
-    strata = np.zeros(len(counted), np.intp) if setup.classes is None else setup.f.y.round().astype(np.intp)
+    strata = (0 * counted if setup.classes is None else setup.f.y.round()).astype(np.intp)
     if groups is None:
-        order = rng.permutation(np.flatnonzero(counted))
-        codes = np.zeros(len(counted), np.intp)
-        codes[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(order)) % int(folds)
-        return codes
-    tally = np.zeros((groups.max() + 1, strata.max() + 1))
-    np.add.at(tally, (groups[counted], strata[counted]), 1)
+        order = xp.flatnonzero(counted)[rng.permutation(available)]
+        order = order[xp.argsort(strata[order], stable=True)]
+        return xp.bincount(order, np.arange(available) % int(folds), minlength=n).astype(np.intp)
+    shape = int(groups.max()) + 1, int(strata.max()) + 1
+    tally = np.array(xp.bincount(groups * shape[1] + strata, 1.0 * counted, minlength=math.prod(shape))).reshape(shape)
     tally /= np.maximum(tally.sum(axis=0), 1)
     # The largest group first, to the fold that has least of its classes, and among equals to the smallest.
     order = rng.permutation(len(tally))
@@ -69,7 +72,7 @@ def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | No
     for group in order[np.argsort(-tally[order].sum(axis=1), kind="stable")]:
         homes[group] = np.argmin(held @ (tally[group] + 1e-9))
         held[homes[group]] += tally[group]
-    return homes[groups]
+    return xp.asarray(homes)[groups]
 
 
 def _from_split(setup: Setup, weights: np.ndarray, split: Any) -> Fold:
@@ -83,7 +86,10 @@ def _from_split(setup: Setup, weights: np.ndarray, split: Any) -> Fold:
         raise InputError(
             f"Each of folds= must be a pair (training rows, held-out rows) of indices below {len(weights):,}."
         ) from None
-    return Fold(weights * np.bincount(training, minlength=len(weights)), held_out[weights[held_out] > 0])
+    xp = setup.f.design.namespace
+    return Fold(
+        weights * np.bincount(training, minlength=len(weights)), xp.asarray(held_out)[xp.flatnonzero(weights[held_out])]
+    )
 
 
 def _require_usable(setup: Setup, fold: Fold, number: int) -> None:

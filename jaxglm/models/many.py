@@ -18,7 +18,7 @@ from jaxglm.inputs.responses import response_for
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import CONVERGED, describe_failures, refit
-from jaxglm.solvers.curvature import on_columns
+from jaxglm.objectives.objective import on_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

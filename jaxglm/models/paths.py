@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxglm.arrays import Array
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.estimate import Options, default_start
@@ -20,11 +21,11 @@ from jaxglm.models.assembly import assemble, centre_spared
 from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
+from jaxglm.objectives.objective import Objective, on_columns, total_weight
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
 from jaxglm.solvers.continuation import Stretch, follow
-from jaxglm.solvers.curvature import on_columns
-from jaxglm.solvers.proximal import Penalty, evaluate, row_terms
+from jaxglm.solvers.proximal import Penalty, evaluate
 
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
 _LEAST_L1_RATIO = 1e-3
@@ -219,17 +220,18 @@ def _held_out(
     training, judge = setup.reweighted(fold.training), setup.f.take_rows(fold.held_out)
     totals = []
     for stretch in _follow(training, *_opening(training, options), strengths, options, advance):
-        f = on_columns(judge, stretch.columns)
-        totals.append(
-            f.design.reduce(
-                lambda *block, f=f, at=stretch.params: row_terms(f, at, *block)[0].sum(axis=0), f.y, f.weights, f.offset
-            )
-        )
-    weights, family = np.ones(len(judge.y)) if judge.weights is None else judge.weights, judge.family
+        points = stretch.params.reshape(len(stretch.params), -1, *setup.shape[1:])
+        totals.append(on_columns(judge, stretch.columns).at_points(points, gradients=False).value)
     losses = np.concatenate(totals)
-    if family.saturated is not None:
-        losses = 2 * (losses - weights @ family.saturated(judge.y, *family.arguments))
-    return np.where(np.isnan(losses), np.inf, losses) / weights.sum()  # NaN: a row left the link's domain
+    if judge.family.saturated is not None:
+        losses = 2 * (losses - judge.reduce(_least_loss))
+    return np.where(np.isnan(losses), np.inf, losses) / total_weight(judge)  # NaN: a row left the link's domain
+
+
+def _least_loss(f: Objective) -> Array:
+    assert f.family.saturated is not None
+    least = f.family.saturated(f.y, *f.family.arguments)
+    return (least if f.weights is None else f.weights * least).sum()
 
 
 def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> np.ndarray:
@@ -249,7 +251,7 @@ def _validated(
     path: PenaltyPath, setup: Setup, options: Options, stretches: list[Stretch], folds: list[Fold], found: np.ndarray
 ) -> PenaltyPath:
     weights = setup.f.weights
-    sizes = [len(fold.held_out) if weights is None else weights[fold.held_out].sum() for fold in folds]
+    sizes = [len(fold.held_out) if weights is None else float(weights[fold.held_out].sum()) for fold in folds]
     losses = np.average(found, axis=0, weights=sizes)
     errors = np.sqrt(np.average((found - losses) ** 2, axis=0, weights=sizes) / (len(folds) - 1))
     best = int(np.argmin(losses))

@@ -20,7 +20,6 @@ from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
 from jaxglm.models.assembly import centre_spared, limit_of
 from jaxglm.progress import progress
 from jaxglm.solvers.batched import Member, Shared, solve_batch
-from jaxglm.solvers.curvature import formed_hessian
 
 CONVERGED, SEPARATED, ALIASED, NOT_CONVERGED = "converged", "separated", "aliased", "not converged"
 
@@ -117,7 +116,7 @@ def _shared(setup: Setup, options: Options, aliased: np.ndarray) -> Shared | Non
     f = replace(f, l2=options.l2 * shares_of(setup, options.penalty_factors, False).l2[int(f.intercept) :])
     w = _start(setup, options)
     ridge = setup.null.weight * f.ridge(w).ravel()[free]
-    hessian = formed_hessian(setup.f, w, np.arange(p))[np.ix_(free, free)] + np.diag(ridge)
+    hessian = setup.f.derivatives(w).hessian[np.ix_(free, free)] + np.diag(ridge)
     factor = cholesky(hessian)
     if not variance_inflation(factor, hessian.diagonal()) < 1e8:
         return None

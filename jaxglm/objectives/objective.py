@@ -19,6 +19,7 @@ from jaxglm.errors import InputError, unknown
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
+from jaxglm.objectives.hessians import Formed, Schur
 
 
 class Sizes(NamedTuple):
@@ -80,19 +81,25 @@ class Objective:
         """(wℓ, wℓ′, ...) for each row of a block."""
         return rows.over_rows(order, self.family, self.predictor(w), self.y, self.weights)
 
-    def derivatives(self, w: Array, order: rows.RowFunction | None = rows.observed, *, runs: int = 1) -> Derivatives:
+    def derivatives(
+        self, w: Array, order: rows.RowFunction | None = rows.observed, *, runs: int = 1, as_operator: bool = False
+    ) -> Derivatives:
         """The value, gradient and Hessian in one pass, by the chain rule from those of the per-row loss.
 
         `order` is `rows.observed`, `rows.expected`, or None for no Hessian. NumPy data and a NumPy `w` are
         evaluated in float64 on the worker threads; anything else in JAX. Under `vmap`, which hides it, `runs` is the
-        number of points, so that the blocks are sized for all of them.
+        number of points, so that the blocks are sized for all of them. `as_operator` gives a NumPy Hessian as a
+        `Formed` or a `Schur`, whichever suits the design.
         """
         f = self if namespace(w) is np else self.on_device()
         # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
         unweighted = f.family.is_least_squares and f.weights is None
         fuse = w.ndim == 1 and (order is None or (w.size <= 80 and not unweighted))
         width = runs * math.prod(w.shape[1:]) ** (2 if order else 1)
-        value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, width=width, fuse=fuse)
+        block = f.design.diagonal_block if as_operator and order and w.ndim == 1 else None
+        value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
+        if block is not None:
+            (diagonal, border), hessian, order = hessian, None, None
         hessian = hessian if order is None or w.ndim == 1 else _interleaved(hessian, w.shape[1])
         if f.reduction == "mean":
             scale = 1 / f.divisor
@@ -106,6 +113,12 @@ class Objective:
             xp, ridge, flat = namespace(w), f.ridge(w).ravel(), w.ravel()
             value, gradient = value + (ridge * flat**2).sum() / 2, gradient + ridge * flat
             hessian = None if order is None else hessian + xp.diag(ridge)
+        if block is not None:
+            ridge, border = f.ridge(w), border / f.divisor
+            border[~block] += np.diag(ridge[~block])
+            hessian = Schur(block, diagonal / f.divisor + ridge, border)
+        elif as_operator and order:
+            hessian = Formed(hessian)
         return Derivatives(value, gradient, hessian, Sizes(*sizes))
 
     def at_points(self, points: Array, *, values: bool = True, gradients: bool = True) -> Derivatives:
@@ -114,7 +127,7 @@ class Objective:
         What is not asked for is None: the value's logarithm can cost more than the gradient.
         """
         f, xp, count = self if namespace(points) is np else self.on_device(), namespace(points), len(points)
-        if xp is np:
+        if xp is np and count > 1:
             points = np.resize(points, (f.design.padded(count, -(-count // 16) * 16), *points.shape[1:]))
         order = rows.cheapest(f.family) if values and gradients else rows.loss_alone if values else rows.slope_alone
         width = 16 * points.size // points.shape[1]  # so that a block's predictors stay in cache
@@ -191,6 +204,15 @@ def total(values: Array) -> Array:
         return float(values.sum(dtype=jnp.float64))
 
 
+def total_weight(f: Objective) -> float:
+    return f.design.shape[0] if f.weights is None else float(total(f.weights))
+
+
+def on_columns(f: Objective, columns: np.ndarray) -> Objective:
+    """An objective without a ridge penalty, with its other coefficients fixed at zero."""
+    return f if len(columns) == f.design.shape[1] else replace(f, design=f.design.take_columns(columns))
+
+
 def predictor(block: Design, w: Array, offset: Array | None) -> Array:
     """The linear predictor of a block of rows."""
     if isinstance(block, WithIntercept) and namespace(w) is np and not w[1:].any():  # as where a fit starts
@@ -214,14 +236,16 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
     return weights * jnp.where(kept, losses, 0)
 
 
-def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None) -> tuple[Array, ...]:
+def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None, block: Array | None) -> tuple[Array, ...]:
     loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
     xp, steepness = namespace(loss), abs(slope)
     bend = steepness if w.ndim > 1 else abs(rest[0])
     pearson = xp.nansum(slope**2 / bend) if order and f.family.estimates_dispersion else 0
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
-    if order is not None:
+    if block is not None:
+        hessian = f.design.squares(rest[0]), f.design.border(rest[0], block)
+    elif order is not None:
         hessian = _grams(f.design, None if f.family.is_least_squares and f.weights is None else rest[0])
     return loss.sum(), f.design.transpose_dot(slope).ravel(), hessian, sizes
 

@@ -12,7 +12,7 @@ from jaxglm.design.views import WithIntercept
 from jaxglm.errors import ConvergenceError, InputError
 from jaxglm.estimation.optimum import Search
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.separation import cells_of
+from jaxglm.inference.separation import Cells
 from jaxglm.postfit.hypotheses import term_positions
 from jaxglm.postfit.training import Training, training_rows
 from jaxglm.progress import progress
@@ -52,7 +52,7 @@ def _end(model: "GLM", training: Training, index: int, side: int, critical: floa
 
     estimate, best = model.coef.flat[index], model.finite_coef.ravel()
     setup, eta = training.setup, training.eta.reshape(len(training.eta), -1)
-    cells = None if model.limit is None else cells_of(setup.f, setup.shape)
+    cells = None if model.limit is None else Cells(setup.f, setup.shape)
     if np.isfinite(estimate):
         factor = model.require_inference()
         move = critical * factor @ factor[index] / np.linalg.norm(factor[index])  # to the end of Wald's interval

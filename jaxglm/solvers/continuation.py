@@ -5,15 +5,15 @@ whole of X then checks all of its points. It is kept up to the first at which an
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.objectives.objective import Objective
-from jaxglm.solvers.curvature import on_columns
+from jaxglm.arrays import Array
+from jaxglm.families import rows
+from jaxglm.objectives.objective import Objective, by_point, on_columns, predictors_at
 from jaxglm.solvers.iteration import State
-from jaxglm.solvers.proximal import Evaluation, Penalty, Proximal, by_point, evaluate, row_terms
+from jaxglm.solvers.proximal import Evaluation, Penalty, Proximal, evaluate
 from jaxglm.solvers.solution import Status
 
 _ACCURACY = 1e-14
@@ -43,7 +43,7 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
         reach = np.maximum(
             abs(at.gradient) / coming[0], abs(at.gradient + trend * (coming[0] - coming[-1])) / coming[-1]
         )
-        columns = _likely_columns(np.where((at.params != 0) | (unit.l1 == 0), np.inf, reach / unit.l1), p, spare)
+        columns = _likely_columns(np.where((at.params != 0) | (unit.l1 == 0), np.inf, reach / unit.l1), f, spare)
         if len(columns) == p:
             states = _solve(whole, at, unit, coming, max_steps)
             at = states[-1].at.memory.evaluation
@@ -60,11 +60,12 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
         trend = (at.gradient - before.gradient) / fall if fall else 0 * trend
 
 
-def _likely_columns(eagerness: np.ndarray, p: int, spare: int) -> np.ndarray:
+def _likely_columns(eagerness: np.ndarray, f: Objective, spare: int) -> np.ndarray:
     """Those in the model and those nearest to entering, or all if that is most. A parameter enters at 1."""
+    p = f.design.shape[1]
     eagerness = eagerness.reshape(p, -1).max(axis=1)
     within_reach = np.count_nonzero(eagerness > 0.8) + spare // 20
-    count = min(3 * np.count_nonzero(eagerness == np.inf) + spare, within_reach)
+    count = f.design.padded(int(min(3 * np.count_nonzero(eagerness == np.inf) + spare, within_reach)), p)
     return np.arange(p) if 2 * count > p else np.sort(np.argpartition(-eagerness, count)[:count])
 
 
@@ -97,9 +98,9 @@ def _solve_screened(
     start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
     states = _solve(solver, start, Penalty(unit.l1[kept], unit.l2[kept]), strengths, max_steps)
 
-    terms = partial(row_terms, f, np.array([state.params for state in states]))
-    slopes = f.design.map(lambda *block: terms(*block)[1], f.y, f.weights, f.offset)
-    gradients = by_point(whole.f.design.reduce(lambda block, r: block.transpose_dot(r), slopes), len(states))
+    points = np.resize([state.params for state in states], (f.design.padded(len(states), _STRETCH), *solver.shape))
+    width = points.size // len(columns)
+    gradients = whole.f.design.reduce(by_point, f.map(_slopes, points=points, width=width), width=width)[: len(states)]
     beyond = abs(gradients) > strengths[: len(states), None] * unit.l1 * (1 + 1e-9)
     beyond[:, kept] = False
     n_valid = int(np.argmax(np.append(beyond.any(axis=1), True)))
@@ -108,3 +109,7 @@ def _solve_screened(
     params, gradient, ending = np.zeros(at.params.size), gradients[index], states[index].at.memory.evaluation
     params[kept], gradient[kept] = ending.params, ending.gradient
     return states[:n_valid], ending._replace(params=params, gradient=gradient)
+
+
+def _slopes(f: Objective, *, points: Array) -> Array:
+    return rows.over_points(rows.cheapest(f.family), f.family, predictors_at(f, points), f.y, f.weights)[1]

@@ -12,15 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxglm.arrays import Array
-from jaxglm.design.base import Design
-from jaxglm.families import rows
-from jaxglm.objectives.objective import Objective, Sizes, predictor
+from jaxglm.objectives.objective import Objective, Sizes, chain_curvature, on_columns
 from jaxglm.solvers import iteration
-from jaxglm.solvers.curvature import Formed, Products, formed_hessian, on_columns
 from jaxglm.solvers.iteration import Probe, State
+from jaxglm.solvers.matrix_free import Products, steering_curvature
 from jaxglm.solvers.quadratic import lasso_step
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.stopping import stopping_rule
+from jaxglm.solvers.updated_cholesky import UpdatedCholesky
 
 LARGEST_HESSIAN = 1500  # parameters; beyond it, factoring costs more than conjugate gradients do
 _FEWEST_CANDIDATES = 50
@@ -57,41 +56,29 @@ class _Hessian(NamedTuple):
     part: Objective | None = None  # on those columns, for products in place of the matrix
 
 
-def row_terms(f: Objective, points: np.ndarray, block: Design, *row_arrays: Array) -> list[np.ndarray]:
-    """(wℓ, wℓ′, ...) of a block, each as rows × (points · classes), from one product with the block."""
-    y, weights, offset = row_arrays
-    n, p = block.shape
-    eta = np.asarray(predictor(block, points.reshape(len(points), p, -1).swapaxes(0, 1).reshape(p, -1), offset))
-    eta = eta.reshape(n * len(points), -1) if f.family.is_multinomial else eta.ravel()
-    repeated = (None if array is None else np.repeat(array, len(points)) for array in (y, weights))
-    return [term.reshape(n, -1) for term in rows.over_rows(rows.cheapest(f.family), f.family, eta, *repeated)]
-
-
-def by_point(products: Array, n_points: int) -> np.ndarray:
-    """Xᵀ times one of `row_terms`, as a flat vector for each point."""
-    return np.asarray(products).reshape(len(products), n_points, -1).swapaxes(0, 1).reshape(n_points, -1)
-
-
 def evaluate(f: Objective, shape: tuple[int, ...], points: Sequence[np.ndarray]) -> list[Evaluation]:
     """A summed objective at several flat points, in one pass over X."""
     if len(points) == 1:
         value, gradient, _, sizes = f.derivatives(points[0].reshape(shape), None)
         return [Evaluation(points[0], value, gradient, sizes)]
-    stacked = np.array(points)
-
-    def part(block: Design, *row_arrays: Array) -> tuple[np.ndarray, np.ndarray]:
-        loss, slope, *curvature = row_terms(f, stacked, block, *row_arrays)
-        ones, terms = np.ones(len(loss)), (loss, abs(loss), abs(slope), abs((curvature or [slope])[0]))
-        sums = [(ones @ term).reshape(len(points), -1).sum(axis=1) for term in terms]
-        return np.array(sums).T, np.asarray(block.transpose_dot(slope))
-
-    sums, products = f.design.reduce(part, f.y, f.weights, f.offset)
+    values, gradients, _, sizes = f.at_points(np.reshape(points, (-1, *shape)))
     return [
-        Evaluation(point, value, gradient, Sizes(loss, slope, curvature, np.nan, np.nan))
-        for point, (value, loss, slope, curvature), gradient in zip(
-            points, sums, by_point(products, len(points)), strict=True
+        Evaluation(
+            point, values[i], gradients[i], Sizes(sizes.loss[i], sizes.slope[i], sizes.curvature[i], np.nan, np.nan)
         )
+        for i, point in enumerate(points)
     ]
+
+
+def can_form(n_rows: int, n_columns: int, n_classes: int) -> bool:
+    """Whether the Hessian of so many columns beats products. Each row's own has an entry for each pair of classes."""
+    return n_columns * n_classes <= LARGEST_HESSIAN and not (n_classes > 8 and n_rows * n_classes**2 > 5e5)
+
+
+def _working_hessian(f: Objective, *, w: Array, columns: Array | None) -> Array:
+    """Of a block, in the columns whose coefficients are w."""
+    f = f if columns is None else on_columns(f, columns)
+    return chain_curvature(f.design, steering_curvature(f, w))
 
 
 class Proximal:
@@ -104,7 +91,7 @@ class Proximal:
         self.f, self.shape, self.accuracy = f, shape, accuracy
         self.n_classes = math.prod(shape[1:])
         self._hessian: _Hessian | None = None
-        self._formed: Formed | None = None  # it keeps a factor
+        self._formed: UpdatedCholesky | None = None  # it keeps a factor
 
     def solve(
         self,
@@ -130,9 +117,7 @@ class Proximal:
         return states
 
     def can_form(self, n_columns: int) -> bool:
-        """Whether the Hessian of so many columns beats products. It takes a Gram matrix for each pair of classes."""
-        many_pairs = self.n_classes > 8 and self.f.design.shape[0] * self.n_classes**2 > 5e5
-        return n_columns * self.n_classes <= LARGEST_HESSIAN and not many_pairs
+        return can_form(self.f.design.shape[0], n_columns, self.n_classes)
 
     def _cost(self, n_columns: int) -> float:
         return self.f.design.shape[0] * (float(n_columns) * self.n_classes) ** 2
@@ -170,8 +155,11 @@ class Proximal:
         formable = self.can_form(int(columns.sum()))
         if columns.mean() > 0.6 and (not formable or (tall and self.can_form(len(columns)))):
             columns[:] = True  # picking them out would cost more than the others do
+        n_spare = self.f.design.padded(int(columns.sum()), len(columns)) - columns.sum()
+        columns[np.flatnonzero(~columns)[:n_spare]] = True
         if formable:
-            matrix = formed_hessian(self.f, middle.params.reshape(self.shape), np.flatnonzero(columns))
+            w, chosen = middle.params.reshape(self.shape)[columns], None if columns.all() else np.flatnonzero(columns)
+            matrix = self.f.reduce(_working_hessian, w=w, columns=chosen, width=self.n_classes**2)
             self._hessian = _Hessian(columns, matrix, middle)
         elif held is None or held.part is None or (held.columns != columns).any():
             self._hessian = _Hessian(columns, None, middle, on_columns(self.f, np.flatnonzero(columns)))
@@ -224,7 +212,7 @@ class Proximal:
         stopping = stopping_rule(accuracy, spread, at.sizes.loss + abs(value), extent, is_exact=solved)
         return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio))
 
-    def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> Formed | Products:
+    def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> UpdatedCholesky | Products:
         assert self._hessian is not None
         columns, matrix, formed_at, part = self._hessian
         if matrix is None:
@@ -235,7 +223,7 @@ class Proximal:
         scale = scale if 0 < scale < np.inf else 1.0
         last = self._formed
         if not (last and last.matrix is matrix and (last.ridge == ridge).all() and last.rescale(scale)):
-            last = self._formed = Formed(matrix, scale, ridge)
+            last = self._formed = UpdatedCholesky(matrix, scale, ridge)
         return last
 
 

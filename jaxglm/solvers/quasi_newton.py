@@ -6,9 +6,7 @@ the standard errors need it.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +15,10 @@ from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.design.passes import larger
 from jaxglm.families import rows
-from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse, variance_inflation
-from jaxglm.objectives.objective import Derivatives, Objective, Sizes, total
-from jaxglm.solvers.directions import is_safe, promised_decrease, safe_direction
+from jaxglm.objectives.hessians import Hessian, Inverse, restrict
+from jaxglm.objectives.objective import Derivatives, Objective, Sizes, total_weight
+from jaxglm.solvers.directions import promised_decrease, safe_direction
 from jaxglm.solvers.iteration import Probe, State, run
-from jaxglm.solvers.schur import Schur, diagonal_block, schur_factor
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import stopping_rule
@@ -33,16 +30,12 @@ _FREE_HESSIAN = 4e6
 _STRIDES = (251, 127, 61, 29, 17, 11, 5, 3)
 _SAMPLE_ROWS_PER_COLUMN, _FEWEST_SAMPLED, _MOST_SAMPLED = 35, 3000, 200_000
 
-Factor = np.ndarray | Schur  # a Cholesky factor
 
-
-class Curvature(NamedTuple):
+class Memory(NamedTuple):
     """What the provider remembers from one probe to the next."""
 
-    # Of all parameters, here or at an earlier point or on a sample. Beside a bordered factor it is not kept.
-    hessian: np.ndarray | None
-    diagonal: np.ndarray  # the Hessian's
-    factor: Factor | None  # of its free part, if that is positive definite
+    hessian: Hessian  # here, or at an earlier point, or on a sample
+    inverse: Inverse | None  # of its free part, if that is positive definite
     order: rows.RowFunction | None  # how it was formed, if it is exact at this point
     secants: Secants  # changes of parameters and gradient since
     sizes: Sizes
@@ -62,25 +55,24 @@ class QuasiNewton:
 
     def __call__(self, params: np.ndarray, previous: Probe | None) -> Probe:
         order = previous.memory.next_order if previous else rows.observed
-        return self.probe(params, self.f.derivatives(params.reshape(self.shape), order), order, previous)
+        return self.probe(params, self.derivatives(params, order), order, previous)
+
+    def derivatives(self, params: np.ndarray, order: rows.RowFunction | None = rows.observed) -> Derivatives:
+        return self.f.derivatives(params.reshape(self.shape), order, as_operator=True)
 
     def from_sample(self, fitted: State) -> Probe:
         """The first probe, at the solution for the sample and with the sample's Hessian."""
         assert self.sample is not None
-        derivatives = self.f.derivatives(fitted.params.reshape(self.shape), None)
-        hessian = fitted.at.memory.hessian
-        if hessian is None:
-            hessian = self.sample.derivatives(fitted.params.reshape(self.shape)).hessian
-        hessian = hessian * (total_weight(self.f) / total_weight(self.sample))
-        return self.probe(fitted.params, derivatives._replace(hessian=hessian), None, None)
+        hessian = fitted.at.memory.hessian.scaled(total_weight(self.f) / total_weight(self.sample))
+        return self.probe(fitted.params, self.derivatives(fitted.params, None)._replace(hessian=hessian), None, None)
 
     def opening(self, start: np.ndarray, derivatives: Derivatives) -> Probe | None:
         """The first probe, if its Hessian can be inverted with eight digits to spare."""
         assert derivatives.hessian is not None
-        factor, diagonal = safe_factor(derivatives.hessian, self.free), derivatives.hessian.diagonal()[self.free]
-        if factor is None or not _inflation(factor, diagonal) < 1e8:
+        inverse, diagonal = derivatives.hessian.inverse(self.free), derivatives.hessian.diagonal[self.free]
+        if inverse is None or not (inverse.variances() * diagonal).max(initial=1) < 1e8:
             return None
-        return self.probe(start, derivatives, rows.observed, None, factor)
+        return self.probe(start, derivatives, rows.observed, None, inverse)
 
     def probe(
         self,
@@ -88,28 +80,26 @@ class QuasiNewton:
         derivatives: Derivatives,
         order: rows.RowFunction | None,
         previous: Probe | None,
-        factor: Factor | None = None,
+        inverse: Inverse | None = None,
     ) -> Probe:
         value, gradient, hessian, sizes = derivatives
         free = self.free
         secants: Secants = ()
         if hessian is not None:
-            factor = safe_factor(hessian, free) if factor is None else factor
-            diagonal = hessian.diagonal().copy()
+            inverse = inverse or hessian.inverse(free)
         else:
             assert previous is not None
-            hessian, diagonal, factor, _, secants, _, _ = previous.memory
+            hessian, inverse, _, secants, _, _ = previous.memory
             move, change = (params - previous.params)[free], (gradient - previous.gradient)[free]
             secants = with_secant(secants, move, change, _SECANTS)
 
-        extent = abs(diagonal) @ params**2 + fixed_extent(self.f, sizes)
+        extent = abs(hessian.diagonal) @ params**2 + fixed_extent(self.f, sizes)
         direction = np.zeros(len(params))
-        if factor is None:
-            assert hessian is not None
-            direction[free] = safe_direction(restrict(hessian, free), gradient[free], sizes.loss + extent)
-            decrement = promised_decrease(hessian, gradient, direction)
+        if inverse is None:
+            direction[free] = safe_direction(restrict(hessian.matrix, free), gradient[free], sizes.loss + extent)
+            decrement = promised_decrease(hessian.matrix, gradient, direction)
         else:
-            direction[free] = -secant_solve(solver(factor), secants, gradient[free])
+            direction[free] = -secant_solve(inverse.solve, secants, gradient[free])
             decrement = -(gradient @ direction)
 
         spread = residual_scale(sizes)
@@ -117,10 +107,9 @@ class QuasiNewton:
         rule = stopping_rule(accuracy, spread, sizes.loss, extent, is_exact=order is not None)
         # A convex problem's last step is safe with an old Hessian. Any other could be at a saddle.
         may_stop = order is not None or not (self.needs_information or not self.f.family.is_builtin)
-        next_order = self._next_order(decrement, rule.tolerance, previous) if factor is not None else rows.observed
-        hessian = None if isinstance(factor, Schur) else hessian
+        next_order = self._next_order(decrement, rule.tolerance, previous) if inverse else rows.observed
         is_solved = self.f.family.is_least_squares and order is not None  # one exact step solves a quadratic
-        memory = Curvature(hessian, diagonal, factor, order, secants, sizes, next_order)
+        memory = Memory(hessian, inverse, order, secants, sizes, next_order)
         stopping = rule._replace(may_stop=may_stop, is_solved=is_solved)
         return Probe(params, value, gradient, direction, decrement, stopping, memory)
 
@@ -149,7 +138,9 @@ class QuasiNewton:
         cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
         if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
             return rows.observed
-        if self.tolerance is not None and not self.f.design.on_host:  # a sample is not worth a second compilation
+        if (
+            self.tolerance is not None and self.f.design.compiles_each_shape
+        ):  # a sample is not worth a second compilation
             return rows.observed
         last = rows.information(self.f.family) if self.needs_information else None
         if decrement <= tolerance:
@@ -179,41 +170,6 @@ def fixed_extent(f: Objective, sizes: Sizes) -> float:
     return 0.0 if f.family.link in (None, "identity", "inverse", "inverse_squared") else sizes.curvature
 
 
-def total_weight(f: Objective) -> float:
-    return f.design.shape[0] if f.weights is None else float(total(f.weights))
-
-
-def restrict(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    return matrix if kept.all() else matrix[np.ix_(kept, kept)]
-
-
-def safe_factor(hessian: np.ndarray, free: np.ndarray) -> Factor | None:
-    if (block := diagonal_block(hessian)) is not None:
-        return schur_factor(hessian, block, free)
-    hessian = restrict(hessian, free)
-    factor = cholesky(hessian)
-    return factor if is_safe(factor, hessian) else None
-
-
-def inverse_factor(factor: Factor, free: np.ndarray) -> np.ndarray:
-    """F, with a row for every parameter, such that F Fᵀ is the inverse Hessian of the free ones."""
-    if isinstance(factor, Schur):
-        return factor.inverse(free)
-    inverse = np.zeros((len(free), len(factor)))
-    inverse[free] = triangular_inverse(factor)
-    return inverse
-
-
-def _inflation(factor: Factor, diagonal: np.ndarray) -> float:
-    if isinstance(factor, Schur):
-        return float((factor.variances() * diagonal).max(initial=1))
-    return variance_inflation(factor, diagonal)
-
-
-def solver(factor: Factor) -> Callable[[np.ndarray], np.ndarray]:
-    return factor.solve if isinstance(factor, Schur) else partial(cholesky_solve, factor)
-
-
 def sample_of(f: Objective) -> Objective | None:
     """Evenly spaced rows of a summed objective, if it has enough for a sample to pay."""
     n, p = f.design.shape
@@ -235,13 +191,13 @@ def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, P
         return None
     # The sample's own error is about columns/rows in this measure, so solving it more exactly is wasted.
     rough = QuasiNewton(sample, provider.shape, provider.free, True, None, 0.05 * len(start) / sample.design.shape[0])
-    opening = warm_start(rough, start) if sample.design.on_host else None  # a device compiles for each size
+    opening = None if sample.design.compiles_each_shape else warm_start(rough, start)
     if opening is None:
-        if (first := rough.opening(start, sample.derivatives(start.reshape(provider.shape)))) is None:
+        if (first := rough.opening(start, rough.derivatives(start))) is None:
             return None
         opening = rough, first
     fitted = run(*opening, max_steps=25)
-    if fitted.status != Status.CONVERGED or fitted.at.memory.factor is None:
+    if fitted.status != Status.CONVERGED or fitted.at.memory.inverse is None:
         return None
     provider = replace(provider, sample=sample)
     first = provider.from_sample(fitted)

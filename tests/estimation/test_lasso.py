@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxglm
 from jaxglm import FitWarning, InputError, SeparationError, fit
-from jaxglm.solvers import curvature
+from jaxglm.objectives import objective
 from tests.optimality import violation
 from tests.problems import problem
 
@@ -133,9 +133,8 @@ def test_spared_terms_may_be_aliased_but_not_separated():
     ("family", "l1", "p"), [("binomial", 0.0, 4000), ("multinomial", 0.0, 1500), ("poisson", 1e-4, 2500)]
 )
 def test_a_wide_dense_fit_goes_without_its_hessian(family, l1, p, monkeypatch):
-    sizes, chain = [0], curvature.chain_curvature
-    monkeypatch.setattr(curvature, "chain_curvature", lambda x, h: sizes.append(x.shape[1]) or chain(x, h))
-    monkeypatch.setattr(jaxglm.objectives.objective, "chain_curvature", curvature.chain_curvature)
+    sizes, grams = [0], objective._grams
+    monkeypatch.setattr(objective, "_grams", lambda x, h: sizes.append(x.shape[1]) or grams(x, h))
     X, y = problem(family, 60, p)
     coef = fit(X, y, family=family, l1=l1, l2=0.5).coef
     assert violation(coef, X, y, family, l1, 0.5) < 1e-8 and max(sizes) <= 1500

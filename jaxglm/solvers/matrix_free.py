@@ -1,0 +1,108 @@
+"""A Hessian that is too large to form: its products with vectors, and an approximation that is quick to invert."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxglm.arrays import Array, namespace
+from jaxglm.design import base
+from jaxglm.design.base import Design
+from jaxglm.design.moments import column_moments
+from jaxglm.families import rows
+from jaxglm.objectives.objective import Objective
+from jaxglm.solvers.conjugate_gradients import conjugate_gradients
+
+_MOST_PRODUCTS = 2000  # in one solve
+
+
+class Standardised(NamedTuple):
+    """The Hessian as if the centred columns were uncorrelated, and every predictor had these row weights."""
+
+    means: np.ndarray  # 0 throughout if there is no intercept to take them up
+    variances: np.ndarray  # summed
+    ridge: np.ndarray  # for each column
+
+    @classmethod
+    def of(cls, f: Objective, weights: Array | None, ridge: np.ndarray) -> "Standardised":
+        sums, squares = column_moments(f.design, weights)
+        means = sums / sums[0] if f.intercept else np.zeros(len(sums))
+        means[0] = 0
+        return cls(means, np.maximum(squares - means * sums, 1e-12 * squares), ridge)
+
+    def solve(self, right: np.ndarray, scales: Array = 1.0, active: Array = True) -> np.ndarray:
+        """For columns × predictors. `scales` multiply each predictor's weights."""
+        diagonal = self.variances[:, None] * scales + self.ridge[:, None]
+        move = (right - np.outer(self.means, right[0] * np.broadcast_to(active, right.shape)[0])) * active
+        move /= diagonal + (diagonal == 0)
+        move[0] -= self.means @ move
+        return np.asarray(move * active)
+
+
+class Whitened(NamedTuple):
+    """The same with the columns' correlations, in a basis in which the Gram matrix and the ridge are both diagonal."""
+
+    basis: np.ndarray
+    variances: np.ndarray  # and the ridge is 1 − variances
+
+    @classmethod
+    def of(cls, f: Objective, weights: Array | None, ridge: np.ndarray) -> "Whitened":
+        gram = f.design.reduce(base.gram, weights)
+        both = gram + np.diag(ridge + 1e-10 * gram.diagonal() + (gram.diagonal() + ridge == 0))
+        variances, basis = scipy.linalg.eigh(gram, both, driver="gvd")
+        return cls(basis, variances.clip(0, 1))
+
+    def solve(self, right: np.ndarray, scales: Array = 1.0) -> np.ndarray:
+        diagonal = self.variances[:, None] * scales + (1 - self.variances[:, None])
+        return np.asarray(self.basis @ (self.basis.T @ right / diagonal))
+
+
+class Products:
+    """v ↦ Xᵀ(ℓ″·Xv) + ridge·v for a summed objective, solved by conjugate gradients on standardised columns.
+
+    Residuals are measured as a decrement is. A solve stops at `floor`, or at a fraction of the first residual
+    that shrinks as that falls below `spread`, which keeps Newton's convergence faster than linear.
+    """
+
+    is_exact = False
+
+    def __init__(self, f: Objective, w: np.ndarray, ridge: np.ndarray, spread: float, floor: float) -> None:
+        self.f, self.w, self.ridge, self.spread, self.floor = f, w, ridge, spread, floor
+        self.curvature = f.map(typical_curvature, w=w, width=math.prod(w.shape[1:]))
+        self.columns = Standardised.of(f, self.curvature, ridge.reshape(len(w), -1)[:, 0])
+        self.diagonal = np.repeat(self.columns.variances, w.size // len(w)) + ridge
+
+    def times(self, v: np.ndarray) -> np.ndarray:
+        if self.w.ndim == 1:
+            return np.asarray(self.f.design.reduce(_gram_times, self.curvature, v=v) + self.ridge * v)
+        return np.asarray(self.f.hessian_times(self.w, v[None])[0] + self.ridge * v)  # ℓ″ is too large to keep
+
+    def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
+        def precondition(residual: np.ndarray) -> np.ndarray:
+            by_column = len(self.w), -1
+            return self.columns.solve(residual.reshape(by_column), active=active.reshape(by_column)).ravel()
+
+        size = right @ precondition(right)
+        forcing = np.clip((size / self.spread) ** 0.5, 1e-6, 0.04) if self.spread > 0 else 1e-6
+        limits = {"relative": forcing, "absolute": self.floor, "max_steps": _MOST_PRODUCTS}
+        found = conjugate_gradients(self.times, right, precondition=precondition, **limits)
+        return np.asarray(found.solution if found.steps or found.curves else found.search)
+
+
+def typical_curvature(f: Objective, *, w: Array) -> Array:
+    """One positive number for each row of a block. Of several predictors, the slopes' sizes stand in for ℓ″."""
+    return steering_curvature(f, w) if w.ndim == 1 else abs(f.row_terms(rows.slope, w)[1]).mean(axis=1) / 2
+
+
+def steering_curvature(f: Objective, w: Array) -> Array:
+    """wℓ″ of a block, made positive: it only steers, and a subproblem that is not convex has no solution."""
+    loss, slope, curvature = f.row_terms(rows.observed, w)
+    xp = namespace(curvature)
+    if w.ndim > 1 or (xp is np and curvature.min() > 0):
+        return curvature
+    return xp.where(curvature == 0, xp.nan_to_num(1e-3 * slope**2 / abs(loss), posinf=0), abs(curvature))
+
+
+def _gram_times(block: Design, curvature: Array, *, v: Array) -> Array:
+    return block.transpose_dot(curvature * block.dot(v))

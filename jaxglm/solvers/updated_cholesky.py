@@ -1,0 +1,73 @@
+"""Solves with a dense Hessian on an active set that keeps changing."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from jaxglm.linalg import cholesky, cholesky_solve
+
+# Of the diagonal. It makes dependent columns solvable, and only changes the route to the optimum.
+_DAMPING = 1e-12
+_FEWEST_UPDATED = 64  # a smaller factor is quicker to make again
+
+
+class UpdatedCholesky:
+    """scale·matrix + diag(ridge), solved by Cholesky's method.
+
+    The active set changes by a few at a time. So the last factor is extended by those that enter, and those that
+    have left are held at zero by a projection.
+    """
+
+    is_exact = True
+
+    def __init__(self, matrix: np.ndarray, scale: float, ridge: np.ndarray) -> None:
+        self.matrix, self.scale, self.ridge = matrix, scale, ridge
+        self.diagonal = scale * matrix.diagonal() + ridge
+        self._order, self._factor = np.empty(0, np.intp), np.empty((0, 0))
+
+    def rescale(self, scale: float) -> bool:
+        """Whether the factor will do for this scale. Without a ridge it always does."""
+        if self.ridge.any():
+            return abs(self.scale / scale - 1) < 3e-3
+        self.scale, self.diagonal = scale, scale * self.matrix.diagonal()
+        return True
+
+    def times(self, v: np.ndarray) -> np.ndarray:
+        return self.scale * (self.matrix @ v) + self.ridge * v
+
+    def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
+        solution, entering = np.zeros(len(right)), active.copy()
+        entering[self._order] = False
+        n_changes = np.count_nonzero(entering) + np.count_nonzero(~active[self._order])
+        if n_changes and not (8 * n_changes < len(self._order) > _FEWEST_UPDATED and self._extend(entering)):
+            self._factorise(np.flatnonzero(active))
+        order, factor = self._order, self._factor
+        if not len(order):
+            return solution
+        half = lapack.dtrtrs(factor, (right * active)[order] / self.scale, trans=1)[0]
+        if len(left := np.flatnonzero(~active[order])):
+            normals = lapack.dtrtrs(factor, np.equal.outer(left, np.arange(len(order))).T, trans=1)[0]
+            half -= normals @ cholesky_solve(cholesky(normals.T @ normals), half @ normals)
+        solution[order] = lapack.dtrtrs(factor, half)[0]
+        return solution * active
+
+    def _factorise(self, kept: np.ndarray) -> None:
+        for damping in (_DAMPING, 1e-8, 1e-4):
+            self._order, self._factor = kept, cholesky(self._part(kept, damping)) if len(kept) else np.empty((0, 0))
+            if np.isfinite(self._factor.diagonal()).all():
+                break
+
+    def _extend(self, entering: np.ndarray) -> bool:
+        """False if the columns are too nearly dependent for a projection to be accurate."""
+        if len(new := np.flatnonzero(entering)):
+            old, size = len(self._order), len(self._order) + len(new)
+            edge = lapack.dtrtrs(self._factor, self.matrix[new][:, self._order].T, trans=1)[0]
+            factor = np.zeros((size, size), order="F")
+            factor[:old, :old], factor[:old, old:] = self._factor, edge
+            factor[old:, old:] = cholesky(self._part(new, _DAMPING) - edge.T @ edge)
+            self._order, self._factor = np.append(self._order, new), factor
+        return bool((self.scale * self._factor.diagonal() ** 2 > 1e-6 * self.diagonal[self._order]).all())
+
+    def _part(self, kept: np.ndarray, damping: float) -> np.ndarray:
+        part, diagonal = self.matrix.take(kept, axis=0).take(kept, axis=1), self.diagonal[kept] / self.scale
+        np.fill_diagonal(part, diagonal * (1 + damping) + (diagonal == 0))
+        return part
