@@ -235,7 +235,7 @@ def test_a_model_can_be_pickled(options):
 def test_the_fused_pass_covers_every_row_at_any_alignment(dtype, skipped, monkeypatch):
     monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
     monkeypatch.setattr(devices, "CACHED_ENTRIES", 256)
-    X, y = problem("poisson", 9000, 3)
+    X, y = problem("poisson", 30_000, 3)
     X, y = X.astype(dtype)[skipped:], y[skipped:]
     with mock.patch.object(compiled, "sum_in_place", wraps=compiled.sum_in_place) as fused:
         model = jaxglm.fit(X, y, family="poisson")
