@@ -18,7 +18,7 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 TESTS = ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]
-BENCHMARKS = ["scripts/benchmark.py", "device", "sweep", "--limit", "300"]
+BENCHMARKS = ["scripts/benchmark.py", "device"]
 # What each job installs, and the commands that it runs.
 JOBS = {
     "demo": (".", [["-m", "jaxglm", "demo"]]),
