@@ -2,20 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array
-from jaxglm.design.base import Design
 from jaxglm.errors import ConvergenceError, InputError
 from jaxglm.estimation.optimum import Optimum, Search
 from jaxglm.estimation.penalised import optimum_at
 from jaxglm.families.base import Family
 from jaxglm.families.builtin import predictor_domain, reaches_edge
 from jaxglm.inference.likelihood import NullModel
-from jaxglm.objectives.objective import Objective, predictor
+from jaxglm.objectives.objective import Objective
 
 _PATIENCE = 40  # steps, after which a fit is taken to be stuck at the edge
 
@@ -37,8 +35,8 @@ def optimum_within_domain(
     # A row that is fitted best at the edge does not resist a step across it, so Newton's method can jam there.
     # Moving such a response inwards adds a logarithmic barrier, and less and less of that leads to the optimum.
     for share in np.logspace(-1, -9, 9):
-        nudge = partial(_inwards, family=f.family, by=share * (mean or 1))
-        inner = search.find(replace(f, y=f.design.map(nudge, f.y)), start, free, may_sample=False)
+        nudged = f.map(_inwards, by=float(share * (mean or 1)))
+        inner = search.find(replace(f, y=nudged), start, free, may_sample=False)
         start = inner.params
     with suppress(ConvergenceError):
         return brief.find(f, start, free, may_sample=False)
@@ -46,8 +44,8 @@ def optimum_within_domain(
     return inner._replace(f=actual.f, loss=actual.loss, pearson=actual.pearson).without_errors(_account(f.family))
 
 
-def _inwards(_: Design, y: Array, family: Family, by: float) -> Array:
-    return y + by * (y == 0) * (family.link == "identity") - by * (y == 1) * family.is_binomial
+def _inwards(f: Objective, *, by: float) -> Array:
+    return f.y + by * (f.y == 0) * (f.family.link == "identity") - by * (f.y == 1) * f.family.is_binomial
 
 
 def _account(family: Family) -> str:
@@ -67,7 +65,7 @@ def _valid_start(f: Objective, search: Search, start: np.ndarray, free: np.ndarr
     domain, typical = np.array(predictor_domain(f.family)), f.family.predictor(mean)
     plain = Search(search.shape, search.shift, needs_information=False, max_steps=200)
     for margin in (0.3, 1e-2, 1e-4, 1e-6, None):
-        if not f.design.reduce(partial(_count_outside, w=start, domain=domain), f.weights, f.offset):
+        if not f.reduce(_count_outside, w=start, domain=domain):
             return start
         if margin is not None:
             bounds = np.append(typical + (1 - margin) * (domain - typical), [typical, margin**2])
@@ -79,10 +77,10 @@ def _valid_start(f: Objective, search: Search, start: np.ndarray, free: np.ndarr
     )
 
 
-def _count_outside(block: Design, weights: Array, offset: Array, w: Array, domain: Array) -> Array:
-    eta = predictor(block, w, offset)
+def _count_outside(f: Objective, *, w: Array, domain: Array) -> Array:
+    eta = f.predictor(w)
     inside = (eta > domain[0]) & (eta < domain[1])
-    return (~inside if weights is None else ~inside & (weights > 0)).sum()
+    return (~inside if f.weights is None else ~inside & (f.weights > 0)).sum()
 
 
 def _outside(eta: Array, _: Array, bounds: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,14 +10,14 @@ import numpy as np
 from scipy.optimize import brentq
 
 from jaxglm.arrays import Array, namespace
-from jaxglm.design.base import Design
+from jaxglm.design.vectors import summarised
 from jaxglm.errors import ConvergenceError
 from jaxglm.estimation.optimum import Optimum, Search
 from jaxglm.estimation.penalised import PenalisedSearch
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import resolve
-from jaxglm.objectives.objective import Objective, predictor
+from jaxglm.objectives.objective import Objective
 
 # Huber's 1.345 standard deviations, for 95% efficiency on normal errors, in median absolute residuals.
 _HUBER_MEDIANS = 1.345 / 0.6744897501960817
@@ -70,15 +69,14 @@ def _with_threshold(f: Objective, search: Search, start: np.ndarray, free: np.nd
     )
 
 
-def _residual_sizes(optimum: Optimum) -> tuple[float, float, float]:
+def _residual_sizes(optimum: Optimum) -> tuple[float, ...]:
     """The median and the mean of |residual|, as if rows were repeated by their weights, and the largest |y|."""
     f = optimum.f
-    sizes = f.design.map(partial(_absolute_residuals, w=optimum.params), f.y, f.offset)
-    return _sizes(sizes, f.y, f.weights)
+    return tuple(map(float, summarised(_sizes, f.map(_absolute_residuals, w=optimum.params), f.y, f.weights)))
 
 
-def _absolute_residuals(block: Design, y: Array, offset: Array, w: Array) -> Array:
-    return abs(y - predictor(block, w, offset))
+def _absolute_residuals(f: Objective, *, w: Array) -> Array:
+    return abs(f.y - f.predictor(w))
 
 
 def _sizes(sizes: Array, y: Array, weights: Array | None) -> tuple[Array, ...]:
@@ -171,17 +169,11 @@ def _penalty(search: Search, optimum: Optimum) -> float:
 
 
 def _totals(terms: rows.RowFunction, optimum: Optimum) -> list[float]:
-    f = optimum.f
-    return f.design.reduce(
-        partial(_block_totals, terms=terms, family=f.family, w=optimum.params), f.y, f.weights, f.offset
-    ).tolist()
+    return optimum.f.reduce(_block_totals, terms=terms, w=optimum.params).tolist()
 
 
-def _block_totals(
-    block: Design, y: Array, weights: Array, offset: Array, terms: rows.RowFunction, family: Family, w: Array
-) -> Array:
-    columns = rows.over_rows(terms, family, predictor(block, w, offset), y, weights)
-    return namespace(*columns).stack([column.sum() for column in columns])
+def _block_totals(f: Objective, *, terms: rows.RowFunction, w: Array) -> Array:
+    return f.design.namespace.stack([column.sum() for column in f.row_terms(terms, w)])
 
 
 def _costs(family: Family, eta: Array, y: Array) -> tuple[Array, Array]:
@@ -192,7 +184,9 @@ def _costs(family: Family, eta: Array, y: Array) -> tuple[Array, Array]:
 
 def _at_theta(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     (cost, least), (slope, least_slope) = jax.jvp(
-        lambda theta: _costs(replace(family, parameter=theta), eta, y), (family.parameter,), (1.0,)
+        lambda theta: _costs(replace(family, parameter=theta), eta, y),
+        (family.parameter,),
+        (jax.numpy.ones_like(family.parameter),),
     )
     return rows.weighted(weight, cost, slope, least, least_slope)
 

@@ -1,7 +1,7 @@
 """From a checked problem to the objective that is solved, and from its solution back to the user's units."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from jaxglm.families.builtin import reaches_edge
 from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.responses import response_for
-from jaxglm.objectives.objective import Objective, predictor
+from jaxglm.inputs.vectors import extent
+from jaxglm.objectives.objective import Objective
 
 # So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
 _SMALL_DESIGN = 2**16
@@ -30,7 +31,7 @@ class Setup:
     f: Objective
     shift: np.ndarray  # one for each term
     classes: np.ndarray | None
-    labels: np.ndarray | None = None  # each row's group, fold or cluster, for resampling
+    labels: Array | None = None  # each row's group, fold or cluster, for resampling
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,19 +44,26 @@ class Setup:
     def null(self) -> NullModel:
         return NullModel(self.f, self.shape, self.problem.columns.get("trials"))
 
-    def reweighted(self, weights: np.ndarray) -> "Setup":
+    def with_response(self, problem: Problem, classes: Array = None) -> "Setup":
+        """For a problem with the same X."""
+        y, weights, offset, classes = response_for(problem, self.f.family, classes)
+        f = replace(self.f, y=y, weights=weights, offset=offset)
+        if not f.intercept and reaches_edge(f.family):
+            f = replace(f, weights=f.map(_unless_pinned, probe=np.random.default_rng(0).uniform(1, 2, len(self.shift))))
+        return Setup(problem, f, self.shift, classes)
+
+    def reweighted(self, weights: Array) -> "Setup":
         """A fold or a resample, without a copy of X."""
-        return replace(self, f=replace(self.f, weights=weights))
+        return replace(self, f=replace(self.f, weights=self.f.design.place(weights)))
 
     def absent_class(self, weights: np.ndarray) -> Any:
         """A class that has no weight, or None."""
         if self.classes is None:
             return None
-        y = self.f.y
         if self.f.family.is_multinomial:
-            totals = np.bincount(y.astype(np.intp), weights, len(self.classes))
+            totals = self.reweighted(weights).null.class_weights
         else:
-            totals = np.array([weights @ (1 - y), weights @ y])
+            totals = extent(self.f.y, weights) != [1, 0]
         return None if totals.all() else self.classes.tolist()[totals.argmin()]
 
     def free(self, penalised: bool) -> np.ndarray:
@@ -80,29 +88,21 @@ class Setup:
         return moved.reshape(params.shape)
 
 
-def prepare(
-    problem: Problem, family: Family, *, with_response: bool = True, labels: Array = None, classes: Array = None
-) -> Setup:
+def prepare(problem: Problem, family: Family, *, with_response: bool = True, classes: Array = None) -> Setup:
     """`classes` are a fitted model's, for rows that it may not have seen."""
-    stand_in = problem.response, problem.columns.get("weights"), None, None
-    y, weights, offset, classes = response_for(problem, family, classes) if with_response else stand_in
     design, shift = with_intercept(problem.design) if problem.intercept else (problem.design, None)
     if design.shape[1] == 0:
         raise InputError("The model has no columns and no intercept, so there is nothing to fit.")
-    if with_response and not problem.intercept and reaches_edge(family):
-        weights = _without_pinned_rows(design, y, weights, offset, family)
-    f = Objective(design, y, family, weights, offset, intercept=problem.intercept, reduction="sum")
-    return Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, classes, labels)
+    weights = problem.columns.get("weights")
+    f = Objective(design, problem.response, family, weights, intercept=problem.intercept, reduction="sum")
+    setup = Setup(problem, f, np.zeros(design.shape[1]) if shift is None else shift, None)
+    return setup.with_response(problem, classes) if with_response else setup
 
 
-def _without_pinned_rows(design: Design, y: Array, weights: Array, offset: Array, family: Family) -> Array:
+def _unless_pinned(f: Objective, *, probe: Array) -> Array:
     """A row of zeros whose response is the mean at η = 0 fits whatever the coefficients, so it counts for nothing."""
-    probe = np.random.default_rng(0).uniform(1, 2, design.shape[1])
-    return design.map(partial(_unless_pinned, probe=probe, edge=float(family.link == "log")), y, weights, offset)
-
-
-def _unless_pinned(block: Design, y: Array, weights: Array, offset: Array, probe: Array, edge: float) -> Array:
-    return ((predictor(block, probe, offset) != 0) | (y != edge)) * (1.0 if weights is None else weights)
+    counts = (f.predictor(probe) != 0) | (f.y != float(f.family.link == "log"))
+    return counts * (1.0 if f.weights is None else f.weights)
 
 
 def with_intercept(design: Design) -> tuple[Design, np.ndarray]:

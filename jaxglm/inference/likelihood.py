@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.design.dense import Dense
-from jaxglm.families import rows
-from jaxglm.families.base import REAL, Family
-from jaxglm.families.builtin import LOG_2PI, log_gamma
+from jaxglm.design.threads import in_parallel
+from jaxglm.design.vectors import over_vectors, summarised, tally
+from jaxglm.families.base import Family
+from jaxglm.families.builtin import LOG_2PI, log_gamma, predictor_domain, reaches_edge
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton
@@ -29,47 +31,55 @@ class Statistics(NamedTuple):
     loss: float | None = None  # summed, without any penalty
 
 
+class _Totals(NamedTuple):
+    n_rows: Array
+    weight: Array
+    mean: Array
+    sample: list[Array]
+    spread: Array = 0.0  # Σ w(y − mean)², for the Gaussian family
+    log_weight: Array = 0.0  # Σ log w, likewise
+    is_binary: Array = False
+    class_weights: Array = None
+
+
 @dataclass(frozen=True)
 class NullModel:
     """What a summed objective's response, weights and offset say without X, and how a fit compares with that."""
 
     f: Objective
     shape: tuple[int, ...]  # of the parameters
-    trials: np.ndarray | None = None
+    trials: Array | None = None
 
     @cached_property
+    def _totals(self) -> _Totals:
+        return summarised(_totals, self.f.y, self.f.weights, family=self.f.family.name, classes=self.shape[1:])
+
+    @property
     def n_rows(self) -> int:
         """Those that count."""
-        return len(self.f.y) if self.f.weights is None else int(np.count_nonzero(self.f.weights))
+        return int(self._totals.n_rows)
 
-    @cached_property
+    @property
     def weight(self) -> float:
-        return len(self.f.y) if self.f.weights is None else float(self.f.weights.sum())
+        return float(self._totals.weight)
 
-    @cached_property
+    @property
     def mean(self) -> np.float64:
-        return (self.f.y.sum() if self.f.weights is None else self.f.weights @ self.f.y) / self.weight
+        return np.float64(self._totals.mean)
 
-    @cached_property
+    @property
+    def squares(self) -> float:
+        """Σ w·y², for the Gaussian family."""
+        return float(self._totals.spread + self.weight * self.mean**2)
+
+    @property
+    def sample(self) -> list[np.ndarray]:
+        """Evenly spaced values of y, and of any weights."""
+        return self._totals.sample
+
+    @property
     def class_weights(self) -> np.ndarray:
-        return np.bincount(self.f.y.astype(np.intp), self.f.weights, self.shape[1])
-
-    def total(self, function: Callable[[np.ndarray], np.ndarray], values: np.ndarray | None = None) -> float:
-        """The weighted sum of `function(y)`, or of `function(values)`."""
-
-        def part(_: object, y: np.ndarray, weights: np.ndarray | None) -> float:
-            if len(y) > 4096 and y[0] % 1 == 0 and y.min() >= 0 and y.max() < 1024:
-                whole = y.astype(np.intp)
-                if (whole == y).all():  # counts and labels repeat, and a logarithm costs more than a tally
-                    tally = np.bincount(whole, weights)
-                    return tally[tally > 0] @ function(np.flatnonzero(tally) * 1.0)
-            return function(y).sum() if weights is None else weights @ function(y)
-
-        return float(self._ones.reduce(part, self.f.y if values is None else values, self.f.weights))
-
-    @cached_property
-    def _ones(self) -> Dense:
-        return Dense(np.ones((len(self.f.y), 1)) if self.f.offset is not None else np.empty((len(self.f.y), 0)))
+        return self._totals.class_weights
 
     @cached_property
     def intercept(self) -> np.ndarray:
@@ -80,31 +90,31 @@ class NullModel:
         if family.predictor is None:
             return np.zeros(())
         eta = family.predictor(self.mean)
-        if offset is not None and family.link == "log":
-            top = offset.max()
-            eta -= top + np.log(self.total(lambda values: np.exp(values - top), offset) / self.weight)
-        elif offset is not None and family.support != REAL and not family.is_binomial:
-            eta -= offset.min()  # these links need a positive predictor in every row
-        elif offset is not None:
-            eta -= self.total(np.positive, offset) / self.weight
+        if offset is not None:
+            low, typical, high = summarised(_offset_range, offset, self.f.weights, is_log=family.link == "log")
+            first, last = predictor_domain(family) or (-math.inf, math.inf)
+            if first < eta - typical + low and eta - typical + high < last:
+                eta -= typical
+            else:  # the nearest that gives every row a possible mean
+                eta = eta - low if last == math.inf else eta - high if first == -math.inf else (1 - low - high) / 2
         return np.asarray(eta if math.isfinite(eta) else 0.0)
 
     def loss(self, family: Family) -> float:
         """The summed loss of the model with only an intercept, or with nothing if this one has none."""
         f = self.f
-        if not f.intercept:
-            eta = np.zeros((len(f.y), *self.shape[1:])) if f.offset is None else f.offset
-            return float(rows.over_rows(rows.cheapest(family), family, eta, f.y, f.weights)[0].sum())
-        if f.offset is not None:
-            null = Objective(self._ones, f.y, family, f.weights, f.offset, reduction="sum")
+        if not f.intercept or f.offset is not None:
+            null = Objective(Dense(over_vectors(_ones, f.y)), f.y, family, f.weights, f.offset, reduction="sum")
+            if not f.intercept:
+                return float(null.derivatives(np.zeros((1, *self.shape[1:])), None).value)
             provider = QuasiNewton(null, (1,), np.ones(1, bool), needs_information=False)
             state = run(provider, provider(self.intercept.reshape(1), None), max_steps=100)
-            return float(state.at.value) if state.status == Status.CONVERGED else math.nan
+            # A single coefficient that sticks at the edge of the link's domain is at its optimum.
+            return float(state.at.value) if state.status == Status.CONVERGED or reaches_edge(family) else math.nan
         if family.is_multinomial:
             present = self.class_weights[self.class_weights > 0]
             return float(present @ np.log(self.weight / present))
         if family.name == "gaussian":
-            return self.total(lambda y: (y - self.mean) ** 2) / 2
+            return float(self._totals.spread) / 2
         assert family.saturated is not None
         return float(self.weight * family.saturated(self.mean, *family.arguments))  # the loss is linear in y
 
@@ -115,35 +125,89 @@ class NullModel:
         dispersion = 1.0
         if family.estimates_dispersion:
             dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
-        least = family.saturated
-        if least is None:
+        if family.saturated is None:
             return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
-        saturated = (
-            0.0 if family.name in ("gaussian", "multinomial") else self.total(lambda y: least(y, *family.arguments))
-        )
+        fits_at_no_cost = family.name in ("gaussian", "multinomial") or self._totals.is_binary
+        saturated = 0.0 if fits_at_no_cost else self._total(_saturated, family)
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
         return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion, loss)
 
     def _log_likelihood(self, family: Family, loss: float, deviance: float) -> float | None:
-        normaliser, weights = family.normaliser, self.f.weights
-        if normaliser is None:
+        if family.normaliser is None:
             return None
         if family.estimates_dispersion and deviance == 0:
             return math.inf
         if family.name == "gaussian":  # a weight divides the variance, and does not repeat the row
-            precision = 0 if weights is None else np.log(weights[weights > 0]).sum()
-            return float(precision - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
+            return float(self._totals.log_weight - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
+        if family.is_multinomial or self._totals.is_binary or (family.is_binomial and self.f.weights is None):
+            return -loss
         if family.is_binomial:
-            return self._log_binomial_coefficients() - loss
+            return float(over_vectors(_log_binomial_coefficients, self.f.y, self.f.weights, self.trials)) - loss
         dispersion = deviance / self.weight if family.estimates_dispersion else 1.0
-        return self.total(lambda y: normaliser(y, dispersion, *family.arguments)) - loss / dispersion
+        return self._total(_normaliser, family, dispersion) - loss / dispersion
 
-    def _log_binomial_coefficients(self) -> float:
-        """Without `trials`, the weight of a proportion is its number of trials."""
+    def _total(self, function: Callable[..., Array], *arguments: Family | float) -> float:
+        """The weighted sum of `function(y, *arguments)`."""
         y, weights = self.f.y, self.f.weights
-        if weights is None or not len(mixed := np.flatnonzero((y > 0) & (y < 1) & (weights > 0))):
-            return 0.0
-        size = (weights if self.trials is None else self.trials)[mixed]
-        terms = log_gamma(size + 1) - log_gamma(size * y[mixed] + 1) - log_gamma(size * (1 - y[mixed]) + 1)
-        return float(weights[mixed] / size @ terms)
+
+        def part(rows: slice) -> float:
+            values, amounts = y[rows], None if weights is None else weights[rows]
+            if len(values) > 4096 and values[0] % 1 == 0 and values.min() >= 0 and values.max() < 1024:
+                whole = values.astype(np.intp)
+                if (whole == values).all():  # counts repeat, and a logarithm costs more than a tally
+                    amounts = np.bincount(whole, amounts)
+                    values, amounts = np.flatnonzero(amounts) * 1.0, amounts[amounts > 0]
+            return _weighted_sum(values, amounts, *arguments, function=function)
+
+        if namespace(y) is np:
+            return float(sum(in_parallel(part, even_slices(len(y), 65536))))
+        return float(over_vectors(_weighted_sum, y, weights, *arguments, function=function))
+
+
+def _weigh(values: Array, weights: Array | None) -> Array:
+    return values.sum() if weights is None else namespace(values).einsum("i,i", weights, values)
+
+
+def _totals(y: Array, weights: Array | None, *, family: str, classes: tuple[int, ...]) -> _Totals:
+    xp = namespace(y, weights)
+    n_rows, weight = (len(y), len(y)) if weights is None else (xp.count_nonzero(weights), weights.sum())
+    sample = [column[:: 1 + len(y) // 16384] for column in (y, weights) if column is not None]
+    totals = _Totals(n_rows, weight, _weigh(y, weights) / weight, sample)
+    if family == "gaussian":
+        log_weight = 0.0 if weights is None else xp.log(weights + (weights == 0)).sum()
+        return totals._replace(spread=_weigh((y - totals.mean) ** 2, weights), log_weight=log_weight)
+    if classes:
+        return totals._replace(class_weights=tally(y, weights, *classes))
+    return totals._replace(is_binary=~((y > 0) & (y < 1)).any()) if family == "binomial" else totals
+
+
+def _offset_range(offset: Array, weights: Array | None, *, is_log: bool) -> tuple[Array, Array, Array]:
+    xp, high, weight = namespace(offset), offset.max(), len(offset) if weights is None else weights.sum()
+    mean = _weigh(xp.exp(offset - high) if is_log else offset, weights) / weight
+    return offset.min(), high + xp.log(mean) if is_log else mean, high
+
+
+def _ones(y: Array) -> Array:
+    return 1 + 0 * y[:, None]  # made from y, so that it is on y's device
+
+
+def _weighted_sum(y: Array, weights: Array | None, *arguments: Family | float, function: Callable[..., Array]) -> Array:
+    return _weigh(function(y, *arguments), weights)
+
+
+def _saturated(y: Array, family: Family) -> Array:
+    assert family.saturated is not None
+    return family.saturated(y, *family.arguments)
+
+
+def _normaliser(y: Array, family: Family, dispersion: Array) -> Array:
+    assert family.normaliser is not None
+    return family.normaliser(y, dispersion, *family.arguments)
+
+
+def _log_binomial_coefficients(y: Array, weights: Array, trials: Array | None) -> Array:
+    """Without `trials`, the weight of a proportion is its number of trials."""
+    size = weights if trials is None else trials
+    terms = log_gamma(size + 1) - log_gamma(size * y + 1) - log_gamma(size * (1 - y) + 1)
+    return _weigh(terms, weights / (size + (size == 0)))

@@ -39,8 +39,8 @@ class MatrixEncoder(Encoder):
 def matrix_problem(X: Any, y: Any, columns: Mapping[str, Any], intercept: bool) -> Problem:
     design = as_design(X)
     n, p = design.shape
-    response = as_vector(y, "y", n)
-    return Problem(design, MatrixEncoder(p), response, row_columns(columns, n), intercept, "y", declared_order(y))
+    response, checked = as_vector(y, "y", n, design), row_columns(columns, n, design=design)
+    return Problem(design, MatrixEncoder(p), response, checked, intercept, "y", declared_order(y))
 
 
 def as_design(X: Any, flat_is_row: bool = False) -> Design:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import Array
+from jaxglm.design.devices import is_on_accelerator
+from jaxglm.design.vectors import over_vectors
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.problem import Problem
@@ -19,6 +22,7 @@ class Outputs(NamedTuple):
     names: list[str]
     # (the problem whose response is the row numbers, a response's position) -> that response's problem
     problem: Callable[[Problem, int], Problem]
+    numbers: Array | None = None  # rows × responses, if they were given as one array of numbers
 
 
 def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
@@ -35,18 +39,23 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
     if hasattr(Y, "toarray"):
         raise InputError("Y is sparse. Pass Y.toarray(), a few thousand responses at a time if it is large.")
     try:
-        values = np.asanyarray(Y)
+        values = Y if is_on_accelerator(Y) else np.asanyarray(Y)
     except ValueError:
         raise InputError("The rows of Y differ in length. Give every row the same responses.") from None
     if values.ndim != 2 or not values.size:
         raise InputError(f"Y has shape {values.shape}, but must be rows × responses. For one response, call `fit`.")
 
     def problem(common: Problem, index: int) -> Problem:
-        column = as_vector(values[:, index], f"y{index}", len(values))
-        column = np.ascontiguousarray(column) if common.complete is None else column[common.complete]
+        column = as_vector(over_vectors(_column, values, index), f"y{index}", len(values), common.design)
+        column = column if common.complete is None else column[common.complete]
         return replace(common, response=column, response_name=f"y{index}")
 
-    return X, np.arange(len(values)), Outputs([f"y{index}" for index in range(values.shape[1])], problem)
+    names = [f"y{index}" for index in range(values.shape[1])]
+    return X, np.arange(len(values)), Outputs(names, problem, values if values.dtype.kind in "biuf" else None)
+
+
+def _column(values: Array, index: int) -> Array:
+    return values[:, index].copy()
 
 
 def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
@@ -78,7 +87,7 @@ def _from_frame(frame: Any, names: list[str]) -> Outputs:
         warn(f"Values are missing from {listing(incomplete)}. Each response is fitted on the rows that have it.")
 
     def problem(common: Problem, index: int) -> Problem:
-        column, rows, options = columns[index], common.response.astype(np.intp), common.columns
+        column, rows, options = columns[index], np.asarray(common.response, np.intp), common.columns
         if column.missing is not None:  # such a row gets no weight, and another row's value to pass the checks
             present = ~column.missing[rows]
             options = {**options, "weights": present * options.get("weights", 1.0)}

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.design.base import Design
+from jaxglm.arrays import Array
+from jaxglm.design.base import Design, as_array
 from jaxglm.errors import InputError
 from jaxglm.inputs.places import IN_ORDER, Places
 
@@ -55,8 +56,8 @@ class Encoder(ABC):
 class Problem:
     design: Design  # without a column of ones
     encoder: Encoder
-    response: np.ndarray  # numbers or labels, as given
-    columns: dict[str, np.ndarray]  # those of weights, offset, exposure, trials and cluster that were given
+    response: Array  # numbers or labels, as given; with X on a device, numbers are there too
+    columns: dict[str, Array]  # those of weights, offset, exposure, trials and cluster that were given
     intercept: bool = True  # False if the caller or the formula said so
     response_name: str = "y"
     declared_classes: tuple[Any, ...] | None = None  # the order of a categorical response
@@ -75,14 +76,22 @@ class Problem:
 
 def require_finite(design: Design, terms: tuple[str, ...]) -> None:
     """Name the first NaN or infinity in X. This scans all of X, so call it once a result shows there is one."""
-    bad_rows = np.flatnonzero(~np.isfinite(design.map(lambda block: block.dot(np.full(len(terms), 1e-200)))))
-    if len(bad_rows):
-        row = np.asarray(design.take_rows(bad_rows[:1]).map(lambda block: block.to_array()))[0]
+    if design.reduce(_count_non_finite):
+        bad_rows = np.flatnonzero(np.asarray(design.map(_is_non_finite)))
+        row = np.asarray(design.take_rows(bad_rows[:1]).map(as_array))[0]
         column = int(np.argmin(np.isfinite(row)))
         raise InputError(
             f"X has {spelled(row[column])} at row {bad_rows[0]}, column {column} ({terms[column]}); "
             f"{len(bad_rows):,} of its rows are not finite. Drop those rows or fill the values in."
         )
+
+
+def _is_non_finite(block: Design) -> Array:
+    return ~block.namespace.isfinite(block.dot(np.full(block.shape[1], 1e-200)))
+
+
+def _count_non_finite(block: Design) -> Array:
+    return _is_non_finite(block).sum()
 
 
 def spelled(value: Any) -> str:

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxglm.arrays import Array
+from jaxglm.design.threads import in_parallel
+from jaxglm.design.vectors import over_vectors, tally
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.estimate import estimate
 from jaxglm.estimation.setup import Setup
@@ -13,32 +16,23 @@ from jaxglm.inputs.responses import factorise
 from jaxglm.models.fitting import model_at
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
-from jaxglm.models.refits import CONVERGED, describe_failures, refit
+from jaxglm.models.refits import Refits, Variations, refit
 from jaxglm.options import require_count, require_seed
+from jaxglm.solvers.batched import Members, resampled
 from jaxglm.text import printable
 
 _MOST_PRINTED = 60
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap:
+class Bootstrap(Refits):
     """Every draw's coefficients. One that a draw sends to infinity is ±inf, and one that it leaves open is NaN."""
 
     model: GLM  # the fit to all rows
-    coefs: np.ndarray  # draws × terms, and × classes for a multinomial model
-    statuses: np.ndarray  # "converged", "separated", "aliased" or "not converged"
 
     @property
     def terms(self) -> np.ndarray:
         return self.model.terms
-
-    @property
-    def converged(self) -> np.ndarray:
-        return self.statuses == CONVERGED
-
-    @property
-    def n_failed(self) -> int:
-        return int(np.count_nonzero(~self.converged))
 
     @property
     def std_errors(self) -> np.ndarray:
@@ -78,7 +72,7 @@ class Bootstrap:
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
     def __repr__(self) -> str:
-        outcome = describe_failures(self.statuses, "draws") or f"{len(self.coefs):,} draws, none failed"
+        outcome = self._failures("draws") or f"{len(self.coefs):,} draws, none failed"
         table = self.to_frame().rename(index=printable).to_string(float_format="{:.4g}".format, max_rows=_MOST_PRINTED)
         return f"Bootstrap with 95% percentile intervals: {outcome}\n{table}"
 
@@ -132,16 +126,23 @@ def bootstrap(
         optimum = estimate(setup, options)
         model = model_at(setup, optimum, options)
 
-        def draw(number: int) -> Setup | None:
-            counts = np.bincount(np.random.default_rng([seed, number]).integers(n_units, size=n_units), None, n_units)
-            counts = counts if units is None else counts[units]
-            weights = counts.astype(np.float64) if setup.f.weights is None else counts * setup.f.weights
+        def counts(number: int) -> np.ndarray:
+            drawn = np.random.default_rng([seed, number]).integers(n_units, size=n_units)
+            return np.bincount(drawn, minlength=n_units).astype(np.uint8)  # each is 1 on average
+
+        def one(number: int) -> Setup | None:
+            weights = over_vectors(resampled, setup.f.weights, setup.f.design.place(counts(number)), units)
             return setup.reweighted(weights) if setup.absent_class(weights) is None else None
+
+        def several(numbers: range, start: np.ndarray) -> Members:
+            drawn = np.array(list(in_parallel(counts, numbers)))
+            return Members(np.stack([start] * len(numbers)), counts=drawn, units=units)
 
         options = replace(options, start=optimum.params if optimum.separation is None else None)
         assert model.aliased_columns is not None
-        result = Bootstrap(model, *refit(setup, draw, draws, options, model.aliased_columns, "Bootstrap"))
-    if failures := describe_failures(result.statuses, "draws"):
+        found = refit(setup, Variations(draws, one, several), options, model.aliased_columns, "Bootstrap")
+    result = Bootstrap(*found, model)
+    if failures := result._failures("draws"):
         warn(
             f"{failures}. They widen the intervals of the terms concerned, and std_errors leaves them out. "
             "Merge rare levels, or pass a penalty such as l2=0.01."
@@ -149,12 +150,18 @@ def bootstrap(
     return result
 
 
-def _units(setup: Setup) -> tuple[np.ndarray | None, int]:
+def _units(setup: Setup) -> tuple[Array | None, int]:
     """Each row's position among the rows or clusters that are drawn from, and how many those are."""
-    n, weights = len(setup.f.y), setup.f.weights
-    units = np.arange(n) if setup.labels is None else factorise(setup.labels, "cluster").codes
-    counted = np.bincount(units, weights) > 0
-    if (n_units := int(counted.sum())) < 2:
+    units, n_units = None, setup.null.n_rows
+    if setup.labels is not None or n_units < len(setup.f.y):
+        codes = None if setup.labels is None else factorise(setup.labels, "cluster").codes
+        units, n_units = over_vectors(_positions, codes, setup.f.weights)
+    if n_units < 2:
         kind = "row" if setup.labels is None else "cluster"
         raise InputError(f"The data have only one {kind}, so every draw would be the same. Give at least two.")
-    return None if n_units == n and setup.labels is None else (np.cumsum(counted) - 1)[units], n_units
+    return units, int(n_units)
+
+
+def _positions(codes: Array | None, weights: Array | None) -> tuple[Array, Array]:
+    positions = (weights > 0 if codes is None else tally(codes, weights, len(codes)) > 0).cumsum() - 1
+    return positions if codes is None else positions[codes], positions[-1] + 1

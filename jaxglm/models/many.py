@@ -1,10 +1,14 @@
 """`fit_many`: one model for each of many responses, against the same X."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxglm.arrays import Array, even_slices, per_row
+from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.estimation.estimate import Options, require_room_for_hessian
 from jaxglm.estimation.penalty_factors import shares_of
@@ -14,34 +18,28 @@ from jaxglm.families.lookup import FamilyLike
 from jaxglm.inference.rank import column_basis
 from jaxglm.inputs.outputs import Outputs, separate_outputs
 from jaxglm.inputs.problem import Problem, require_finite
-from jaxglm.inputs.responses import response_for
+from jaxglm.inputs.responses import factorise, response_for
+from jaxglm.inputs.vectors import beside, extent
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
-from jaxglm.models.refits import CONVERGED, describe_failures, refit
+from jaxglm.models.refits import Refits, Variations, batch_size, refit
 from jaxglm.objectives.objective import on_columns
+from jaxglm.solvers.batched import Members
+
+_CHECKED_ENTRIES = 2**22  # of Y at a time, since a check may convert them
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ManyFits:
+class ManyFits(Refits):
     """A coefficient that a response sends to infinity is ±inf, and one that it leaves open is NaN."""
 
     responses: np.ndarray  # their names
-    coefs: np.ndarray  # responses × terms, and × classes for a multinomial model
-    statuses: np.ndarray  # "converged", "separated", "aliased" or "not converged"
     classes: np.ndarray | None  # the same for every response
     template: GLM  # how new rows are read
 
     @property
     def terms(self) -> np.ndarray:
         return self.template.terms
-
-    @property
-    def converged(self) -> np.ndarray:
-        return self.statuses == CONVERGED
-
-    @property
-    def n_failed(self) -> int:
-        return int(np.count_nonzero(~self.converged))
 
     def predict(self, new: Any, *, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """The fitted means as rows × responses, and × classes for a multinomial model. NaN for a failed fit."""
@@ -61,7 +59,7 @@ class ManyFits:
         return pd.DataFrame(self.coefs.reshape(len(self.coefs), -1), pd.Index(self.responses, name="response"), columns)
 
     def __repr__(self) -> str:
-        outcome = describe_failures(self.statuses, "fits") or "all converged"
+        outcome = self._failures("fits") or "all converged"
         return f"{len(self.coefs):,} {self.template.family.name} fits of {len(self.terms):,} terms: {outcome}"
 
 
@@ -98,7 +96,7 @@ def fit_many(
     """
     X, y, outputs = separate_outputs(X, Y)
     with prepared(fit_many, {**locals(), "y": y}, with_response=False) as (common, options):
-        typical = _survey(common, outputs)
+        typical, variations = _variations(common, outputs)
         problem, aliased = common.problem, _aliased(common, options)
         template = GLM(
             family=common.f.family,
@@ -111,45 +109,78 @@ def fit_many(
         )
         for note in template.cautions():
             warn(note)
-        coefs, statuses = refit(
-            typical, lambda number: _for(common, outputs, number), len(outputs.names), options, aliased, "Fits"
-        )
-    responses = np.array(outputs.names, object)
-    if failures := describe_failures(statuses, "fits"):
-        warn(f"{failures}: {listing(responses[statuses != CONVERGED].tolist())}. See statuses, or pass l2=0.01.")
-    return ManyFits(responses=responses, coefs=coefs, statuses=statuses, classes=typical.classes, template=template)
+        found = refit(typical, variations, options, aliased, "Fits")
+    fits = ManyFits(*found, responses=np.array(outputs.names, object), classes=typical.classes, template=template)
+    if failures := fits._failures("fits"):
+        warn(f"{failures}: {listing(fits.responses[~fits.converged].tolist())}. See statuses, or pass l2=0.01.")
+    return fits
 
 
-def _for(common: Setup, outputs: Outputs, number: int) -> Setup | None:
-    """The setup of one response, or None if it has a single class or no rows."""
-    problem, family = outputs.problem(common.problem, number), common.f.family
-    if _is_degenerate(problem, family):
-        return None
-    y, weights, offset, classes = response_for(problem, family)
-    return Setup(problem, replace(common.f, y=y, weights=weights, offset=offset), common.shift, classes)
+def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
+    """The first response that can be fitted, and all of them. Each is checked before any is fitted."""
+    count, family = len(outputs.names), common.f.family
+
+    def one(number: int, like: Setup | None = None) -> Setup | None:
+        problem = outputs.problem(common.problem, number)
+        setup = None if _is_degenerate(problem, family) else common.with_response(problem)
+        if setup and like and not np.array_equal(setup.classes, like.classes):  # type: ignore[arg-type]
+            found = (f"{s.problem.response_name} has {listing(np.asarray(s.classes).tolist())}" for s in (like, setup))
+            raise InputError(f"The responses must have the same classes, but {' and '.join(found)}. Fit them apart.")
+        return setup
+
+    if (typical := next(filter(None, map(one, range(count))), None)) is None:
+        raise InputError("Every response is empty or has only one class, so there is nothing to fit.")
+    for some in even_slices(count, max(batch_size(typical), _CHECKED_ENTRIES // len(typical.f.y))):
+        if _together(typical, outputs, some) is None:
+            for number in range(count)[some]:
+                one(number, typical)
+
+    def several(numbers: range, start: np.ndarray) -> Members:
+        y, weights = _together(typical, outputs, slice(numbers.start, numbers.stop)), None
+        if y is None:  # a response that cannot be fitted gets no weight, which sends it on to `one`
+            setups, ones = [one(number) for number in numbers], np.ones(len(typical.f.y))
+            y = np.array([(setup or typical).f.y for setup in setups]).T
+            weights = np.array([0 * ones if not s else ones if s.f.weights is None else s.f.weights for s in setups]).T
+        starts = np.stack([start] * len(numbers))
+        if typical.f.intercept and family.predictor and not family.is_multinomial:
+            means = summarised(_means, y, typical.f.weights if weights is None else weights)
+            starts[:, 0] += family.predictor(means) - np.nan_to_num(family.predictor(typical.null.mean), neginf=0)
+        return Members(starts, y, weights)
+
+    return typical, Variations(count, partial(one, like=typical), several)
+
+
+def _together(typical: Setup, outputs: Outputs, some: slice) -> Array | None:
+    """Rows × these responses, as the family's loss takes them. None if they need a look one by one."""
+    problem = typical.problem
+    if outputs.numbers is not None:
+        with suppress(InputError):
+            values = beside(problem.design, outputs.numbers[:, some], "Y")
+            values = values if problem.complete is None else values[problem.complete]
+            if np.isfinite(extent(values)).all():
+                return response_for(replace(problem, response=values), typical.f.family, typical.classes).y
+    return None
+
+
+def _means(y: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return y.mean(axis=0)
+    return (per_row(weights, y) * y).sum(axis=0) / weights.sum(axis=0)
 
 
 def _is_degenerate(problem: Problem, family: Family) -> bool:
-    weights, trials = problem.columns.get("weights"), problem.columns.get("trials")
-    values = problem.response if weights is None else problem.response[weights > 0]
-    if not len(values) or not (family.is_binomial or family.is_multinomial):
-        return not len(values)
+    """Whether the response has no rows, or a single class."""
+    values, weights, trials = problem.response, problem.columns.get("weights"), problem.columns.get("trials")
+    if weights is not None and not extent(weights)[1]:
+        return True
+    if not (family.is_binomial or family.is_multinomial):
+        return False
+    if values.dtype.kind not in "biuf":
+        values = factorise(values, problem.response_name).codes + 1
+    low, high = extent(values, weights)
     if trials is not None:
-        return bool((values == 0).all() or (values == (trials if weights is None else trials[weights > 0])).all())
-    is_proportion = family.is_binomial and values.dtype.kind == "f" and 0 < values[0] < 1
-    return bool((values == values[0]).all()) and not is_proportion
-
-
-def _survey(common: Setup, outputs: Outputs) -> Setup:
-    """Check every response before any is fitted, and return the first that can be."""
-    setups = filter(None, (_for(common, outputs, number) for number in range(len(outputs.names))))
-    if (first := next(setups, None)) is None:
-        raise InputError("Every response is empty or has only one class, so there is nothing to fit.")
-    for setup in setups:
-        if setup.classes is not None and not np.array_equal(setup.classes, first.classes):  # type: ignore[arg-type]
-            found = (f"{s.problem.response_name} has {listing(np.asarray(s.classes).tolist())}" for s in (first, setup))
-            raise InputError(f"The responses must have the same classes, but {' and '.join(found)}. Fit them apart.")
-    return first
+        return bool(high == 0 or not extent(values - trials, weights).any())
+    return bool(low == high) and not (family.is_binomial and 0 < low < 1)
 
 
 def _aliased(common: Setup, options: Options) -> np.ndarray:

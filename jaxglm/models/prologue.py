@@ -49,7 +49,8 @@ def prepared(
             from jaxglm.features import with_features
 
             problem = with_features(problem, given["features"])
-        setup = prepare(problem, traced_family(family), with_response=with_response, labels=groups)
+        setup = prepare(problem, traced_family(family), with_response=with_response)
+        setup = setup if groups is None else replace(setup, labels=groups)
         factors = checked_factors(given["penalty_factors"], problem)
         try:
             yield setup, Options(l1, l2, factors, given["standardize"], firth, max_steps=max_steps)

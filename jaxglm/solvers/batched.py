@@ -1,27 +1,34 @@
 """Many fits that share X, as one compiled program: Newton's iteration under `vmap`.
 
-All start from one shared Hessian, and each corrects its own copy by BFGS, so a step is two products with X for
-the whole batch. That never sees a fit's true Hessian, which may be singular, so the end is checked against it.
+On an accelerator, where products are cheap, all Hessians of few columns are one product: of the curvatures with the
+rows' pairs of columns. Otherwise the fits start from one shared Hessian and correct it by secants. That never sees a
+fit's own Hessian, which may be singular, so the end is checked against it.
 """
 
+import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, matmul
+from jaxglm.design.base import Design, symmetric_index
 from jaxglm.families import rows
-from jaxglm.objectives.objective import Objective, predictor
-from jaxglm.solvers import iteration
-from jaxglm.solvers.iteration import Probe
+from jaxglm.linalg import cholesky, cholesky_solve
+from jaxglm.objectives.objective import Objective
+from jaxglm.solvers.conjugate_gradients import conjugate_gradients
+from jaxglm.solvers.iteration import Probe, State, run
+from jaxglm.solvers.secants import Secant, secant_solve, with_secant
 from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import Stopping
 
 # The squared change of the predictors, relative to the residuals, that the last step may make.
 _TOLERANCE = 1e-13
-_MOST_STEPS = 60
+_MOST_STEPS, _SECANTS = 60, 8
+_MOST_PAIRED = 32  # columns
 # A Hessian with less than this of the shared one along some direction may belong to separated or aliased data.
 _LEAST_CURVATURE = 1e-3
 _SOLVED = 1e-8  # a squared residual; along a flat direction, it stays at the square of a standard normal number
@@ -30,106 +37,117 @@ _SOLVED = 1e-8  # a squared residual; along a flat direction, it stays at the sq
 class Shared(NamedTuple):
     """What the fits have in common. Coefficients move as `basis`·u, and the shared Hessian in u is the identity."""
 
-    f: Objective  # summed, on the device
+    f: Objective  # on JAX arrays; the loss is summed, and `l2` is for a unit of weight
     basis: Array  # the coefficients' shape, then one axis for u
     curvature: Array  # Σ|wℓ″| of the shared Hessian
     ridge_share: Array  # of each u's curvature
 
 
-class Member(NamedTuple):
-    """What differs from fit to fit."""
+class Members(NamedTuple):
+    """What differs from fit to fit, or else None for what they share."""
 
-    y: Array
-    weights: Array
-    l2: Array
-    start: Array
-
-
-def solve_batch(shared: Shared, members: Member, max_steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients of each member, and whether they are a minimum that is unique and finite.
-
-    A field of `members` with one more axis than `shared.f` has differs between them, along the last.
-    """
-    ranks = Member(1, 1, 1, shared.basis.ndim - 1)
-    axes = Member(*(-1 if np.ndim(field) > rank else None for field, rank in zip(members, ranks, strict=True)))
-    with jax.enable_x64(True):
-        return jax.device_get(_solve_batch(shared, members, min(max_steps, _MOST_STEPS), axes))
+    start: Array  # fits × the coefficients' shape
+    y: Array | None = None  # rows × fits
+    weights: Array | None = None  # rows × fits
+    counts: Array | None = None  # fits × units: how often each row's unit was drawn
+    units: Array | None = None  # of the rows, unless each is its own
 
 
-@jax.jit(static_argnums=3)
-def _solve_batch(shared: Shared, members: Member, max_steps: Array, axes: Member) -> tuple[Array, Array]:
-    return jax.vmap(_solve, (None, axes, None))(shared, members, max_steps)
+@partial(jax.jit, static_argnums=3)
+def solve_batch(shared: Shared, members: Members, max_steps: Array, on_accelerator: bool) -> tuple[Array, Array]:
+    """The coefficients of each member, and whether they are a minimum that is unique and finite."""
+    is_narrow = members.start.ndim == 2 and members.start.shape[1] <= _MOST_PAIRED
+    is_exact = on_accelerator and is_narrow and not shared.f.family.is_least_squares
+    solve = partial(_solve, shared, jnp.minimum(max_steps, _MOST_STEPS), len(members.start), is_exact)
+    return jax.vmap(solve, (Members(0, 1, 1, 0, None),))(members)
 
 
-def _solve(shared: Shared, member: Member, max_steps: Array) -> tuple[Array, Array]:
-    f = replace(shared.f, y=member.y, weights=member.weights, l2=member.l2)
-
-    def row_terms(w: Array) -> tuple[Array, ...]:
-        """(wℓ, wℓ′, wℓ″). XLA only computes those that are used."""
-        return rows.over_rows(rows.observed, f.family, predictor(f.design, w, f.offset), f.y, f.weights)
-
-    def probe(u: Array, w: Array, previous: Probe | None) -> Probe:
-        _, slopes, curvatures = row_terms(w)
-        gradient = _to_basis(shared.basis, f.design.transpose_dot(slopes) + f.ridge(w) * w)
-        if previous is None:
-            steepness = abs(slopes).sum()
-            bend = steepness if f.family.is_multinomial else abs(curvatures).sum()
-            inverse = jnp.diag(1 / (bend / shared.curvature * (1 - shared.ridge_share) + shared.ridge_share))
-            tolerance = _TOLERANCE * steepness**2 / bend
-        else:
-            inverse = _bfgs_update(previous.memory, u - previous.params, gradient - previous.gradient)
-            tolerance = previous.stopping.tolerance
-        direction = -matmul(inverse, gradient)
-        # The loss costs more than all the rest.
-        stopping = Stopping(tolerance, tolerance, 0.0, has_value=False)
-        return Probe(u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), stopping, inverse)
+def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: Members) -> tuple[Array, Array]:
+    f, shape, basis = _objective_of(shared.f, member), member.start.shape, shared.basis.reshape(member.start.size, -1)
+    ridge, width = f.ridge(member.start).ravel(), runs * math.prod(shape[1:])
+    noise = np.random.default_rng(0).standard_normal(basis.shape[1])
 
     def provider(u: Array, previous: Probe | None) -> Probe:
-        return probe(u, member.start + matmul(shared.basis, u), previous)
+        w = member.start.ravel() + matmul(basis, u)
+        products, pairs, sizes = f.reduce(
+            _terms, w=w.reshape(shape), with_pairs=is_exact, with_sizes=previous is None, width=width
+        )
+        gradient = matmul(products.ravel() + ridge * w, basis)
+        if previous is None:
+            scale = sizes[1] / shared.curvature * (1 - shared.ridge_share) + shared.ridge_share
+            tolerance = _TOLERANCE * sizes[0] ** 2 / sizes[1]
+            stopping = Stopping(tolerance, tolerance, 0.0, has_value=False)  # the loss costs more than all the rest
+        else:
+            scale, stopping = previous.memory[0], previous.stopping
+        if is_exact:
+            factor = cholesky(matmul(basis.T, matmul(pairs[symmetric_index(len(w))] + jnp.diag(ridge), basis)))
+            direction, learned = -cholesky_solve(factor, gradient), cholesky_solve(factor, noise * scale**0.5)
+        else:
+            learned = (Secant(0 * u, 0 * u, jnp.zeros(())),) * _SECANTS
+            if previous is not None:
+                learned = with_secant(previous.memory[1], u - previous.params, gradient - previous.gradient, _SECANTS)
+            direction = -secant_solve(lambda right: right / scale, learned, gradient)
+        return Probe(u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), stopping, (scale, learned))
 
-    first = probe(jnp.zeros(shared.basis.shape[-1]), member.start, None)
-    state = iteration.run(provider, first, max_steps)
+    # Hx = b has no short solution for a random b if H is flat along any direction.
+    def is_flat(state: State) -> Array:
+        return ~(jnp.linalg.norm(state.at.memory[1] * root) * _LEAST_CURVATURE < 1)
+
+    first = provider(jnp.zeros(basis.shape[1]), None)
+    root = first.memory[0] ** 0.5
+    state = run(provider, first, max_steps, until=is_flat if is_exact else None)
     w = member.start + matmul(shared.basis, state.params)
-    losses, _, curvatures = row_terms(w)
-    # A slope can be finite outside the link's domain.
-    in_domain = True if f.family.curvature_bound else jnp.isfinite(losses.sum())
-    hessian = f.design, curvatures, f.ridge(w), shared.basis * first.memory.diagonal() ** 0.5
-    return w, (state.status == Status.CONVERGED) & in_domain & _curves_everywhere(*hessian)
-
-
-def _to_basis(basis: Array, gradient: Array) -> Array:
-    return matmul(gradient.ravel(), basis.reshape(gradient.size, -1))
-
-
-def _bfgs_update(inverse: Array, move: Array, change: Array) -> Array:
-    overlap, image = matmul(move, change), matmul(inverse, change)
-    half = jnp.outer(move, (1 + matmul(change, image) / overlap) / 2 * move - image) / overlap
-    return jnp.where(overlap > 0, inverse + half + half.T, inverse)
-
-
-def _curves_everywhere(*hessian: Any) -> Array:
-    """Whether Hx = b has a short solution for a random b. It has none if H is flat along any direction."""
-    design, curvatures, ridge, basis = jax.tree.map(lambda array: array.astype(jnp.float32), hessian)
+    sound = state.status == Status.CONVERGED
+    if not f.family.curvature_bound:  # a slope can be finite outside the link's domain
+        sound &= jnp.isfinite(f.reduce(_loss, w=w, width=width))
+    if is_exact:
+        return w, sound & ~is_flat(state)
+    curvatures = f.map(_curvatures, w=w, width=width * math.prod(shape[1:]))
 
     def times(u: Array) -> Array:
-        v = matmul(basis, u)
-        move = design.dot(v)
-        change = curvatures * move if move.ndim == 1 else (curvatures * move[:, None]).sum(axis=2)
-        return _to_basis(basis, design.transpose_dot(change) + ridge * v)
+        v = matmul(basis, u / root)
+        return (
+            matmul(f.design.reduce(_bent, curvatures, v=v.reshape(shape), width=width).ravel() + ridge * v, basis)
+            / root
+        )
 
-    b = jnp.asarray(np.random.default_rng(0).standard_normal(basis.shape[-1]), jnp.float32)
+    x, _, _, size, *_ = conjugate_gradients(times, jnp.asarray(noise), absolute=_SOLVED, max_steps=_MOST_STEPS)
+    return w, sound & (size <= _SOLVED) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1)
 
-    # Conjugate gradients. JAX's own do not return their residual, and take two more products to find it.
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, residual, direction, size, steps = state
-        image = times(direction)
-        bend = matmul(direction, image)
-        length = jnp.where(bend > 0, size / bend, jnp.nan)
-        residual = residual - length * image
-        new_size = matmul(residual, residual)
-        return x + length * direction, residual, residual + new_size / size * direction, new_size, steps + 1
 
-    x, _, _, size, _ = jax.lax.while_loop(
-        lambda state: (state[3] > _SOLVED) & (state[4] < _MOST_STEPS), advance, (0 * b, b, b, matmul(b, b), 0)
-    )
-    return (size <= _SOLVED) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1)
+def resampled(weights: Array | None, counts: Array, units: Array | None) -> Array:
+    """The rows' weights, when each unit is taken so many times."""
+    return (counts if units is None else counts[units]).astype(float) * (1.0 if weights is None else weights)
+
+
+def _objective_of(f: Objective, member: Members) -> Objective:
+    weights = f.weights if member.weights is None else member.weights
+    if member.counts is not None:
+        weights = resampled(weights, member.counts, member.units)
+    total = f.design.shape[0] if weights is None else weights.sum()
+    return replace(f, y=f.y if member.y is None else member.y, weights=weights, l2=f.l2 * total)
+
+
+def _terms(f: Objective, *, w: Array, with_pairs: bool, with_sizes: bool) -> tuple[Array, ...]:
+    """The gradient, the Hessian's lower triangle, and Σ|wℓ′| and Σ|wℓ″|. XLA only computes the row terms in use."""
+    _, slopes, curvatures = f.row_terms(rows.observed, w)
+    pairs = sizes = None
+    if with_pairs:
+        x, (first, second) = f.design.to_array().astype(w.dtype), np.tril_indices(len(w))
+        pairs = matmul(curvatures, x[:, first] * x[:, second])
+    if with_sizes:
+        sizes = abs(slopes).sum(), abs(slopes if f.family.is_multinomial else curvatures).sum()
+    return f.design.transpose_dot(slopes), pairs, sizes
+
+
+def _loss(f: Objective, *, w: Array) -> Array:
+    return f.row_terms(rows.loss_alone, w)[0].sum()
+
+
+def _curvatures(f: Objective, *, w: Array) -> Array:
+    return f.row_terms(rows.observed, w)[2]
+
+
+def _bent(block: Design, curvatures: Array, *, v: Array) -> Array:
+    move = block.dot(v)
+    return block.transpose_dot(curvatures * move if move.ndim == 1 else (curvatures * move[:, None]).sum(axis=2))

@@ -46,7 +46,7 @@ class State(NamedTuple):
         return choose(self.status == _CONVERGED, at.params + at.direction, at.params)
 
 
-_CONVERGED, _RUNNING, _STALLED, _NON_FINITE = map(int, Status)
+_CONVERGED, _RUNNING, _STALLED, _NON_FINITE = map(int, list(Status)[:4])
 _ARMIJO = 1e-4
 
 

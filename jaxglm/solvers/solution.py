@@ -14,6 +14,8 @@ class Status(IntEnum):
     MAX_STEPS = 1
     STALLED = 2  # no step lowers the value, or the minimum is at infinity
     NON_FINITE = 3
+    SEPARATED = 4  # only the fits of `bootstrap` and `fit_many` end in this or the next
+    ALIASED = 5
 
 
 class History(NamedTuple):

@@ -112,7 +112,7 @@ def test_a_level_of_zeros_is_separated_under_a_log_link(family, y):
 
 @pytest.mark.parametrize("options", [{"family": "quasi_poisson"}, {"family": "negative_binomial", "covariance": "HC1"}])
 def test_a_row_without_exposure_counts_for_nothing_and_predicts_zero(options):
-    data = {"x": [9, 0, 1, 2, 3, 4], "y": [0, 1, 9, 0, 14, 3], "years": [0, 1, 2, 1, 3, 2]}
+    data = {"x": [9, 0, 1, 2, 3, 4], "y": [0, 1, 9, 0, 14, 5], "years": [0, 1, 2, 1, 3, 2]}
     model = fit("y ~ x", data, exposure="years", **options)
     without = fit("y ~ x", {name: column[1:] for name, column in data.items()}, exposure="years", **options)
     for figure in ("coef", "std_errors", "null_deviance", "n_rows"):
