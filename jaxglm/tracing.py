@@ -134,12 +134,16 @@ def _inlined(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in closed.jaxpr.eqns:
-        run = partial(_inlined, equation.params["jaxpr"]) if _hides_constants(equation) else partial(_apply, equation)
+        run = (
+            partial(_inlined, equation.params["jaxpr"])
+            if _hides_constants(equation)
+            else partial(apply_equation, equation)
+        )
         values.update(zip(equation.outvars, run(*read(equation.invars)), strict=True))
     return read(closed.jaxpr.outvars)
 
 
-def _apply(equation: JaxprEqn, *operands: Array) -> list[Array]:
+def apply_equation(equation: JaxprEqn, *operands: Array) -> list[Array]:
     results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
     return results if equation.primitive.multiple_results else [results]
 
@@ -197,7 +201,7 @@ def _parameters(equation: JaxprEqn, orders: int) -> list[Any]:
     # The rule is a Python function that has not run yet. Differentiating runs it.
     def pulled_back(*operands: Array) -> PyTree:
         closed_over, own = operands[: equation.params["num_consts"]], operands[equation.params["num_consts"] :]
-        results, pull_back = jax.vjp(partial(_apply, equation, *closed_over), *own)
+        results, pull_back = jax.vjp(partial(apply_equation, equation, *closed_over), *own)
         return pull_back(
             [r if jnp.issubdtype(r.dtype, jnp.inexact) else np.zeros(r.shape, jax.float0) for r in results]
         )
