@@ -97,7 +97,15 @@ class _Estimator(BaseEstimator):
         if not (_is_plain(values) and values.shape[1] == self.n_features_in_):
             with _as_input_error():
                 values = validate_data(self, X, reset=False, **_X_RULES)
-        return replace(self.model_, encoder=MatrixEncoder(self.n_features_in_)), values
+        model = replace(self.model_, encoder=MatrixEncoder(self.n_features_in_))
+        if model.null_space is None and model.limit is None:
+            return model, values
+        if count := model.count_undetermined(model.encode(values)):  # scorers refuse NaN
+            warn(
+                f"{count:,} of {values.shape[0]:,} rows cannot be estimated, so their predictions are arbitrary. "
+                f"{self.model_.why_undetermined()} Set l2= to settle them."
+            )
+        return replace(model, null_space=None, limit=model.limit and model.limit._replace(drift=None)), values
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -218,8 +226,11 @@ class GLMClassifier(ClassifierMixin, _Estimator):
             if y.dtype.kind not in "biu" or len(labels) > 20:  # a few whole numbers always pass
                 check_classification_targets(y if len(labels) > 20 else labels)
             if self.class_weight is not None:
-                factors = compute_class_weight(self.class_weight, classes=labels, y=y, sample_weight=weights)[codes]
-                weights = factors if weights is None else np.where(weights > 0, factors, 0) * weights
+                factors = compute_class_weight(self.class_weight, classes=labels, y=y)[codes]
+                if self.class_weight == "balanced" and weights is not None:  # scikit-learn 1.6 ignores the weights
+                    totals = np.bincount(codes, weights)
+                    factors = (totals.sum() / len(totals) / np.where(totals > 0, totals, np.inf))[codes]
+                weights = factors if weights is None else factors * weights
         counted = np.bincount(codes, weights) > 0
         if counted.sum() < 2:
             raise InputError(f"y has only one class, {listing(labels[counted].tolist())}. Include rows of another.")

@@ -1,94 +1,181 @@
-"""Sandwich covariances. Each is kept as a factor F with covariance = F Fᵀ, which loses half as many digits."""
+"""Covariances as factors, which lose half as many digits, and the sandwiches among them."""
 
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices
-from jaxglm.design.base import Design
+from jaxglm.arrays import Array, even_slices, namespace
+from jaxglm.design.base import Design, symmetric_index
+from jaxglm.design.dense import Dense
+from jaxglm.design.groups import gram_of_sums
+from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.families import rows
-from jaxglm.linalg import square_root
-from jaxglm.objectives.objective import Objective, chain_curvature, predictor
+from jaxglm.linalg import cholesky
+from jaxglm.objectives.objective import Objective
 
 KINDS = ("auto", "classical", "HC0", "HC1", "HC2", "HC3", "cluster")
+# The share of a variance that may lie where a sandwich is blind: no more than rounding, that is.
+ROUNDING = 1e-6
 _ENTRIES_AT_ONCE = 2**20
+# A Gram matrix loses as many digits as this has. Beyond it, the scores are formed from orthonormal columns.
+_MOST_INFLATION = 1e6
 
 
-def sandwich_factor(
+class Covariance(NamedTuple):
+    """F Fᵀ − D Dᵀ, for a factor F and a deficit D, which only clustering in several ways leaves.
+
+    Residuals cannot show the scatter along some directions, such as the mean of a cluster that has its own
+    coefficient. `blind` is a factor of what the variance would roughly be there.
+    """
+
+    factor: Array
+    deficit: Array | None = None
+    blind: Array | None = None
+
+    def map(self, function: Callable[[Array], Array]) -> "Covariance":
+        return Covariance(*(None if part is None else function(part) for part in self))
+
+    def errors(self, squares: Callable[[Array], Array], tolerated: float = ROUNDING) -> Array:
+        """The standard errors of some combinations L of the coefficients. `squares(F)` gives ‖L F‖² for each.
+
+        One is NaN if its variance is negative, or if the blind part is more than `tolerated` times the rest.
+        """
+        variance, deficit, blind = self.map(squares)
+        xp = namespace(variance)
+        variance = variance if deficit is None else variance - deficit
+        return xp.sqrt(xp.where(tolerated * variance >= (0 if blind is None else blind), variance, np.nan))
+
+
+def row_squares(matrix: Array) -> Array:
+    return namespace(matrix).einsum("...i,...i->...", matrix, matrix)
+
+
+def squared_norms(block: Design, factor: Array) -> Array:
+    """xᵀF Fᵀx for each row x."""
+    most = max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])) if block.on_host else max(1, factor.shape[1])
+    return sum(row_squares(block.dot(factor[:, some])) for some in even_slices(factor.shape[1], most))
+
+
+def count_clusters(codes: np.ndarray, weights: Array | None) -> int:
+    xp = namespace(weights)
+    return int(xp.count_nonzero(xp.bincount(codes, weights)))
+
+
+def sandwich(
     f: Objective,
     w: np.ndarray,
     bread: np.ndarray,
+    inflation: float,
     kind: str,
-    n_rows: int,
-    rank: int,
-    clusters: np.ndarray | None,
-) -> np.ndarray:
-    """The factor of B·M·B, where B = bread·breadᵀ is the inverse information and M the scores' own covariance.
+    clusterings: Sequence[np.ndarray],
+    weights: Array | None,
+) -> Covariance:
+    """B·M·B, where B = bread·breadᵀ is the inverse information and M the scores' own covariance.
 
-    `clusters` numbers each row's cluster from 0.
+    Each clustering numbers the rows' clusters from 0. `weights` say which clusters count, separated or not.
     """
-    if f.family.is_multinomial and kind in ("HC2", "HC3"):
-        raise InputError(f"{kind} is not defined for the multinomial family. Use 'HC0' or 'HC1'.")
-    spare = n_rows - rank if n_rows > rank else np.nan  # without spare rows, residuals show no scatter
-    if clusters is not None:
-        scores = _cluster_scores(f, w, clusters) @ bread
-        count = np.count_nonzero(np.bincount(clusters, f.weights))
-        if count < 2:
-            raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
-        root = scores.T if len(scores) < scores.shape[1] else square_root(scores.T @ scores)
-        return bread @ root * np.sqrt(count / (count - 1) * (n_rows - 1) / spare)
+    if w.ndim > 1 and kind in ("HC2", "HC3"):
+        raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
+    design, basis, inner = f.design, None, bread
+    if not inflation < _MOST_INFLATION:
+        rotation, triangle = np.linalg.qr(bread.reshape(len(w), -1).T)
+        basis, inner, inflation = triangle.T, rotation.T.reshape(-1, bread.shape[1]), 1.0
+        design = Transformed(design, basis)
 
-    def meat(block: Design, y: Array, weights: Array, offset: Array) -> np.ndarray:
-        slope, curvature = scores_and_information(f, w, block, y, weights, offset)
-        if slope.ndim == 2:
-            return np.asarray(chain_curvature(block, slope[:, :, None] * slope[:, None, :]))
-        if kind in ("HC2", "HC3"):
-            room = 1 - curvature * squared_norms(block, bread)
-            # A row with a term of its own is fitted exactly, and its residual says nothing.
-            slope = np.where(room > 1e-10, slope / room ** (0.5 if kind == "HC2" else 1), 0)
-        return np.asarray(block.gram(slope**2))
-
-    factor = bread @ square_root(bread.T @ f.design.reduce(meat, f.y, f.weights, f.offset) @ bread)
-    return factor * np.sqrt((n_rows if kind == "HC1" else spare) / spare)
-
-
-def scores_and_information(
-    f: Objective, w: np.ndarray, block: Design, y: Array, weights: Array, offset: Array
-) -> tuple[np.ndarray, np.ndarray]:
-    """wℓ′ and w·E[ℓ″] of each row of a block."""
-    outputs = rows.over_rows(rows.information(f.family), f.family, predictor(block, w, offset), y, weights)
-    return np.asarray(outputs[1]), np.asarray(outputs[2])
-
-
-def squared_norms(block: Design, factor: np.ndarray) -> np.ndarray:
-    """xᵀF Fᵀx for each row x."""
-    products = (np.asarray(block.dot(factor[:, some])) for some in _column_groups(block, factor.shape[1]))
-    return sum((np.einsum("ij,ij->i", part, part) for part in products), np.zeros(block.shape[0]))
+    # From here on the unit is the classical covariance, so a sandwich that agrees with it is a multiple of I.
+    if clusterings:
+        slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
+        scatter, information = np.asarray(sizes.sum(axis=0))
+        meats = _cluster_meats(design, slopes, inner, clusterings, weights)
+        meat = sum(meats)
+    else:
+        power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
+        gram, (scatter, information) = f.reduce(_meat, w=w, basis=basis, bread=inner, power=power, width=width)
+        if w.ndim > 1:
+            gram = gram[symmetric_index(w.shape[1])].transpose(2, 0, 3, 1).reshape(len(inner), len(inner))
+        meats = [meat := inner.T @ gram @ inner]
+    typical = scatter / information + 1e-200
+    least = max(1e-11, 1e-14 * inflation) * max(typical, meat.diagonal().max(initial=0))
+    root, deficit, null = _split(meat, least)
+    nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings)]]
+    confined = [
+        _confined(design, f.weights, inner, part, np.arange(design.shape[0]) if codes is None else codes)
+        for part, codes in itertools.zip_longest(nulls, clusterings)
+        if part.size and not np.any(f.l2)  # a penalty keeps residuals from cancelling
+    ]
+    # Other null directions only matter to a combination that lies wholly within them.
+    blind = np.hstack([*confined, 1e-9 * null]) * np.sqrt(typical)
+    return Covariance(bread @ root, *(bread @ part if part.size else None for part in (deficit, blind)))
 
 
-def _column_groups(block: Design, n_columns: int) -> list[slice]:
-    return even_slices(n_columns, max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])))
+def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
+    """wℓ′ for each row, then its square and the row's information. Their ratio is about the dispersion."""
+    order = rows.information(f.family) if w.ndim == 1 else rows.slope
+    _, slope, *rest = f.row_terms(order, w)
+    slope = slope.reshape(len(slope), -1)
+    return slope, namespace(slope).stack([row_squares(slope), rest[0] if rest else abs(slope).sum(axis=1)], axis=1)
 
 
-def _cluster_scores(f: Objective, w: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """Clusters × parameters: the sums of the rows' scores."""
-    import scipy.sparse
+def _meat(f: Objective, w: Array, basis: Array | None, bread: Array, power: int) -> tuple[Array, Array]:
+    slope, sizes = _slopes(f, w)
+    block = f.design if basis is None else Dense(f.design.dot(basis))
+    if w.ndim > 1:
+        first, second = np.tril_indices(w.shape[1])
+        return block.grams(slope[:, first] * slope[:, second]), sizes.sum(axis=0)
+    squares = sizes[:, 0]
+    if power:
+        room = 1 - sizes[:, 1] * squared_norms(block, bread)
+        squares = namespace(room).where(room > 1e-9, squares / room**power, 0)
+    return block.gram(squares), sizes.sum(axis=0)
 
-    count = int(clusters.max()) + 1
 
-    def sums(block: Design, y: Array, weights: Array, offset: Array, ids: np.ndarray) -> tuple[Any, np.ndarray]:
-        slope = scores_and_information(f, w, block, y, weights, offset)[0].reshape(len(ids), -1)
-        present, local = np.unique(ids, return_inverse=True)
-        members = (scipy.sparse.csc_array((column, local, np.arange(len(ids) + 1))) for column in slope.T)
-        return present, np.stack([block.combine_rows(m) for m in members], axis=-1).reshape(len(present), -1)
+def _cluster_meats(
+    design: Design, slopes: Array, bread: np.ndarray, clusterings: Sequence[np.ndarray], weights: Array | None
+) -> list[np.ndarray]:
+    """The terms of inclusion and exclusion: each clustering, less each pair's intersection, and so on."""
+    meats = []
+    for size in range(1, len(clusterings) + 1):
+        for codes, *others in itertools.combinations(clusterings, size):
+            for other in others:
+                codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
+            if (count := count_clusters(codes, weights)) < 2:
+                raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
+            meats.append(
+                bread.T @ gram_of_sums(design, slopes, codes) @ bread * (-1) ** (size + 1) * count / (count - 1)
+            )
+    return meats
 
-    def merge(a: tuple[Any, np.ndarray], b: tuple[Any, np.ndarray]) -> tuple[Any, np.ndarray]:
-        total = a[1]
-        if len(total) < count:
-            total = np.zeros((count, w.size))
-            total[a[0]] = a[1]
-        total[b[0]] += b[1]
-        return slice(None), total
 
-    return f.design.reduce(sums, f.y, f.weights, f.offset, clusters, combine=merge)[1]
+def _split(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Factors of the positive part and of the negative part, and the directions that are left."""
+    if np.isfinite(cholesky(meat - least * np.eye(len(meat)))).all():
+        return cholesky(meat).T, meat[:, :0], meat[:, :0]
+    values, vectors = np.linalg.eigh(meat)
+    scaled = vectors * np.sqrt(abs(values))
+    return scaled[:, values > least], scaled[:, values < -least], vectors[:, abs(values) <= least]
+
+
+def _confined(
+    design: Design, weights: Array | None, bread: np.ndarray, null: np.ndarray, codes: np.ndarray
+) -> np.ndarray:
+    """The null directions that move the rows of only one cluster, whose residuals then cancel whatever y is.
+
+    Mark each cluster with a random number. Along such a direction, the marks of the moved rows have no variance.
+    """
+    from scipy.linalg import eigh
+
+    marks = np.random.default_rng(0).uniform(-1, 1, codes.max() + 1)[codes]
+    moves = (bread @ null).reshape(design.shape[1], -1)
+    directions = moves.reshape(len(bread), -1)
+    grams = design.reduce(_marked_grams, marks, weights)
+    total, first, second = (directions.T @ (gram @ moves).reshape(directions.shape) for gram in grams)
+    means, vectors = eigh(first, total)
+    found = vectors[:, np.einsum("ij,ij->j", vectors, second @ vectors) - means**2 < 1e-9]
+    return null @ (found / np.linalg.norm(found, axis=0))
+
+
+def _marked_grams(block: Design, marks: Array, weights: Array | None) -> list[Array]:
+    return [block.gram(marks**power * (1.0 if weights is None else weights > 0)) for power in range(3)]

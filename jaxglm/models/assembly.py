@@ -3,20 +3,24 @@
 import numpy as np
 
 from jaxglm.errors import warn
+from jaxglm.estimation.aliasing import settle
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.covariance import sandwich_factor
+from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
+from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.glm import GLM, Limit
-from jaxglm.postfit.training import fingerprint
+from jaxglm.models.glm import GLM
+from jaxglm.postfit.predictions import Limit
+from jaxglm.postfit.reading import column_marks, fingerprint
 
 
 def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     problem, family = setup.problem, optimum.f.family
+    optimum, found = settle(setup, optimum, spared_columns(setup, options) if options.penalised else None)
     coef = setup.to_user(optimum.params)
     if family.is_least_squares:
         refined, loss = refined_fit(setup, optimum)
@@ -30,7 +34,10 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     if options.l1:  # the lasso's degrees of freedom
         rank = min(rank, int(np.count_nonzero(coef)))
     statistics = _statistics(setup, optimum, options, rank)
-    factor = _covariance_factor(setup, optimum, options.covariance, statistics, rank)
+    clusterings = _clusterings(setup) if options.covariance == "cluster" else []
+    covariance = _covariance(setup, optimum, options.covariance, statistics, rank, clusterings)
+    factor, deficit, blind = covariance.map(setup.to_user)
+    is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
     model = GLM(
         family=family,
         encoder=problem.encoder,
@@ -42,26 +49,38 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         response_name=problem.response_name,
         row_options={name: problem.sources.get(name) for name in problem.columns},
         aliased_columns=aliased,
+        null_space=None if found is None else found.null,
+        null_tie=0.0 if found is None else found.tie,
         limit=limit_of(setup, optimum),
         covariance_type=None if factor is None else options.covariance,
         covariance_factor=factor,
+        covariance_deficit=deficit,
+        covariance_blind=blind,
+        n_clusters=tuple(count_clusters(codes, setup.f.weights) for codes in clusterings),
         statistics=statistics,
         rank=rank,
         penalties={"l1": options.l1, "l2": options.l2},
         firth=options.firth,
         steps=int(optimum.steps),
         fingerprint=fingerprint(setup),
+        column_marks=column_marks(problem.design) if is_comparable else None,
     )
     for note in model.cautions():
         warn(note)
     return model
 
 
+def spared_columns(setup: Setup, options: Options) -> np.ndarray:
+    """Those that a penalty leaves alone."""
+    spared = np.arange(len(setup.shift)) < setup.f.intercept
+    if options.penalty_factors is not None:
+        spared[int(setup.f.intercept) :] = options.penalty_factors == 0
+    return spared
+
+
 def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
     """Make the unpenalised rows of multinomial coefficients sum to zero. Nothing else fixes their level."""
-    spared = [0] * setup.f.intercept
-    if options.penalty_factors is not None:
-        spared += (np.flatnonzero(options.penalty_factors == 0) + setup.f.intercept).tolist()
+    spared = spared_columns(setup, options)
     coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
 
 
@@ -70,25 +89,34 @@ def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> 
     statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter
         return statistics._replace(n_parameters=None)
-    if family.name == "negative_binomial" and setup.f.family.parameter is None:
+    if setup.f.family.name == "negative_binomial" and setup.f.family.parameter is None:  # even if θ is infinite
         return statistics._replace(n_parameters=rank + 1)
     return statistics
 
 
-def _covariance_factor(
-    setup: Setup, optimum: Optimum, kind: str | None, statistics: Statistics, rank: int
-) -> np.ndarray | None:
+def _clusterings(setup: Setup) -> list[np.ndarray]:
+    labels = setup.problem.columns["cluster"]
+    return list(labels.T) if labels.ndim == 2 else [factorise(labels, "cluster").codes]
+
+
+def _covariance(
+    setup: Setup, optimum: Optimum, kind: str | None, statistics: Statistics, rank: int, clusterings: list[np.ndarray]
+) -> Covariance:
     if kind is None:
-        return None
-    if optimum.factor is None:
+        return Covariance(None)
+    if (bread := optimum.factor) is None:
         warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
-        return None
+        return Covariance(None)
     if kind == "classical":
         assert statistics.dispersion is not None
-        return setup.to_user(optimum.factor * statistics.dispersion**0.5)
-    clusters = factorise(setup.problem.columns["cluster"], "cluster").codes if kind == "cluster" else None
+        return Covariance(bread * statistics.dispersion**0.5)
+    n = setup.null.n_rows
+    if n <= rank or not np.isfinite(bread).all():  # without spare rows, residuals show no scatter
+        return Covariance(bread * np.nan)
     w = optimum.params.reshape(setup.shape)
-    return setup.to_user(sandwich_factor(optimum.f, w, optimum.factor, kind, setup.null.n_rows, rank, clusters))
+    found = sandwich(optimum.f, w, bread, optimum.inflation, kind, clusterings, setup.f.weights)
+    correction = {"HC1": n, "cluster": n - 1}.get(kind, n - rank) / (n - rank)
+    return found.map(lambda part: part * correction**0.5)
 
 
 def limit_of(setup: Setup, optimum: Optimum) -> Limit | None:
@@ -99,4 +127,7 @@ def limit_of(setup: Setup, optimum: Optimum) -> Limit | None:
     # Undoing the shift can leave rounding in the intercept of a direction that does not move it.
     null = np.where(abs(null) > 1e-9 * abs(separation.null), null, 0)
     direction, signs = setup.to_user(separation.direction), limiting_signs(separation, null)
-    return Limit(direction.reshape(setup.shape), separation.tie, signs.reshape(setup.shape))
+    # Every separated row has a margin of at least 1, and keeps half of it.
+    mix = np.random.default_rng(0).normal(size=null.shape[1]) / (abs(separation.margins).max(axis=0).toarray() + 1e-9)
+    drift = null @ mix / (2 * abs(separation.margins @ mix).max())
+    return Limit(direction.reshape(setup.shape), separation.tie, signs.reshape(setup.shape), drift.reshape(setup.shape))

@@ -1,30 +1,36 @@
 """The fitted model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
-from jaxglm.errors import InputError, listing
-from jaxglm.families import rows
+from jaxglm.errors import InputError, listing, warn
 from jaxglm.families.base import Family
-from jaxglm.families.builtin import FIRTH_FAMILIES
+from jaxglm.inference.covariance import Covariance, row_squares
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
-from jaxglm.postfit import diagnostics, effects, hypotheses, intervals, profiles
-
-
-class Limit(NamedTuple):
-    """Partial separation: the coefficients go to infinity along `direction`."""
-
-    direction: np.ndarray
-    tie: float  # |x·direction| up to this is rounding
-    signs: np.ndarray  # ±inf or NaN for each coefficient that does not stay finite, else 0
+from jaxglm.postfit import (
+    cautions,
+    delta,
+    diagnostics,
+    effects,
+    hypotheses,
+    intervals,
+    predictions,
+    profiles,
+    scores,
+    summary,
+    term_tests,
+)
+from jaxglm.postfit.predictions import Limit, Predictor
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,11 +50,16 @@ class GLM:
     n_dropped: int = 0
     response_name: str = "y"
     # The row options of the fit, each with its column's name if it was given by name.
-    row_options: Mapping[str, str | None] = field(default_factory=dict)
+    row_options: Mapping[str, Any] = field(default_factory=dict)
     aliased_columns: np.ndarray | None = None
+    null_space: np.ndarray | None = None  # this and the tie are those of `Dependencies`
+    null_tie: float = 0.0
     limit: Limit | None = None
     covariance_type: str | None = None
-    covariance_factor: np.ndarray | None = None  # covariance = F Fᵀ
+    covariance_factor: np.ndarray | None = None  # this and the next two are the parts of a `Covariance`
+    covariance_deficit: np.ndarray | None = None
+    covariance_blind: np.ndarray | None = None
+    n_clusters: tuple[int, ...] = ()  # for each way of clustering
     statistics: Statistics = field(default_factory=Statistics)
     rank: int = 0
     penalties: Mapping[str, float] = field(default_factory=dict)
@@ -56,6 +67,7 @@ class GLM:
     method: str = ""  # what gave the coefficients, if `fit` did not
     steps: int = 0
     fingerprint: int = 0
+    column_marks: np.ndarray | None = None  # a checksum for each column of an array, which has no names to go by
 
     def __post_init__(self) -> None:
         for array in (self.finite_coef, self.classes, self.aliased_columns, self.covariance_factor):
@@ -73,7 +85,7 @@ class GLM:
 
     @property
     def aliased(self) -> list[str]:
-        """The terms that are combinations of earlier ones. Their coefficient is 0."""
+        """The terms that are combinations of others. Their coefficient is 0."""
         found = self.aliased_columns
         return self.terms[found].tolist() if found is not None and found.any() else []
 
@@ -99,23 +111,29 @@ class GLM:
         return any(self.penalties.values())
 
     @property
-    def covariance(self) -> np.ndarray | None:
-        """Of `coef.ravel()`."""
+    def covariance_parts(self) -> Covariance | None:
         if self.covariance_factor is None:
             return None
-        factor = np.where(self.estimated.reshape(-1, 1), self.covariance_factor, np.nan)
-        return factor @ factor.T
+        return Covariance(self.covariance_factor, self.covariance_deficit, self.covariance_blind)
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """Of `coef.ravel()`."""
+        if (parts := self.covariance_parts) is None:
+            return None
+        unknown = 0 * np.reshape(self.std_errors, (-1, 1))
+        total, deficit, _ = parts._replace(blind=None).map(lambda part: part @ part.T)
+        return total - (0 if deficit is None else deficit) + unknown + unknown.T
 
     @property
     def std_errors(self) -> np.ndarray | None:
-        if self.covariance_factor is None:
+        if (parts := self.covariance_parts) is None:
             return None
-        errors = np.linalg.norm(self.covariance_factor, axis=1).reshape(self.finite_coef.shape)
-        return np.where(self.estimated, errors, np.nan)
+        return np.where(self.estimated, parts.errors(row_squares).reshape(self.finite_coef.shape), np.nan)
 
     @property
     def test_statistics(self) -> np.ndarray | None:
-        """z, or t where the dispersion is estimated. A penalised fit has none."""
+        """z, or t with clusters or an estimated dispersion. A penalised fit has none."""
         if self.covariance_factor is None or self.penalised:
             return None
         with np.errstate(all="ignore"):
@@ -142,24 +160,15 @@ class GLM:
         self.require_inference()
         return float(stdtrit(self.test_df, (1 + level) / 2))
 
-    def require_inference(self) -> np.ndarray:
-        """The covariance's factor, if tests and intervals are valid for this model."""
+    def require_inference(self) -> Covariance:
+        """The covariance, if tests and intervals are valid for this model."""
         if self.penalised:
             raise InputError("A penalty biases the coefficients, so tests and intervals do not hold. Refit without it.")
         if self.method:
             raise InputError(f"A {self.method} model has no standard errors. Use fit for tests and intervals.")
-        if self.covariance_factor is None:
+        if (parts := self.covariance_parts) is None:
             raise InputError("The model has no covariance. Refit it without covariance=None.")
-        return self.covariance_factor
-
-    def to_frame(self, level: float = 0.95) -> Any:
-        """The coefficient table as a pandas data frame."""
-        import pandas as pd
-
-        from jaxglm.postfit.summary import columns
-
-        table = columns(self, level)
-        return pd.DataFrame(table).set_index([name for name in ("class", "term") if name in table])
+        return parts
 
     @property
     def df_residual(self) -> int:
@@ -168,6 +177,8 @@ class GLM:
     @property
     def test_df(self) -> float:
         """The degrees of freedom of the t distribution of tests and intervals: infinite for z."""
+        if self.n_clusters:
+            return min(self.n_clusters) - 1
         return self.df_residual if self.family.estimates_dispersion else math.inf
 
     @property
@@ -209,40 +220,53 @@ class GLM:
         log_likelihood, count = self.log_likelihood, self.statistics.n_parameters
         return None if log_likelihood is None or count is None else price * count - 2 * log_likelihood
 
-    def linear_predictor(self, new: Any, *, offset: Any = None, exposure: Any = None) -> np.ndarray:
+    def linear_predictor(
+        self, new: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "error"
+    ) -> np.ndarray:
         """Xw + offset for each new row: the log-odds, for a logistic model."""
-        encoded = self.encode(new, offset, exposure)
+        encoded = self.encode(new, offset, exposure, unseen)
         return encoded.spread(self.predictor_of(encoded))
 
-    def predict(self, new: Any, *, offset: Any = None, exposure: Any = None) -> np.ndarray:
-        """The fitted mean of each new row. For a binomial model it is the positive class's probability."""
-        encoded = self.encode(new, offset, exposure)
-        return encoded.spread(self.mean_of(self.predictor_of(encoded)))
+    def predict(self, new: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "error") -> np.ndarray:
+        """The fitted mean of each new row. For a binomial model it is the positive class's probability.
 
-    def predict_proba(self, new: Any, *, offset: Any = None, exposure: Any = None) -> np.ndarray:
+        `unseen` is for a level that the fit did not have: "error", "nan", or the "average" of the fitted levels.
+        """
+        encoded = self.encode(new, offset, exposure, unseen)
+        return encoded.spread(self.over_rows(predictions.mean, encoded))
+
+    def predict_proba(self, new: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "error") -> np.ndarray:
         """Rows × classes, in the order of `classes`."""
-        encoded = self.encode(new, offset, exposure)
-        return encoded.spread(self._probabilities(encoded))
+        self._require_classes()
+        encoded = self.encode(new, offset, exposure, unseen)
+        return encoded.spread(self.over_rows(predictions.chances, encoded))
 
-    def classify(self, new: Any, *, offset: Any = None, exposure: Any = None) -> np.ndarray:
+    def classify(self, new: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "error") -> np.ndarray:
         """The most probable label of each new row. An exact tie goes to the first class."""
-        encoded = self.encode(new, offset, exposure)
-        best = self._probabilities(encoded).argmax(axis=1)
-        assert self.classes is not None
-        return encoded.spread(self.classes[best])
+        classes, encoded = self._require_classes(), self.encode(new, offset, exposure, unseen)
+        best = encoded.spread(self.over_rows(predictions.likeliest, encoded))
+        known = best == best
+        return encoded._replace(complete=known).spread(classes[best[known].astype(np.intp)])
 
+    to_frame = summary.to_frame
+    cautions = cautions.cautions
     wald_test = hypotheses.wald_test
+    term_tests = term_tests.term_tests
+    contrast = delta.contrast
     profile_intervals = profiles.profile_intervals
     mean_intervals = intervals.mean_intervals
     prediction_intervals = intervals.prediction_intervals
     marginal_effects = effects.marginal_effects
+    average_predictions = effects.average_predictions
+    plot_effects = effects.plot_effects
+    score = scores.score
     residuals = diagnostics.residuals
     leverage = diagnostics.leverage
     cooks_distance = diagnostics.cooks_distance
     plot_residuals = diagnostics.plot_residuals
     plot_calibration = diagnostics.plot_calibration
 
-    def encode(self, new: Any, offset: Any = None, exposure: Any = None, **columns: Any) -> Rows:
+    def encode(self, new: Any, offset: Any = None, exposure: Any = None, unseen: str = "error", **columns: Any) -> Rows:
         """New data as a design without the intercept, with the offsets that the fit had and any other row options."""
         for name, given in (("offset", offset), ("exposure", exposure)):
             columns[name] = self.row_options.get(name) if given is None else given
@@ -254,53 +278,47 @@ class GLM:
                 )
         if exposure is not None and self.family.link not in EXPOSURE_LINKS:
             raise InputError(f"exposure= needs the log link, not {self.family.link!r}.")
-        return self.encoder.encode(new, {name: value for name, value in columns.items() if value is not None})
+        return self.encoder.encode(new, {name: value for name, value in columns.items() if value is not None}, unseen)
 
     def design_of(self, encoded: Rows) -> Design:
         return WithIntercept(encoded.design) if self.intercept else encoded.design
 
-    def predictor_of(self, encoded: Rows) -> np.ndarray:
-        design = self.design_of(encoded)
-        eta = _times(design, self.finite_coef)
-        if not np.isfinite(eta).all():
+    @cached_property
+    def predictor(self) -> Predictor:
+        null = None if self.null_space is None else self.null_space.sum(axis=1)
+        return Predictor(self.family, self.finite_coef, self.limit, null, self.null_tie)
+
+    def over_rows(self, function: Callable[..., Array], encoded: Rows, **shared: Any) -> np.ndarray:
+        """`function(block, offset, predictor, **shared)` for every row, and the cause of any NaN."""
+        design, offset = self.design_of(encoded), total_offset(encoded.columns)
+        shared.setdefault("width", self.finite_coef[0].size)
+        values = np.require(design.map(function, offset, predictor=self.predictor, **shared), None, "CW")
+        if math.isnan(values.min(initial=0)) and (count := self.count_undetermined(encoded)):
+            warn(f"{count:,} of {len(values):,} rows cannot be estimated, and get NaN. {self.why_undetermined()}")
+        return values
+
+    def count_undetermined(self, encoded: Rows) -> int:
+        """How many of these rows the fitted ones say nothing about. Rows that are not finite are refused."""
+        count = int(self.design_of(encoded).reduce(predictions.count_undetermined, predictor=self.predictor))
+        if count:
             require_finite(encoded.design, self.encoder.terms)
-        if (offset := total_offset(encoded.columns)) is not None:
-            eta = (eta.T + offset).T
-        if self.limit is None:
-            return eta
-        pull = _times(design, self.limit.direction)
-        if eta.ndim == 2:  # only the classes that are pulled furthest keep any probability
-            pull = pull - pull.max(axis=1, keepdims=True)
-        return np.where(abs(pull) > self.limit.tie, np.copysign(np.inf, pull), eta)
+        return count
+
+    def why_undetermined(self, subject: str = "They depend") -> str:
+        if not (terms := self.aliased + self.separated):
+            return "The linear predictor overflows."
+        return f"{subject} on {listing(terms)} in a way that the fitted rows do not determine."
+
+    def predictor_of(self, encoded: Rows) -> np.ndarray:
+        return self.over_rows(predictions.linear, encoded)
 
     def mean_of(self, eta: np.ndarray) -> np.ndarray:
-        if self.family.mean is None or self.family.link == "identity":
-            return eta
-        return np.array(rows.over_rows(rows.mean, self.family, eta)[0], order="C")
+        return np.require(predictions.mean_of(self.family, eta), None, "CW")
 
-    def _probabilities(self, encoded: Rows) -> np.ndarray:
+    def _require_classes(self) -> np.ndarray:
         if self.classes is None:
             raise InputError(f"A {self.family.name} model has no classes. Call predict for its fitted means.")
-        eta = self.predictor_of(encoded)
-        if eta.ndim == 2:
-            return self.mean_of(eta)
-        return np.array(rows.over_rows(rows.both_chances, self.family, eta)[0], order="C")
-
-    def cautions(self) -> list[str]:
-        """What a reader of the coefficients must know."""
-        notes = []
-        if aliased := self.aliased:
-            notes.append(
-                f"Aliased: {listing(aliased)}. Each is a combination of earlier terms, so its coefficient is 0 "
-                "and it has no standard error. Remove it, or the terms that it repeats."
-            )
-        if separated := self.separated:
-            firth = " or firth=True" if self.family.name in FIRTH_FAMILIES else ""
-            notes.append(
-                f"Partial separation: {listing(separated)} can predict some rows perfectly and have no finite "
-                f"estimate. The other terms are unaffected. For finite values merge rare levels, or pass l2={firth}."
-            )
-        return notes
+        return self.classes
 
     def save(self, path: Any) -> None:
         """Write the model as JSON, for `jaxglm.load`."""
@@ -309,15 +327,7 @@ class GLM:
         save(self, path)
 
     def __repr__(self) -> str:
-        from jaxglm.postfit.summary import as_text
-
-        return as_text(self)
+        return summary.as_text(self)
 
     def _repr_html_(self) -> str:
-        from jaxglm.postfit.summary import as_html
-
-        return as_html(self)
-
-
-def _times(design: Design, w: np.ndarray) -> np.ndarray:
-    return design.map(lambda block: block.dot(w))
+        return summary.as_html(self)

@@ -1,6 +1,6 @@
-"""Residual and calibration plots."""
+"""Residual, calibration and effect plots."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,42 @@ def calibration_plot(
     ax.set(xlabel=f"predicted {literal(name)}", ylabel=f"observed {literal(name)}")
     ax.legend()
     return ax
+
+
+def effect_plots(
+    panels: Mapping[str, tuple[np.ndarray, np.ndarray]], label: str, level: float, classes: np.ndarray | None = None
+) -> Any:
+    """A figure. Each column has its values, numbers or levels, and values × curves × (estimate, lower, upper)."""
+    import matplotlib.pyplot as plt
+
+    across = min(3, len(panels)) if len(panels) != 4 else 2
+    down = -(-len(panels) // across)
+    size = (0.8 + 3.4 * across, 0.6 + 2.8 * down)
+    figure, axes = plt.subplots(down, across, figsize=size, squeeze=False, sharey=True, layout="constrained")
+    for ax, (name, (values, curves)) in zip(axes.flat, panels.items(), strict=False):
+        is_curve = values.dtype != object and len(values) > 2
+        for index, (estimate, lower, upper) in enumerate(curves.transpose(1, 2, 0)):
+            style = {"color": f"C{index}", "label": None if classes is None else literal(classes[index])}
+            if is_curve:
+                ax.plot(values, estimate, **style)
+                ax.fill_between(values, lower, upper, color=style["color"], alpha=0.2, linewidth=0)
+            else:
+                places = np.arange(len(values)) + 0.4 * ((index + 0.5) / curves.shape[1] - 0.5)
+                ax.errorbar(places, estimate, [estimate - lower, upper - estimate], fmt="o", capsize=3, **style)
+        if not is_curve:
+            names = [literal(f"{value:g}" if isinstance(value, float) else value) for value in values.tolist()]
+            crowded = len(names) * max(map(len, names)) > 36
+            slant = {"rotation": 45 if len(names) < 15 else 90, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
+            ax.set_xticks(range(len(names)), names, **(slant if crowded else {}))
+            ax.set_xlim(-0.5, len(names) - 0.5)
+        ax.set_xlabel(literal(name))
+        ax.grid(axis="y", alpha=0.3)
+    for ax in axes.flat[len(panels) :]:
+        ax.remove()
+    figure.supylabel(f"{literal(label)}\nwith {100 * level:g}% intervals", fontsize="medium", multialignment="center")
+    if classes is not None:
+        figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=min(6, len(classes)))
+    return figure
 
 
 def _binned(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, bins: int) -> tuple[np.ndarray, ...]:

@@ -4,12 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxglm.arrays import Array, namespace
+from jaxglm.design import base
+from jaxglm.design.base import Design
 from jaxglm.errors import InputError, unknown
+from jaxglm.estimation.aliasing import orthonormaliser
 from jaxglm.inference.covariance import squared_norms
-from jaxglm.inference.rank import column_basis
-from jaxglm.inputs.responses import response_for
-from jaxglm.linalg import cholesky, triangular_inverse
-from jaxglm.postfit.training import Training, read_again, training_rows
+from jaxglm.objectives.objective import Objective
+from jaxglm.postfit import predictions
+from jaxglm.postfit.predictions import Predictor
+from jaxglm.postfit.reading import Observed, fitted, observed_rows, training_rows
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -23,21 +27,20 @@ def residuals(model: "GLM", X: Any, y: Any = None, *, kind: str | None = None, *
     The default is the deviance residual where the family has one. Pass `(X, y)` and the row options as for
     `fit`, or only the data for a formula. Multinomial response residuals are rows × classes.
     """
-    return _residuals(model, training_rows(model, X, y, options), kind)
+    kind = _checked_kind(model, kind or ("deviance" if model.family.saturated else "response"))
+    return np.array(training_rows(model, X, y, options).f.map(_residuals, predictor=model.predictor, kind=kind))
 
 
 def leverage(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.ndarray:
     """The diagonal of the hat matrix, w·E[ℓ″]·xᵀ(XᵀWX)⁻¹x, for each fitted row."""
-    return _leverage(model, training_rows(model, X, y, options))
+    return np.array(_leverage(model, training_rows(model, X, y, options)))
 
 
 def cooks_distance(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.ndarray:
     """How far each fitted row moves the coefficients: r²h / ((1 − h)²·dispersion·rank), r being Pearson's."""
     training = training_rows(model, X, y, options)
-    pearson, hat = _residuals(model, training, "pearson"), _leverage(model, training)
-    assert model.dispersion is not None
-    with np.errstate(all="ignore"):
-        return np.where(hat < 1 - 1e-10, (pearson / (1 - hat)) ** 2 * hat / (model.dispersion * model.rank), np.nan)
+    hat, scale = _leverage(model, training), float(model.rank * (model.dispersion or np.nan))
+    return np.array(training.f.map(_influence, hat, predictor=model.predictor, scale=scale))
 
 
 def plot_residuals(
@@ -50,69 +53,91 @@ def plot_residuals(
     from jaxglm.plots.diagnostics import residual_plot
 
     _require_one_predictor(model, "A residual plot")
-    training, kind = training_rows(model, X, y, options), kind or ("pearson" if model.family.mean else "response")
-    counted = slice(None) if training.setup.f.weights is None else training.setup.f.weights > 0
-    return residual_plot(training.eta[counted], _residuals(model, training, kind)[counted], f"{kind} residual", ax=ax)
+    kind = _checked_kind(model, kind or ("pearson" if model.family.mean else "response"))
+    f = training_rows(model, X, y, options).f
+    eta = f.design.map(predictions.linear, f.offset, predictor=model.predictor)
+    found = f.map(_residuals, predictor=model.predictor, kind=kind)
+    counted = slice(None) if f.weights is None else np.asarray(f.weights) > 0
+    return residual_plot(np.asarray(eta)[counted], np.asarray(found)[counted], f"{kind} residual", ax=ax)
 
 
-def plot_calibration(model: "GLM", X: Any, y: Any = None, *, bins: int = 10, ax: Any = None, **options: Any) -> Any:
+def plot_calibration(
+    model: "GLM", X: Any, y: Any = None, *, bins: int = 10, ax: Any = None, unseen: str = "error", **options: Any
+) -> Any:
     """The mean response against the mean prediction, in bins of equal weight. The rows may be new ones."""
     from jaxglm.plots.diagnostics import calibration_plot
 
-    problem = read_again(model, X, y, options)
-    predicted = model.predict(y if isinstance(X, str) else X, **{n: options.get(n) for n in ("offset", "exposure")})
-    predicted = predicted[problem.complete] if problem.n_dropped else predicted
-    weights = problem.columns.get("weights")
-    if model.family.is_multinomial:
-        assert model.classes is not None
-        observed = problem.response[:, None] == model.classes
-    else:
-        observed, weights, _, _ = response_for(problem, model.family)
-    names = model.classes if model.family.is_multinomial else None
+    f = observed_rows(model, X, y, options, unseen).f
+    predicted = np.asarray(f.design.map(predictions.mean, f.offset, predictor=model.predictor))
+    observed, weights = (
+        _like(np.asarray(f.y), predicted),
+        np.ones(len(f.y)) if f.weights is None else np.asarray(f.weights),
+    )
     name = model.response_name if model.classes is None else "share of the class"
     if model.family.is_binomial and model.classes is not None:
         name = f"share with {model.response_name} = {model.classes[1]}"
-    return calibration_plot(predicted, observed, weights, name=name, classes=names, bins=bins, ax=ax)
+    known = ~np.isnan(predicted).reshape(len(predicted), -1).any(axis=1)
+    classes = model.classes if predicted.ndim == 2 else None
+    return calibration_plot(
+        predicted[known], observed[known], weights[known], name=name, classes=classes, bins=bins, ax=ax
+    )
 
 
-def _residuals(model: "GLM", training: Training, kind: str | None) -> np.ndarray:
-    family, f = model.family, training.setup.f
-    kind = kind or ("deviance" if family.saturated else "response")
+def _checked_kind(model: "GLM", kind: str) -> str:
     if kind not in _KINDS:
         raise unknown("kind of residual", kind, _KINDS)
-    mean = model.mean_of(training.eta)
-    response = (f.y[:, None] == np.arange(mean.shape[1]) if family.is_multinomial else f.y) - mean
+    if kind != "response" and (model.family.mean is None or (kind == "deviance" and model.family.saturated is None)):
+        raise InputError(f"This loss does not define {kind} residuals. Use kind='response'.")
+    if kind in ("pearson", "working"):
+        _require_one_predictor(model, f"A {kind} residual")
+    return kind
+
+
+def _like(y: Array, mean: Array) -> Array:
+    """The response in the shape of its mean: the index of a class becomes a row of 0s with a 1."""
+    return y if y.ndim == mean.ndim else y[:, None] == np.arange(mean.shape[1])
+
+
+def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
+    eta, loss, slope, information = fitted(f, predictor)
+    xp, mean = namespace(eta), predictions.mean_of(f.family, eta)
+    response = _like(f.y, mean) - mean
     if kind == "response":
         return response
-    if family.mean is None or (kind == "deviance" and family.saturated is None):
-        raise InputError(f"This loss does not define {kind} residuals. Use kind='response'.")
     if kind == "deviance":
-        assert family.saturated is not None
-        least = family.saturated(f.y, *family.arguments) * (1 if f.weights is None else f.weights)
-        size = np.sqrt(2 * np.maximum(training.loss - least, 0))
-        return size if family.is_multinomial else np.sign(response) * size
-    _require_one_predictor(model, f"A {kind} residual")
-    information = np.where(training.information > 0, training.information, np.inf)
-    if kind == "working":
-        return -training.slope / information
-    return np.sign(response) * abs(training.slope) / np.sqrt(information)
+        assert f.family.saturated is not None
+        least = f.family.saturated(f.y, *f.family.arguments) * (1 if f.weights is None else f.weights)
+        return xp.sqrt(2 * xp.maximum(loss - least, 0)) * (xp.sign(response) if response.ndim == 1 else 1)
+    assert information is not None
+    information = xp.where(information > 0, information, np.inf)
+    return -slope / information if kind == "working" else xp.sign(response) * abs(slope) / xp.sqrt(information)
 
 
-def _leverage(model: "GLM", training: Training) -> np.ndarray:
+def _leverage(model: "GLM", training: Observed) -> Array:
     _require_one_predictor(model, "Leverage")
     if model.penalised or model.family.mean is None:
         raise InputError(
             "Leverage is defined for an unpenalised likelihood. Refit with a built-in family and no penalty."
         )
-    design, weights = training.setup.f.design, training.information
-    gram = design.reduce(lambda block, h: np.asarray(block.gram(h)), weights)
-    kept, factor = column_basis(design, weights, training.setup.shift, np.ones(len(gram), bool), gram)
-    if factor is None:
-        factor = np.zeros((len(kept), kept.sum()))
-        factor[kept] = triangular_inverse(cholesky(gram[np.ix_(kept, kept)]))
-    return weights * design.map(lambda block: squared_norms(block, factor))
+    design, information = training.setup.f.design, training.f.map(_information, predictor=model.predictor)
+    gram = design.reduce(base.gram, information)
+    factor = orthonormaliser(design, information, training.setup.shift, np.ones(len(gram), bool), gram)
+    return design.map(_hat, information, factor=factor)
+
+
+def _information(f: Objective, predictor: Predictor) -> Array:
+    return fitted(f, predictor).information
+
+
+def _hat(block: Design, information: Array, factor: Array) -> Array:
+    return information * squared_norms(block, factor)
+
+
+def _influence(f: Objective, hat: Array, predictor: Predictor, scale: float) -> Array:
+    distance = (_residuals(f, predictor, "pearson") / (1 - hat)) ** 2 * hat / scale
+    return namespace(hat).where(hat < 1 - 1e-10, distance, np.nan)
 
 
 def _require_one_predictor(model: "GLM", what: str) -> None:
-    if model.family.is_multinomial:
+    if model.finite_coef.ndim > 1:
         raise InputError(f"{what} is not defined for the multinomial family. Fit each class against the rest instead.")

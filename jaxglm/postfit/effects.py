@@ -1,162 +1,269 @@
-"""Average marginal effects, with standard errors by the delta method."""
+"""Average predictions and marginal effects, with standard errors by the delta method."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array
-from jaxglm.errors import InputError
+from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.design.base import Design, rows_of
+from jaxglm.errors import InputError, listing, warn
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.inference.covariance import row_squares
 from jaxglm.inputs.arrays import MatrixEncoder
-from jaxglm.inputs.problem import Rows
-from jaxglm.postfit.training import require_row_options, training_rows
+from jaxglm.inputs.problem import Rows, require_finite
+from jaxglm.inputs.responses import total_offset
+from jaxglm.postfit.delta import delta_method
+from jaxglm.postfit.predictions import Predictor, linear
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
+    from jaxglm.postfit.samples import Sample
 
 # Of a value's own scale: a central difference is then good to about ten digits.
 _NUDGE = 1e-5
+# An average touches every row, so it keeps its error unless a sandwich is blind to most of its variance.
+_TOLERATED = 1.0
+_CURVE_POINTS, _MOST_PANELS = 40, 12
 
 
 class Effect(NamedTuple):
     value: np.ndarray  # (outputs,)
     jacobian: np.ndarray  # (outputs, parameters)
+    at_infinity: Any = 0  # how many rows have a predictor of each infinite sign
+
+    def minus(self, other: "Effect") -> "Effect":
+        # The delta method says nothing about a move to or from a separated prediction.
+        unknown = 0 if np.array_equal(self.at_infinity, other.at_infinity) else np.nan
+        return Effect(self.value - other.value, self.jacobian - other.jacobian + unknown)
+
+    def unless(self, undefined: Any) -> "Effect":
+        unknown = np.where(undefined, np.nan, np.zeros(len(self.value)))
+        return Effect(self.value + unknown, self.jacobian + unknown[:, None])
 
 
-def marginal_effects(model: "GLM", X: Any, y: Any = None, *, level: float = 0.95, **options: Any) -> Any:
+def marginal_effects(
+    model: "GLM", X: Any, y: Any = None, *, level: float = 0.95, unseen: str = "error", **options: Any
+) -> Any:
     """The average change in `predict` for each column of the data, as a data frame with errors and intervals.
 
-    A number's effect is a derivative, through every term that uses it. A level's is the difference from its
-    factor's baseline. The average is over the given rows, with any weights; with y, they must be the fitted ones.
+    A number's effect is a "slope", through every term that uses it. A level's is the "difference" from its factor's
+    baseline. The average is over the given rows, by their weights and trials; with y, they must be the fitted ones.
     """
     import pandas as pd
-    from scipy.special import stdtr
 
-    factor, critical = model.require_inference(), model.critical_value(level)
-    require_row_options(options)
-    if y is not None:
-        training_rows(model, X, y, options)
-    data = y if isinstance(X, str) and y is not None else X
-    options = {"weights": model.row_options.get("weights")} | options
-    options = {name: options.get(name) for name in ("offset", "exposure", "weights")}
-    is_linear = isinstance(model.encoder, MatrixEncoder)
-    effects = dict(_of_terms(model, model.encode(data, **options)) if is_linear else _of_columns(model, data, options))
-    if not effects:
+    from jaxglm.postfit.samples import sample_of
+
+    model.critical_value(level)
+    sample = sample_of(model, X, y, options, unseen)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        found = list((_of_terms if isinstance(model.encoder, MatrixEncoder) else _of_columns)(sample))
+    if not found:
         raise InputError("The model has no column of numbers or levels, so it has no marginal effects.")
-    value = np.concatenate([effect.value for effect in effects.values()])
-    error = np.linalg.norm(np.vstack([effect.jacobian for effect in effects.values()]) @ factor, axis=1)
-    unseen = (value == 0) & (error == 0)  # the column is aliased, or acts only in steps
-    value[unseen] = error[unseen] = np.nan
-    index = pd.Index(list(effects), name="term")
-    if model.family.is_multinomial:
-        index = pd.MultiIndex.from_product([index, model.classes], names=["term", "class"])
-    with np.errstate(all="ignore"):
-        p_value = 2 * stdtr(model.test_df, -abs(value / error))
-    bounds = {"lower": value - critical * error, "upper": value + critical * error}
-    return pd.DataFrame({"effect": value, "std_error": error, "p_value": p_value, **bounds}, index)
+    names, kinds, effects = zip(*found, strict=True)
+    table = _table(model, pd.Index(names, name="term"), effects, level).rename(columns={"estimate": "effect"})
+    kind = np.repeat(kinds, len(effects[0].value))
+    return table[["effect", "std_error", "p_value", "lower", "upper"]].assign(kind=kind)
+
+
+def average_predictions(
+    model: "GLM",
+    X: Any,
+    y: Any = None,
+    *,
+    at: Mapping[str, Any] | None = None,
+    by: Any = None,
+    level: float = 0.95,
+    unseen: str = "error",
+    **options: Any,
+) -> Any:
+    """The mean of `predict` over the rows, as a data frame of `estimate`, `std_error`, `lower` and `upper`.
+
+    `at` sets columns to chosen values in every row, such as {"smoke": [0, 1]}, in every combination. `by` names
+    columns whose groups are averaged apart. Both become the index. Rows count by their weights and trials.
+    """
+    from jaxglm.postfit.samples import sample_of
+
+    model.critical_value(level)
+    if not isinstance(at := at or {}, Mapping):
+        raise InputError(f"at={at!r} must give values by column, as in at={{'dose': [0, 1]}}.")
+    return _averages(sample_of(model, X, y, options, unseen, by), at, level)
+
+
+def plot_effects(
+    model: "GLM", X: Any, y: Any = None, *, columns: Sequence[str] | None = None, level: float = 0.95, **options: Any
+) -> Any:
+    """A panel for each column: the average prediction as that column is set to each value, with its interval.
+
+    It returns the matplotlib figure. By default it shows the first twelve columns, less factors of over 40 levels.
+    """
+    from jaxglm.plots.diagnostics import effect_plots
+    from jaxglm.postfit.samples import sample_of
+
+    sample, panels = sample_of(model, X, y, options), dict[str, Any]()
+    for name in sample.columns if columns is None else [columns] if isinstance(columns, str) else columns:
+        sample.require(name)
+        if factor := sample.levels(name):
+            shown, values = np.array(list(factor[1]), object), list(factor[1].values())
+        elif (numbers := sample.numbers(name)) is not None:
+            shown = np.unique(numbers := np.asarray(numbers))
+            if len(shown) > _CURVE_POINTS:
+                shown = np.linspace(*np.quantile(numbers, [0.005, 0.995]), _CURVE_POINTS)
+            values = shown.tolist()
+        else:
+            continue
+        if columns is not None or (len(panels) < _MOST_PANELS and len(values) <= _CURVE_POINTS):
+            table = _averages(sample, {name: values}, level)[["estimate", "lower", "upper"]]
+            panels[name] = shown, table.to_numpy().reshape(len(values), -1, 3)
+    if not panels:
+        raise InputError("The model has no column of numbers or of a few levels to show. Name some in columns=.")
+    label = f"average predicted {model.response_name}"
+    if model.classes is not None:
+        label = f"probability of {model.response_name}" + f" = {model.classes[1]}" * model.family.is_binomial
+    return effect_plots(panels, label, level, None if model.family.is_binomial else model.classes)
+
+
+def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> Any:
+    import pandas as pd
+
+    grid = {name: [values] if np.ndim(values) == 0 else list(values) for name, values in at.items()}
+    for name, values in grid.items():
+        sample.require(name)
+        if not values:
+            raise InputError(f"at= gives no value for {name!r}. Give at least one.")
+    groups, keys, effects = sample.groups(), [], []
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        for setting in itertools.product(*grid.values()):
+            encoded = sample.encoded(dict(zip(grid, setting, strict=True)))
+            keys += [(*setting, *key) for key, _ in groups]
+            effects += [_average(sample, _mean, encoded, among=members) for _, members in groups]
+    names = [*grid, *(f"{name} (observed)" if name in grid else name for name in sample.labels)]
+    index = pd.MultiIndex.from_tuples(keys, names=names) if names else pd.Index(["average"])
+    index = index.get_level_values(0) if len(names) == 1 else index
+    return _table(sample.model, index, effects, level).drop(columns="p_value")
+
+
+def _table(model: "GLM", index: Any, effects: Sequence[Effect], level: float) -> Any:
+    """A row for each effect, and for each class if it has several values."""
+    import pandas as pd
+
+    value, jacobian = np.concatenate([e.value for e in effects]), np.vstack([e.jacobian for e in effects])
+    jacobian[~(abs(jacobian) > 1e-200).any(axis=1)] = np.nan  # every row is separated
+    undefined = [key for key, effect in zip(index, effects, strict=True) if np.isnan(effect.value).any()]
+    if undefined and (model.aliased or model.separated):
+        warn(f"The averages for {listing(undefined)} cannot be estimated. {model.why_undetermined()}")
+    if len(value) > len(index):
+        labels = index.repeat(len(value) // len(index)).to_frame(index=False)
+        index = pd.MultiIndex.from_frame(labels.assign(**{"class": np.tile(np.asarray(model.classes), len(index))}))
+    return pd.DataFrame(delta_method(model, value, jacobian, level, _TOLERATED)._asdict(), index)
 
 
 def _mean(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """wμ and its Jacobian in η."""
     mean = family.mean or (lambda eta: eta)
-    return rows.weighted(weight, mean(eta), jax.jacobian(mean)(eta))
+    return rows.weighted(weight, mean(eta), jax.jacfwd(mean)(_finite(eta)))
 
 
 def _rate(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """w·dμ/dη and its Jacobian in η."""
-    rate = jax.jacobian(family.mean or (lambda eta: eta))
-    return rows.weighted(weight, rate(eta), jax.jacobian(rate)(eta))
+    rate = jax.jacfwd(family.mean or (lambda eta: eta))
+    return rows.weighted(weight, rate(_finite(eta)), jax.jacfwd(rate)(_finite(eta)))
 
 
-def _average(model: "GLM", function: rows.RowFunction, encoded: Rows, scale: Any = 1.0) -> tuple[Effect, np.ndarray]:
-    """The weighted mean of `scale` times a function of η, with its Jacobian; and which predictors are infinite."""
-    eta = model.predictor_of(encoded)
-    if not len(eta):
-        raise InputError("There are no complete rows to average over.")
-    weights = encoded.columns.get("weights", np.ones(len(eta)))
-    # Far enough out that the mean has reached its limit, but no derivative is NaN.
-    value, slopes = rows.over_rows(function, model.family, np.nan_to_num(eta, posinf=100, neginf=-700), weights * scale)
-    slopes = slopes.reshape(len(eta), -1)
-    jacobian = model.design_of(encoded).reduce(lambda block, r: np.asarray(block.transpose_dot(r)), slopes)
-    jacobian = np.moveaxis(jacobian.reshape(len(jacobian), value[0].size, -1), 0, 1).reshape(value[0].size, -1)
-    return Effect(value.sum(axis=0).ravel() / weights.sum(), jacobian / weights.sum()), np.isinf(eta)
+def _finite(eta: Array) -> Array:
+    """Far enough out that the mean has reached its limit, but no derivative is NaN."""
+    return jnp.nan_to_num(eta, nan=np.nan, posinf=100, neginf=-700)
 
 
-def _of_terms(model: "GLM", encoded: Rows) -> Iterator[tuple[str, Effect]]:
+def _sums(
+    block: Design, offset: Array, weights: Array, scale: Array, predictor: Predictor, of_row: rows.RowFunction
+) -> tuple[Array, ...]:
+    eta = linear(block, offset, predictor)
+    xp = namespace(eta)
+    weights = xp.ones(len(eta)) if weights is None else weights
+    value, slopes = rows.over_rows(of_row, predictor.family, eta, weights if scale is None else weights * scale)
+    counted = xp.where(per_row(weights > 0, eta), eta, 0)
+    at_infinity = xp.stack([(counted == end).sum(axis=0) for end in (-np.inf, np.inf)])
+    value = value.sum(axis=0).ravel() + xp.where(xp.isnan(counted).any(), np.nan, 0)
+    return value, block.transpose_dot(slopes.reshape(len(eta), -1)), weights.sum(), at_infinity
+
+
+def _average(
+    sample: "Sample", function: rows.RowFunction, encoded: Rows, scale: Array = None, among: np.ndarray | None = None
+) -> Effect:
+    """The weighted mean of `scale` times a function of η, with its Jacobian by the chain rule."""
+    model, columns = sample.model, [total_offset(encoded.columns), sample.weights, scale]
+    design, k = model.design_of(encoded), model.finite_coef[0].size
+    if among is not None:
+        design, columns = design.take_rows(among), rows_of(columns, among)
+    shared: dict[str, Any] = {
+        "predictor": model.predictor,
+        "of_row": function,
+        "width": k ** (3 if function is _rate else 2),
+    }
+    value, jacobian, weight, at_infinity = design.reduce(_sums, *columns, **shared)
+    if np.isnan(value).any():
+        require_finite(encoded.design, model.encoder.terms)
+    jacobian = np.moveaxis(jacobian.reshape(len(jacobian), len(value), k), 0, 1).reshape(len(value), -1)
+    return Effect(value / weight, jacobian / weight + 0 * value[:, None], at_infinity)
+
+
+def _of_terms(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
     """Where each column is one term, its effect is the mean dμ/dη times its coefficient."""
+    model = sample.model
     coef = model.finite_coef.reshape(len(model.terms), -1)
-    k = coef.shape[1]
-    (rate, jacobian), _ = _average(model, _rate, encoded)
-    for j in range(model.intercept, len(coef)):
-        slopes = np.einsum("abq,b->aq", jacobian.reshape(k, k, -1), coef[j])
-        slopes[:, j * k : (j + 1) * k] += rate.reshape(k, k)
-        undefined = np.nan if model.terms[j] in (*model.aliased, *model.separated) else 0
-        yield model.terms[j], Effect(rate.reshape(k, k) @ coef[j] + undefined, slopes + undefined)
-
-
-def _of_columns(model: "GLM", data: Any, options: dict[str, Any]) -> Iterator[tuple[str, Effect]]:
-    """Otherwise, change the column and encode the rows again."""
-    complete = model.encode(data, **options).complete
-    kept = slice(None) if complete is None else complete
-    table, factors, as_input = _editable(model, data)
-
-    def difference(name: Any, before: Any, after: Any, scale: Any = 1.0) -> Effect:
-        (a, a_infinite), (b, b_infinite) = (
-            _average(model, _mean, model.encode(as_input(table | {name: values}), **options), scale)
-            for values in (before, after)
+    rate, jacobian, _ = _average(sample, _rate, sample.encoded({}))
+    k, null, unestimated = coef.shape[1], model.predictor.null, {*model.aliased, *model.separated}
+    rate = rate.reshape(-1, k)
+    for j, name in list(enumerate(model.terms))[model.intercept :]:
+        slopes = np.einsum("abq,b->aq", jacobian.reshape(*rate.shape, -1), coef[j])
+        slopes[:, j * k : (j + 1) * k] += rate
+        yield (
+            name,
+            "slope",
+            Effect(rate @ coef[j], slopes).unless(name in unestimated or (null is not None and null[j])),
         )
-        # The delta method says nothing about a move to or from a separated prediction.
-        return Effect(b.value - a.value, b.jacobian - a.jacobian + (0 if (a_infinite == b_infinite).all() else np.nan))
-
-    for name, column in table.items():
-        if name in factors:
-            first, *others = (column.astype(object).where(column.isna(), level) for level in factors[name])
-            for level, changed in zip(factors[name][1:], others, strict=True):
-                yield f"{name}[T.{level}]", difference(name, first, changed)
-        elif column.dtype.kind == "b":
-            yield name, difference(name, *(column.where(column.isna(), truth) for truth in (False, True)))
-        elif column.dtype.kind in "iuf":
-            with np.errstate(all="ignore"):
-                near, far = (
-                    difference(name, low, high, 1 / (high - low)[kept])
-                    for low, high in _nudged(np.asarray(column, np.float64), kept)
-                )
-            # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
-            reach = np.linalg.norm(near.jacobian @ model.require_inference(), axis=1)
-            jumps = abs(near.value - far.value) > 1e-3 * (abs(near.value) + np.nan_to_num(reach))
-            undefined = np.where(jumps, np.nan, 0)
-            yield name, Effect(near.value + undefined, near.jacobian + undefined[:, None])
 
 
-def _nudged(x: np.ndarray, kept: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The column moved down and up a little, and then twice as far."""
-    seen = x[kept]
-    varies = (seen != seen[:1]).any()
-    spread = seen.std() if varies else abs(seen).max(initial=0) or 1.0
-    low, high = (seen.min(), seen.max()) if varies else (-np.inf, np.inf)
+def _of_columns(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
+    """Otherwise, change the column and encode the rows again."""
+    for name in sample.columns:
+        if factor := sample.levels(name):
+            title, levels = factor
+            first, *others = (_average(sample, _mean, sample.encoded({name: value})) for value in levels.values())
+            for level, other in zip(list(levels)[1:], others, strict=True):
+                yield f"{title}[T.{level}]" if title else name, "difference", _unless_idle(other.minus(first))
+        elif (numbers := sample.numbers(name)) is not None:
+            yield name, "slope", _unless_idle(_slope(sample, name, numbers))
+
+
+def _unless_idle(effect: Effect) -> Effect:
+    """A column that changes no prediction is aliased, or acts only in steps."""
+    return effect.unless(not effect.jacobian.any())
+
+
+def _slope(sample: "Sample", name: str, x: Array) -> Effect:
+    xp = namespace(x)
+    low, high = float(x.min()), float(x.max())
+    spread = float(x.std()) if high > low else abs(low) or 1.0
     # A logarithm bends on the scale of the value itself, which in a skewed column is far below the spread.
-    least = max(1e-6 * spread, abs(seen[seen != 0]).min(initial=spread))
-    for nudge in np.outer([_NUDGE, 2 * _NUDGE], np.clip(abs(x), least, spread)):
+    size = abs(x).clip(max(1e-6 * spread, min(spread, float(xp.where(x == 0, spread, abs(x)).min()))), spread)
+
+    def quotient(nudge: float) -> Effect:
         # Staying within the data's range keeps a logarithm or a spline defined.
-        yield np.maximum(x - nudge, low), np.minimum(x + nudge, high)
+        ends = [(x + side * nudge * size).clip(*((low, high) if high > low else (-np.inf, np.inf))) for side in (-1, 1)]
+        before, after = (_average(sample, _mean, sample.encoded({name: end}), 1 / (ends[1] - ends[0])) for end in ends)
+        return after.minus(before)
 
-
-def _editable(model: "GLM", data: Any) -> tuple[dict[str, Any], dict[str, list[Any]], Callable[[dict[str, Any]], Any]]:
-    """The columns that the model reads; each factor's levels, baseline first; and the way back to an input."""
-    encoder: Any = getattr(model.encoder, "inner", model.encoder)
-    if isinstance(encoder, MatrixEncoder):
-        values = encoder.encode(data, {}).design.map(lambda block: block.to_array())
-        return dict(zip(encoder.terms, values.T, strict=True)), {}, lambda table: np.column_stack([*table.values()])
-    from jaxglm.inputs.opening import as_frame
-
-    frame = as_frame(data, encoder.text)
-    table = {name: frame.series(name) for name in encoder.columns}
-    factors = {name: sorted(table[name].dropna().unique()) for name in encoder.text if name in table}
-    for variable in encoder.variables:
-        if variable.levels is not None and (variable.is_column or variable.expression.is_column):
-            levels = list(variable.levels.values)
-            factors[variable.columns[0]] = [levels.pop(variable.levels.base), *levels]
-    return table, factors, dict
+    near, far = quotient(_NUDGE), quotient(2 * _NUDGE)
+    # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
+    reach = np.sqrt(row_squares(near.jacobian @ sample.model.require_inference().factor))
+    jumps = abs(near.value - far.value) > 1e-3 * (abs(near.value) + np.nan_to_num(reach))
+    # At the ends of the range the quotient is one-sided, and its error is in proportion to the nudge.
+    slope = Effect(2 * near.value - far.value, 2 * near.jacobian - far.jacobian)
+    # So small a move off the fitted rows' span could pass for rounding.
+    return slope.unless(jumps | (sample.model.null_space is not None and np.isnan(quotient(0.1).value)))

@@ -3,12 +3,20 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.errors import InputError
-from jaxglm.families.base import REAL
-from jaxglm.inference.covariance import squared_norms
+from jaxglm.arrays import Array, namespace
+from jaxglm.design.base import Design
+from jaxglm.errors import InputError, warn
+from jaxglm.families import rows
+from jaxglm.families.base import Family
+from jaxglm.families.builtin import predictor_domain
+from jaxglm.inference.covariance import Covariance, row_squares, squared_norms
 from jaxglm.inputs.problem import Rows
+from jaxglm.postfit.cautions import why_no_error
+from jaxglm.postfit.predictions import Predictor, linear, mean_of
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -17,25 +25,18 @@ _NODES = 31  # of the quadrature over the predictor's uncertainty
 
 
 def mean_intervals(
-    model: "GLM", new: Any, *, level: float = 0.95, offset: Any = None, exposure: Any = None
+    model: "GLM", new: Any, *, level: float = 0.95, offset: Any = None, exposure: Any = None, unseen: str = "error"
 ) -> np.ndarray:
     """Confidence intervals for `predict(new)`: its shape, then (lower, upper).
 
     They are formed for the linear predictor, so they stay within the mean's range. A row that depends on a
     separated term gets NaN.
     """
-    margins = np.array([-1, 1]) * model.critical_value(level)
-    encoded = model.encode(new, offset, exposure)
-    if model.family.is_multinomial:
-        from scipy.special import expit
-
-        log_odds, error = _class_log_odds(model, encoded)
-        return encoded.spread(expit(log_odds[..., None] + error[..., None] * margins))
-    eta, error = _predictor(model, encoded)
-    bounds = np.sort(_means(model, eta[:, None] + error[:, None] * margins), axis=1)
-    if model.family.link == "inverse":  # a Gaussian mean changes sign through infinity
-        bounds[(bounds[:, 0] < 0) & (bounds[:, 1] > 0)] = -np.inf, np.inf
-    return encoded.spread(bounds)
+    critical, encoded = model.critical_value(level), model.encode(new, offset, exposure, unseen)
+    if model.finite_coef.ndim == 1:
+        return encoded.spread(_with_errors(model, _mean_bounds, encoded, critical=critical))
+    k = model.finite_coef.shape[1]
+    return encoded.spread(_with_errors(model, _chance_bounds, encoded, critical=critical, width=k * model.coef.size))
 
 
 def prediction_intervals(
@@ -47,59 +48,99 @@ def prediction_intervals(
     exposure: Any = None,
     trials: Any = None,
     weights: Any = None,
+    unseen: str = "error",
 ) -> np.ndarray:
     """Intervals for the response of each new row: rows × (lower, upper).
 
     They hold the family's own scatter and the uncertainty of the mean, and are exact for least squares. A binomial
     interval counts successes in `trials`. A row of weight w has 1/w times the dispersion.
     """
-    critical = model.critical_value(level)
+    from scipy.special import stdtrit
+
+    of_mean = model.critical_value(level)  # few clusters leave the mean's error in doubt, but not the scatter
+    critical = stdtrit(model.df_residual if model.family.estimates_dispersion else math.inf, (1 + level) / 2)
     if trials is None and "trials" in model.row_options and (trials := model.row_options["trials"]) is None:
         raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
-    encoded = model.encode(new, offset, exposure, trials=trials, weights=weights)
+    encoded = model.encode(new, offset, exposure, unseen, trials=trials, weights=weights)
     distribution = _distribution(model, encoded)
-    eta, error = _predictor(model, encoded)
+    eta, error = _with_errors(model, _predictor_and_error, encoded).T
+    error = error * of_mean / critical
     if model.family.is_least_squares:
         spread = np.hypot(error, distribution(eta[:, None]).std()[:, 0])
         return encoded.spread(eta[:, None] + spread[:, None] * [-critical, critical])
 
     nodes, masses = np.polynomial.hermite_e.hermegauss(_NODES)
-    mixture = distribution(_means(model, eta[:, None] + error[:, None] * nodes))
+    mixture = distribution(_means(model.family, eta[:, None] + error[:, None] * nodes))
     # Widening the level as t does allows for the dispersion being an estimate.
     tail = math.erfc(critical / math.sqrt(2)) / 2
     return encoded.spread(np.column_stack([_quantile(mixture, masses / masses.sum(), q) for q in (tail, 1 - tail)]))
 
 
-def _predictor(model: "GLM", encoded: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The linear predictor and its standard error."""
-    factor, eta = model.require_inference(), model.predictor_of(encoded)
-    variance = model.design_of(encoded).map(lambda block: squared_norms(block, factor))
-    return eta, np.where(np.isinf(eta), np.nan, np.sqrt(variance))
+def _with_errors(model: "GLM", function: Any, encoded: Rows, **shared: Any) -> np.ndarray:
+    """Evaluate a function of the rows and the covariance, and say if that leaves some rows without an error."""
+    covariance = model.require_inference()
+    values = model.over_rows(function, encoded, covariance=covariance, **shared)
+    if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():
+        eta = np.asarray(model.design_of(encoded).map(linear, None, predictor=model.predictor))
+        lost = np.isnan(values[..., 1]) & np.isfinite(eta)
+        if count := lost.reshape(len(lost), -1).any(axis=1).sum():
+            warn(f"{count:,} of {len(lost):,} rows have no interval. {why_no_error(model)}")
+    return values
 
 
-def _means(model: "GLM", eta: np.ndarray) -> np.ndarray:
-    if model.family.support != REAL and model.family.link in ("identity", "inverse", "inverse_squared"):
-        eta = np.maximum(eta, 1e-100)  # a positive mean needs a positive predictor
-    return model.mean_of(eta.ravel()).reshape(eta.shape)
+def _predictor_and_error(block: Design, offset: Array | None, predictor: Predictor, covariance: Covariance) -> Array:
+    """Rows × 2."""
+    eta = linear(block, offset, predictor)
+    xp = namespace(eta)
+    error = covariance.errors(lambda part: squared_norms(block, part))
+    unexposed = False if offset is None else offset == -np.inf  # its mean is 0 for certain
+    return xp.stack([eta, xp.where(xp.isfinite(eta) | unexposed, error, np.nan)], axis=1)
 
 
-def _class_log_odds(model: "GLM", encoded: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The log-odds of each class against all the others, and its standard error by the delta method."""
-    from scipy.special import logsumexp, softmax
+def _mean_bounds(
+    block: Design, offset: Array | None, predictor: Predictor, covariance: Covariance, critical: float
+) -> Array:
+    eta, error = _predictor_and_error(block, offset, predictor, covariance).T
+    xp = namespace(eta)
+    ends = _means(predictor.family, xp.stack([eta - critical * error, eta + critical * error], axis=1))
+    lower, upper = ends.min(axis=1), ends.max(axis=1)
+    if predictor.family.link == "inverse":  # a Gaussian mean changes sign through infinity
+        crosses = (lower < 0) & (upper > 0)
+        lower, upper = xp.where(crosses, -np.inf, lower), xp.where(crosses, np.inf, upper)
+    return xp.stack([lower, upper], axis=1)
 
-    eta, factor = model.predictor_of(encoded), model.require_inference()
-    by_class = factor.reshape(*model.coef.shape, -1)
-    others = np.where(np.eye(eta.shape[1], dtype=bool), -np.inf, eta[:, None, :])
 
-    def variances(block: Any, slopes: np.ndarray) -> np.ndarray:
-        total = np.zeros(slopes.shape[:2])
-        for column in np.moveaxis(by_class, -1, 0):
-            total += np.einsum("nkl,nl->nk", slopes, block.dot(column)) ** 2
-        return total
+def _means(family: Family, eta: Array) -> Array:
+    if domain := predictor_domain(family):
+        eta = eta.clip(domain[0] + 1e-100, domain[1])
+    return mean_of(family, eta.ravel()).reshape(eta.shape)
 
-    with np.errstate(all="ignore"):
-        variance = model.design_of(encoded).map(variances, np.eye(eta.shape[1]) - softmax(others, axis=2))
-        return eta - logsumexp(others, axis=2), np.where(np.isinf(eta), np.nan, np.sqrt(variance))
+
+def _chance_bounds(
+    block: Design, offset: Array | None, predictor: Predictor, covariance: Covariance, critical: float
+) -> Array:
+    """Rows × classes × 2, from each class's log-odds against all the others."""
+    eta = linear(block, offset, predictor)
+    xp, (p, k) = namespace(eta), predictor.coef.shape
+    log_odds, jacobian = rows.over_rows(_log_odds, predictor.family, eta)
+    error = covariance.errors(
+        lambda part: row_squares(jacobian @ block.dot(part.reshape(p, -1)).reshape(len(eta), k, part.shape[1]))
+    )
+    ends = log_odds[..., None] + xp.where(xp.isfinite(eta), error, np.nan)[..., None] * xp.asarray(
+        [-critical, critical]
+    )
+    return xp.exp(-xp.logaddexp(0, -ends))
+
+
+def _log_odds(family: Family, eta: Array) -> tuple[Array, ...]:
+    """With their Jacobian in η."""
+
+    def log_odds(eta: Array) -> Array:
+        chances = rows.mean(family, eta)[0]
+        leading = jnp.arange(len(chances)) == chances.argmax()  # 1 − p would lose this one's digits
+        return jnp.log(chances) - jnp.log(jnp.where(leading, jnp.where(leading, 0, chances).sum(), 1 - chances))
+
+    return log_odds(eta), jax.jacfwd(log_odds)(eta)
 
 
 def _distribution(model: "GLM", encoded: Rows) -> Any:

@@ -6,15 +6,18 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
+from jaxglm.design.base import dot
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import ConvergenceError, InputError
 from jaxglm.estimation.optimum import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.separation import Cells
-from jaxglm.postfit.hypotheses import term_positions
-from jaxglm.postfit.training import Training, training_rows
+from jaxglm.inputs.term_lookup import term_positions
+from jaxglm.postfit.predictions import linear
+from jaxglm.postfit.reading import Observed, training_rows
 from jaxglm.progress import progress
 
 if TYPE_CHECKING:
@@ -37,9 +40,10 @@ def profile_intervals(
         raise InputError("A profile needs a maximum-likelihood fit with classical errors. Use confidence_intervals.")
     training = training_rows(model, X, y, options)
     names = model.terms.tolist() if terms is None else [terms] if isinstance(terms, str) else terms
-    chosen = np.arange(model.coef.size).reshape(model.coef.shape)[[i for n in names for i in term_positions(model, n)]]
+    positions = [position for name in names for position in term_positions(model.encoder, model.intercept, name)]
+    chosen = np.arange(model.coef.size).reshape(model.coef.shape)[positions]
     intervals = np.full((chosen.size, 2), np.nan)
-    with np.errstate(all="ignore"), progress("Profiling", chosen.size) as advance:
+    with jax.enable_x64(True), np.errstate(all="ignore"), progress("Profiling", chosen.size) as advance:
         for interval, index in zip(intervals, chosen.ravel().tolist(), strict=True):
             if model.estimated.flat[index] or not np.isfinite(model.coef.flat[index]):
                 interval[:] = [_end(model, training, index, side, critical) for side in (-1, 1)]
@@ -47,30 +51,34 @@ def profile_intervals(
     return intervals.reshape(*chosen.shape, 2)
 
 
-def _end(model: "GLM", training: Training, index: int, side: int, critical: float) -> float:
+def _end(model: "GLM", training: Observed, index: int, side: int, critical: float) -> float:
     from scipy.optimize import brentq
 
     estimate, best = model.coef.flat[index], model.finite_coef.ravel()
-    setup, eta = training.setup, training.eta.reshape(len(training.eta), -1)
-    cells = None if model.limit is None else Cells(setup.f, setup.shape)
+    setup, cells, separated = training.setup, None, None
+    if model.limit is not None:
+        cells, eta = Cells(setup.f, setup.shape), training.f.design.map(linear, None, predictor=model.predictor)
+        separated = cells.counted & (abs(eta) == np.inf).reshape(len(eta), -1)
     if np.isfinite(estimate):
-        factor = model.require_inference()
+        factor = model.require_inference().factor
         move = critical * factor @ factor[index] / np.linalg.norm(factor[index])  # to the end of Wald's interval
         if not move[index] > 0:
             return estimate + 0 * float(np.linalg.norm(factor[index]))
         if cells is not None:  # holding a finite coefficient leaves the separated rows as they are
-            setup = replace(setup, f=cells.without(cells.counted & np.isinf(eta)))
+            setup = replace(setup, f=cells.without(separated))
     elif estimate != -side * math.inf:
         return side * math.inf
     else:
         # Come in from where every separated row is fitted well, in steps that move their predictors by about 1.
         assert model.limit is not None and cells is not None
-        move, separated = model.limit.direction.ravel(), cells.counted & np.isinf(eta)
-        margins, rates = (cells.margins(setup.from_user(w))[separated] for w in (best, move))
-        best = best + move * ((_SETTLED - margins) / rates).max()
+        move = model.limit.direction.ravel()
+        margins, rates = (cells.margins(setup.from_user(w)) for w in (best, move))
+        best = best + move * float(
+            setup.f.design.namespace.where(separated, (_SETTLED - margins) / rates, -np.inf).max()
+        )
 
     step, inside = abs(move[index]), best[index]
-    profile = _profile(model, setup, index, training.loss.sum(), best, move / move[index], critical)
+    profile = _profile(model, setup, index, training.loss, best, move / move[index], critical)
     if not np.isfinite(estimate):
         further = (inside - side * step * (2**k - 1) for k in range(_DOUBLINGS))
         if math.isnan(inside := next((at for at in further if profile(at) < critical), math.nan)):
@@ -94,7 +102,7 @@ def _profile(
         setup = replace(setup, f=replace(setup.f, design=WithIntercept(setup.problem.design)), shift=0 * setup.shift)
     f, held = setup.f, np.arange(len(best)) == index
     free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ~held
-    column = np.asarray(f.design.map(lambda block: block.dot(1.0 * held.reshape(setup.shape))))
+    column = f.design.map(dot, w=1.0 * held.reshape(setup.shape))
     search, solved = Search(setup.shape, setup.shift, False, 200), {best[index]: setup.from_user(best)}
     path = setup.from_user(path)
 

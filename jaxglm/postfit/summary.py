@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import parameter_option
+from jaxglm.inputs.term_lookup import term_variables, whole_terms
 from jaxglm.text import printable
 
 if TYPE_CHECKING:
@@ -15,7 +17,53 @@ _MOST_ROWS = 200
 _LABELS = ("class", "term")
 
 
-def columns(model: "GLM", level: float = 0.95) -> dict[str, np.ndarray]:
+def to_frame(model: "GLM", level: float = 0.95, *, exponentiate: bool = False) -> Any:
+    """The coefficient table as a pandas data frame.
+
+    `exponentiate` gives odds ratios, risk ratios or relativities, and a row of 1 for each factor's baseline.
+    """
+    import pandas as pd
+
+    table = columns(model, level, exponentiate)
+    return pd.DataFrame(table).set_index([name for name in _LABELS if name in table])
+
+
+def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> Any:
+    """Models side by side, as a data frame: each term's coefficient, error and p-value, then how well they fit.
+
+    Give them in order, or by name. `exponentiate` is as for `to_frame`.
+
+    >>> from jaxglm import fit
+    >>> data = {"x": [0, 0, 1, 1], "y": [2, 4, 5, 7]}
+    >>> table = compare(flat=fit("y ~ 1", data, family="poisson"), sloped=fit("y ~ x", data, family="poisson"))
+    >>> table.loc["AIC"].round(2).to_dict("records")
+    [{'flat': 18.22, 'sloped': 18.18}]
+    """
+    import pandas as pd
+
+    given = {f"model {number}": model for number, model in enumerate(models, 1)} | named
+    if not given or not all(hasattr(model, "statistics") for model in given.values()):
+        raise InputError("compare takes models that fit returned, each as an argument: compare(first, second).")
+    if len({(model.n_rows, model.fingerprint) for model in given.values()}) > 1:
+        warn("The models were fitted on different rows, responses or weights, so their AIC cannot be compared.")
+    terms, figures = dict[str, dict[tuple[str, str], float]](), dict[str, dict[tuple[str, str], float]]()
+    for name, model in given.items():
+        table = columns(model, exponentiate=exponentiate)
+        labels = table["term"] if "class" not in table else map("{}: {}".format, table["class"], table["term"])
+        shown = [figure for figure in ("coef", "std_error", "p_value") if figure in table]
+        terms[name] = {
+            (label, figure): np.nan if term in model.aliased else table[figure][row]
+            for row, (label, term) in enumerate(zip(labels, table["term"], strict=True))
+            for figure in shown
+        }
+        found = {"rows": model.n_rows, **_fit_figures(model)[0], **_fit_figures(model)[1]}
+        figures[name] = {(figure, ""): value for figure, value in found.items() if value is not None}
+    keys = list(dict.fromkeys(key for part in (terms, figures) for own in part.values() for key in own))
+    cells = {name: [terms[name].get(key, figures[name].get(key, np.nan)) for key in keys] for name in given}
+    return pd.DataFrame(cells, pd.MultiIndex.from_tuples(keys, names=["term", "figure"]))
+
+
+def columns(model: "GLM", level: float = 0.95, exponentiate: bool = False) -> dict[str, np.ndarray]:
     """One row for each coefficient; the baseline class of a multinomial model has none."""
     table: dict[str, Any] = {"coef": model.coef}
     if model.std_errors is not None:
@@ -24,13 +72,36 @@ def columns(model: "GLM", level: float = 0.95) -> dict[str, np.ndarray]:
         table["z" if np.isinf(model.test_df) else "t"] = model.test_statistics
         table["p_value"] = model.p_values
         table["lower"], table["upper"] = np.moveaxis(model.confidence_intervals(level), -1, 0)
+    terms, table = _as_ratios(model, table) if exponentiate else (model.terms, table)
     if model.coef.ndim == 1:
-        return {"term": model.terms, **table}
+        return {"term": terms, **table}
     assert model.classes is not None
     first = int(not model.coef[:, 0].any())
     classes = model.classes[first:]
-    labels = {"class": np.repeat(classes, len(model.terms)), "term": np.tile(model.terms, len(classes))}
+    labels = {"class": np.repeat(classes, len(terms)), "term": np.tile(terms, len(classes))}
     return labels | {name: values[:, first:].T.ravel() for name, values in table.items()}
+
+
+def _as_ratios(model: "GLM", table: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The terms and the table, exponentiated and with the baseline levels. Errors are by the delta method."""
+    if model.family.link not in (None, "log", "logit", "cloglog", "softmax") and "log" not in model.response_name:
+        raise InputError(
+            f"With the {model.family.link} link, exp(coef) is not a ratio of anything. Leave exponentiate out, "
+            "or see marginal_effects."
+        )
+    with np.errstate(over="ignore"):
+        table = table | {name: np.exp(table[name]) for name in ("coef", "lower", "upper") if name in table}
+    table["coef"][np.isin(model.terms, model.aliased)] = np.nan
+    if "std_error" in table:
+        table["std_error"] = table["std_error"] * table["coef"]
+    places, labels, positions = [], [], whole_terms(model.encoder, model.intercept)
+    for name, (variable, *others) in ((name, own) for name, own in term_variables(model.encoder).items() if own):
+        levels = variable.levels
+        if not others and levels and levels.contrasts is None and len(positions[name]) < len(levels.values):
+            places.append(positions[name].start + levels.base)
+            labels.append(f"{variable.short_name or variable.name}[{levels.values[levels.base]}]")
+    table = {name: np.insert(values, places, 1 if name == "coef" else np.nan, 0) for name, values in table.items()}
+    return np.insert(model.terms, places, labels), table
 
 
 def as_text(model: "GLM", most_rows: int | None = _MOST_ROWS) -> str:
@@ -102,11 +173,15 @@ def _heading(model: "GLM") -> list[str]:
         lines.append(f"baseline class: {model.classes[0]}")
     dropped = f" ({model.n_dropped:,} more dropped for missing values)" if model.n_dropped else ""
     errors = f", {model.covariance_type} standard errors" if model.covariance_type else ""
+    if model.n_clusters:
+        names = model.row_options["cluster"] or ["the given labels"] * len(model.n_clusters)
+        ways = zip([names] if isinstance(names, str) else names, model.n_clusters, strict=True)
+        errors = ", standard errors clustered by " + " and ".join(f"{way} ({count:,} clusters)" for way, count in ways)
     return [*lines, f"{model.n_rows:,} rows{dropped}{errors}"]
 
 
-def _footer(model: "GLM", hidden: int) -> list[str]:
-    groups = [
+def _fit_figures(model: "GLM") -> list[dict[str, float | None]]:
+    return [
         {
             "deviance": model.deviance,
             "null deviance": model.null_deviance,
@@ -115,6 +190,10 @@ def _footer(model: "GLM", hidden: int) -> list[str]:
         },
         {"log-likelihood": model.log_likelihood, "AIC": model.aic, "BIC": model.bic},
     ]
+
+
+def _footer(model: "GLM", hidden: int) -> list[str]:
+    groups = _fit_figures(model)
     lines = [", ".join(f"{name} {value:.6g}" for name, value in g.items() if value is not None) for g in groups]
     more = [f"{hidden:,} more rows: see .to_frame()"] if hidden else []
     return [*more, *filter(None, lines), *model.cautions()]

@@ -1,0 +1,144 @@
+"""Standard errors, intervals and p-values for any function of the coefficients, by the delta method."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.arrays import Array
+from jaxglm.errors import InputError, warn
+from jaxglm.inference.covariance import ROUNDING, row_squares
+from jaxglm.inputs.term_lookup import term_positions
+from jaxglm.inputs.vectors import as_numbers
+from jaxglm.postfit.cautions import why_no_error
+
+if TYPE_CHECKING:
+    from jaxglm.models.glm import GLM
+
+
+class Estimate(NamedTuple):
+    """Each is a number, or an array if several things were estimated."""
+
+    estimate: Any
+    std_error: Any
+    lower: Any
+    upper: Any
+    p_value: Any  # for a true value of 0
+
+    def exponentiated(self) -> "Estimate":
+        """As a ratio. The interval is the image of this one, and the test is still of no effect."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            ratio = np.exp(self.estimate)
+            return Estimate(ratio, ratio * self.std_error, np.exp(self.lower), np.exp(self.upper), self.p_value)
+
+    def __repr__(self) -> str:
+        shown = (np.array2string(np.asarray(part), formatter={"all": "{:.6g}".format}) for part in self)
+        return "{} (std error {}), from {} to {}, p = {}".format(*shown)
+
+
+def delta_method(
+    model: "GLM", value: np.ndarray, jacobian: np.ndarray, level: float, tolerated: float = ROUNDING
+) -> Estimate:
+    """For values with this Jacobian in the flat coefficients. `tolerated` is as for `Covariance.errors`."""
+    from scipy.special import stdtr
+
+    critical, covariance = model.critical_value(level), model.require_inference()
+    error = covariance.errors(lambda part: row_squares(jacobian @ part), tolerated)
+    if lost := np.count_nonzero(np.isnan(error) & np.isfinite(row_squares(jacobian @ covariance.factor))):
+        warn(f"{lost:,} of {len(error):,} estimates have no standard error. {why_no_error(model)}")
+    with np.errstate(all="ignore"):
+        p_value = 2 * stdtr(model.test_df, -abs(value / error))
+    return Estimate(value, error, value - critical * error, value + critical * error, p_value)
+
+
+def contrast(model: "GLM", combination: Any, *, level: float = 0.95, exponentiate: bool = False) -> Estimate:
+    """A combination of coefficients, with `estimate`, `std_error`, `lower`, `upper` and `p_value`.
+
+    Give multipliers by term, such as {"a": 1, "b": -1}, or anything else that `wald_test` takes. Or give a function
+    that JAX can differentiate, such as `lambda coef: coef["a"] / coef["b"]`. `exponentiate` gives a ratio.
+
+    >>> from jaxglm import fit
+    >>> model = fit([0, 0, 1, 1], [2, 4, 5, 7], family="poisson")
+    >>> model.contrast(lambda coef: jnp.exp(coef["Intercept"] + coef["x0"]))
+    6 (std error 1.73205), from 2.60524 to 9.39476, p = 0.000532006
+    """
+    if callable(combination):
+        value, jacobian = _linearised(model, combination)
+    else:
+        jacobian = restrictions(model, combination)
+        value = jacobian @ model.finite_coef.ravel()
+    unknown = np.where(determined(model, jacobian), 0, np.nan)
+    if np.isnan(unknown).any():
+        warn(f"The contrast is NaN. {model.why_undetermined('It depends')}")
+    found = delta_method(model, value + unknown, jacobian + unknown[:, None], level)
+    found = found.exponentiated() if exponentiate else found
+    return Estimate(*(part.item() for part in found)) if len(value) == 1 else found
+
+
+def determined(model: "GLM", matrix: np.ndarray) -> np.ndarray:
+    """For each row, whether that combination of the flat coefficients has a finite estimate."""
+    by_term = matrix.reshape(len(matrix), len(model.finite_coef), -1)
+    known = np.ones(len(matrix), bool)
+    if model.aliased_columns is not None:
+        null = model.predictor.null
+        known &= ~by_term[:, model.aliased_columns].any(axis=(1, 2)) | (
+            null is not None and _is_orthogonal(by_term.mT, null).all(axis=1)
+        )
+    if (limit := model.limit) is not None:
+        known &= ~matrix[:, limit.signs.ravel() != 0].any(axis=1) | (
+            limit.drift is not None and _is_orthogonal(matrix, limit.drift.ravel())
+        )
+    return known
+
+
+def restrictions(model: "GLM", hypothesis: Any) -> np.ndarray:
+    """A matrix over the flat coefficients, from a name, a dict of multipliers, a list of those, or numbers."""
+    parts = [hypothesis] if isinstance(hypothesis, str | Mapping) or not np.iterable(hypothesis) else list(hypothesis)
+    if not parts or not all(isinstance(part, str | Mapping) for part in parts):
+        matrix = np.atleast_2d(as_numbers(hypothesis, "hypothesis")).astype(np.float64)
+        if matrix.shape[1:] != (model.coef.size,) or not np.isfinite(matrix).all():
+            raise InputError(f"The hypothesis needs {model.coef.size} finite columns, one for each coefficient.")
+        return matrix
+
+    def combined(multipliers: Mapping[str, float]) -> np.ndarray:
+        places = [term_positions(model.encoder, model.intercept, name) for name in multipliers]
+        amounts = as_numbers(list(multipliers.values()), "A multiplier")
+        if len(set(map(len, places))) != 1 or amounts.ndim != 1 or not np.isfinite(amounts).all():
+            raise InputError(f"{multipliers} needs terms with equally many coefficients, and a finite number for each.")
+        return np.tensordot(amounts, np.equal.outer(places, np.arange(len(model.finite_coef))), 1) * 1.0
+
+    return for_each_predictor(model, np.vstack([combined({p: 1} if isinstance(p, str) else p) for p in parts]))
+
+
+def for_each_predictor(model: "GLM", matrix: np.ndarray) -> np.ndarray:
+    """A matrix over the terms as one over the flat coefficients. It holds for every class but the baseline."""
+    return np.kron(matrix, np.eye(model.coef.shape[1])[1:]) if model.coef.ndim == 2 else matrix
+
+
+class _Coefficients:
+    def __init__(self, model: "GLM", values: Array) -> None:
+        self.model, self.values = model, values
+
+    def __getitem__(self, name: str) -> Array:
+        places = term_positions(self.model.encoder, self.model.intercept, name)
+        return self.values[places[0]] if len(places) == 1 else self.values[places.start : places.stop]
+
+
+def _linearised(model: "GLM", function: Callable[[Any], Array]) -> tuple[np.ndarray, np.ndarray]:
+    def flat(coef: Array) -> Array:
+        return jnp.ravel(jnp.asarray(function(_Coefficients(model, coef)), float))
+
+    with jax.enable_x64(True):
+        try:
+            value, jacobian = flat(jnp.asarray(model.finite_coef)), jax.jacobian(flat)(model.finite_coef)
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                "JAX cannot differentiate the function. Use jax.numpy in it, not NumPy or math."
+            ) from error
+        return np.asarray(value), np.asarray(jacobian).reshape(len(value), -1)
+
+
+def _is_orthogonal(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return abs(matrix @ vector) <= 1e-7 * (abs(matrix) @ abs(vector))

@@ -1,0 +1,80 @@
+"""From a block of rows to its predictions, in one pass. A row that the fit does not determine gets NaN."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.design.base import Design
+from jaxglm.families import rows
+from jaxglm.families.base import Family
+
+_DRIFT_TIE = 1e-6
+
+
+class Limit(NamedTuple):
+    """Partial separation: the coefficients go to infinity along `direction`."""
+
+    direction: np.ndarray
+    tie: float  # |x·direction| up to this is rounding
+    signs: np.ndarray  # ±inf or NaN for each coefficient that does not stay finite, else 0
+    drift: np.ndarray | None = None  # a random change of direction after which it fits the data just as well
+
+
+class Predictor(NamedTuple):
+    """What a model needs to give a row its linear predictor."""
+
+    family: Family
+    coef: Array
+    limit: Limit | None
+    null: Array | None  # a row whose product with this exceeds `tie` is unlike any combination of the fitted ones
+    tie: float
+
+
+def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
+    """η. It is also NaN where X is not finite, so the answer is its own check."""
+    eta, limit = block.dot(predictor.coef), predictor.limit
+    xp = namespace(eta)
+    known = xp.isfinite(eta)
+    if offset is not None:
+        eta = eta + per_row(offset, eta)
+    if predictor.null is not None:
+        known &= per_row(abs(block.dot(predictor.null)) <= predictor.tie, eta)
+    if limit is not None:
+        side = _side(pull := block.dot(limit.direction), limit.tie)
+        if limit.drift is not None:
+            rival = _side(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
+            known &= (side == rival) | ((rival == 0) & (_side(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
+        eta = xp.where((side != 0) & (eta > -np.inf), xp.copysign(np.inf, side), eta)
+    return xp.where(known, eta, np.nan)
+
+
+def mean(block: Design, offset: Array | None, predictor: Predictor) -> Array:
+    return mean_of(predictor.family, linear(block, offset, predictor))
+
+
+def mean_of(family: Family, eta: Array) -> Array:
+    return eta if family.mean is None or family.link == "identity" else rows.over_rows(rows.mean, family, eta)[0]
+
+
+def chances(block: Design, offset: Array | None, predictor: Predictor) -> Array:
+    """Rows × classes."""
+    eta = linear(block, offset, predictor)
+    return rows.over_rows(rows.both_chances if predictor.family.is_binomial else rows.mean, predictor.family, eta)[0]
+
+
+def likeliest(block: Design, offset: Array | None, predictor: Predictor) -> Array:
+    """The index of each row's most probable class, as a float so that it can be NaN."""
+    found = chances(block, offset, predictor)
+    return found.argmax(axis=1) + 0 * found[:, 0]
+
+
+def count_undetermined(block: Design, predictor: Predictor) -> Array:
+    eta = linear(block, None, predictor)
+    return (eta != eta).reshape(len(eta), -1).any(axis=1).sum()
+
+
+def _side(pull: Array, tie: float) -> Array:
+    if pull.ndim == 2:  # only the classes that are pulled furthest keep any probability
+        pull = pull - pull.max(axis=1, keepdims=True)
+    return namespace(pull).sign(pull) * (abs(pull) > tie)

@@ -1,0 +1,144 @@
+"""A model holds no rows, so its methods take data again. They all read them here, as the fit did."""
+
+import zlib
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxglm.arrays import Array, namespace
+from jaxglm.design.base import Design, transpose_dot
+from jaxglm.errors import InputError, OptionError, unknown
+from jaxglm.estimation.setup import Setup, prepare
+from jaxglm.families import rows
+from jaxglm.inputs.intake import intake
+from jaxglm.inputs.problem import Problem, Rows
+from jaxglm.inputs.term_lookup import innermost
+from jaxglm.objectives.objective import Objective
+from jaxglm.postfit.predictions import Predictor, linear, mean_of
+
+if TYPE_CHECKING:
+    from jaxglm.models.glm import GLM
+
+_NEUTRAL = {"weights": 1, "offset": 0, "exposure": 1, "trials": 1, "cluster": None}
+
+
+class Observed(NamedTuple):
+    """Rows with their response."""
+
+    setup: Setup
+    f: Objective  # the setup's, on the columns as they were given
+    loss: float  # of the model, summed
+
+    @property
+    def rows(self) -> Rows:
+        problem = self.setup.problem
+        return Rows(problem.design, problem.columns, problem.complete)
+
+
+class Fitted(NamedTuple):
+    """For a block of rows. A separated one has an infinite predictor, and 0 for the rest."""
+
+    eta: Array
+    loss: Array  # wℓ
+    slope: Array  # wℓ′
+    information: Array | None = None  # w·E[ℓ″], for one predictor
+
+
+def fingerprint(setup: Setup) -> int:
+    """A checksum of the response and weights. Dropping or moving a row shifts the ones that it samples."""
+    f = setup.f
+    checksum = zlib.crc32(np.array([len(f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
+    for column in [f.y] if f.weights is None else [f.y, f.weights]:
+        checksum = zlib.crc32(np.asarray(column[:: 1 + len(column) // 16384]).tobytes(), checksum)
+    return checksum
+
+
+def column_marks(design: Design) -> np.ndarray | None:
+    """A weighted sum of a few rows. On a device it would cost every fit a compilation."""
+    if not design.on_host:
+        return None
+    few = design.take_rows(slice(None, None, 1 + design.shape[0] // 64))
+    return few.reduce(transpose_dot, np.log(np.arange(2.0, few.shape[0] + 2)))
+
+
+def row_options(model: "GLM", given: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given now, and those that the fit read from named columns."""
+    for name in given.keys() - _NEUTRAL.keys():
+        raise unknown("option", name, _NEUTRAL, OptionError)
+    options = {name: value for name, value in [*model.row_options.items(), *given.items()] if value is not None}
+    for name in sorted(model.row_options.keys() - options.keys() - {"cluster"}):
+        raise InputError(
+            f"The model was fitted with {name}=, so this needs {name}= too. For none, pass {name}={_NEUTRAL[name]}."
+        )
+    return options
+
+
+def observed_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str = "error") -> Observed:
+    """Any rows with a response: `(X, y)` as for `fit`, or only the table. They need no clusters."""
+    options = row_options(model, options) | {"cluster": None}
+    observed = _observed(model, _problem(model, X, y, options, unseen))
+    if observed.loss != observed.loss:
+        model.predictor_of(observed.rows)  # says why
+    return observed
+
+
+def training_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any]) -> Observed:
+    """The same, if they are the rows that the model was fitted on."""
+    observed = _observed(model, _problem(model, X, y, row_options(model, options), "error"), must_fit=True)
+    if fingerprint(observed.setup) != model.fingerprint:
+        raise _other_data()
+    return observed
+
+
+def fitted(f: Objective, predictor: Predictor) -> Fitted:
+    eta = linear(f.design, f.offset, predictor)
+    xp, family = namespace(eta), f.family
+    weights = xp.ones(len(eta)) if f.weights is None else f.weights
+    if eta.ndim == 1 and predictor.limit is not None:  # a separated row costs nothing, if it is on its own side
+        weights = weights * ~(xp.isinf(eta) & (f.y == mean_of(family, eta) if family.mean else True))
+    order = rows.information(family) if eta.ndim == 1 else rows.slope
+    return Fitted(eta, *rows.over_rows(order, family, xp.clip(eta, -1e300, 1e300), f.y, weights))
+
+
+def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str) -> Problem:
+    encoder = innermost(model.encoder)
+    if y is None:
+        if getattr(encoder, "response", None) is None:
+            raise InputError("This needs the response as well: pass both X and y.")
+        X, y = (encoder.formula, X) if encoder.formula else (X, encoder.response.name)
+    problem = intake(X, y, intercept=model.intercept, fitted=model.encoder, unseen=unseen, **options)
+    if problem.design.shape[1] != len(encoder.terms):
+        raise InputError(
+            f"These are not the data that the model reads: they have {problem.design.shape[1]} columns, and it was "
+            f"fitted on {len(encoder.terms)}. Pass the same columns in the same order."
+        )
+    return replace(problem, design=model.encoder.recode(problem), encoder=model.encoder)
+
+
+def _observed(model: "GLM", problem: Problem, must_fit: bool = False) -> Observed:
+    with jax.enable_x64(True):
+        setup = prepare(problem, model.family, classes=model.classes)
+    f = replace(setup.f, design=model.design_of(Rows(problem.design, {})))
+    loss, rounding = f.reduce(_loss, predictor=model.predictor, width=model.finite_coef[0].size)
+    if must_fit and model.statistics.loss is not None and not abs(loss - model.statistics.loss) <= rounding < 1e200:
+        raise _other_data()
+    return Observed(setup, f, np.inf if loss > 1e200 else float(loss))
+
+
+def _loss(f: Objective, predictor: Predictor) -> tuple[Array, Array]:
+    """The summed loss, and how far rounding can move it, even if the fit is exact."""
+    eta, loss, *_ = fitted(f, predictor)
+    xp = namespace(eta)
+    squares = xp.where(xp.isfinite(eta), eta, 0).T ** 2 * (1 if f.weights is None else f.weights)
+    # Some losses have no value at an infinite predictor on the wrong side.
+    loss = xp.where(xp.isnan(loss) & xp.isinf(eta).reshape(len(eta), -1).any(axis=1), np.inf, loss)
+    return loss.sum(), 1e-6 * abs(loss).sum() + 1e-18 * squares.sum()
+
+
+def _other_data() -> InputError:
+    return InputError(
+        "These are not the data that the model was fitted on. Pass the same rows, columns and row options, "
+        "in the same order; use predict or score for new rows."
+    )
