@@ -9,17 +9,18 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.design.dense import tall_product
+from jaxglm.design.vectors import summarised
 from jaxglm.design.views import WithIntercept
 
 
-def gram_of_sums(design: Design, amounts: Array, groups: np.ndarray) -> np.ndarray:
+def gram_of_sums(design: Design, amounts: Array, groups: Array) -> np.ndarray:
     """SᵀS, where row g of S sums x ⊗ amounts over the rows of group g. Groups are numbered from 0.
 
     S is sparse wherever X is, so it takes no more memory than the rows do, and it never leaves their device.
     """
     count, amounts = int(groups.max()) + 1, amounts.reshape(len(groups), -1)
     if not design.on_host:
-        return np.asarray(_gram_on_device(design.map(_outer_rows, amounts), design.place(groups), count))
+        return summarised(_gram_on_device, design.map(_outer_rows, amounts), design.place(groups), count=count)
     _, sums = design.reduce(_sums, amounts, groups, combine=partial(_merged, count))
     if isinstance(sums, np.ndarray):
         return sums.T @ sums
@@ -33,7 +34,6 @@ def _outer_rows(block: Design, amounts: Array) -> Array:
     return (block.to_array()[:, :, None] * amounts[:, None, :]).reshape(len(amounts), -1)
 
 
-@partial(jax.jit, static_argnums=2)
 def _gram_on_device(rows: Array, groups: Array, count: int) -> Array:
     sums = jax.ops.segment_sum(rows, groups, count)
     return tall_product(sums, sums)

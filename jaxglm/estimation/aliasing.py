@@ -11,7 +11,7 @@ from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.rank import batches, column_basis
+from jaxglm.inference.rank import column_basis
 from jaxglm.inputs.term_lookup import term_variables, whole_terms
 from jaxglm.linalg import cholesky, triangular_inverse
 
@@ -102,8 +102,8 @@ def _null_vectors(
     basis = orthonormaliser(design, weights, shift, ~aliased, gram)
     null -= basis @ (basis.T @ gram[:, aliased])
     if ((basis**2).sum(axis=1) * gram.diagonal()).max() > 1e6:  # the Gram matrix has lost too many digits
-        for some in batches(null) * 2:
-            some -= basis @ (basis.T @ design.reduce(_products, weights, vectors=some, width=some.shape[1]))
+        for _ in range(2):
+            null -= basis @ (basis.T @ design.reduce(_products, weights, vectors=null, width=null.shape[1]))
     return null
 
 

@@ -10,6 +10,7 @@ from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.design.base import Design, symmetric_index
 from jaxglm.design.dense import Dense
 from jaxglm.design.groups import gram_of_sums
+from jaxglm.design.vectors import over_vectors, summarised, tally
 from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.families import rows
@@ -59,9 +60,12 @@ def squared_norms(block: Design, factor: Array) -> Array:
     return sum(row_squares(block.dot(factor[:, some])) for some in even_slices(factor.shape[1], most))
 
 
-def count_clusters(codes: np.ndarray, weights: Array | None) -> int:
-    xp = namespace(weights)
-    return int(xp.count_nonzero(xp.bincount(codes, weights)))
+def count_clusters(codes: Array, weights: Array | None) -> int:
+    return int(summarised(_count_used, codes, weights))
+
+
+def _count_used(codes: Array, weights: Array | None) -> Array:
+    return (tally(codes, weights, len(codes)) > 0).sum()
 
 
 def sandwich(
@@ -70,7 +74,7 @@ def sandwich(
     bread: np.ndarray,
     inflation: float,
     kind: str,
-    clusterings: Sequence[np.ndarray],
+    clusterings: Sequence[Array],
     weights: Array | None,
 ) -> Covariance:
     """B·M·B, where B = bread·breadᵀ is the inverse information and M the scores' own covariance.
@@ -133,20 +137,27 @@ def _meat(f: Objective, w: Array, basis: Array | None, bread: Array, power: int)
 
 
 def _cluster_meats(
-    design: Design, slopes: Array, bread: np.ndarray, clusterings: Sequence[np.ndarray], weights: Array | None
+    design: Design, slopes: Array, bread: np.ndarray, clusterings: Sequence[Array], weights: Array | None
 ) -> list[np.ndarray]:
     """The terms of inclusion and exclusion: each clustering, less each pair's intersection, and so on."""
     meats = []
     for size in range(1, len(clusterings) + 1):
         for codes, *others in itertools.combinations(clusterings, size):
             for other in others:
-                codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
+                codes = over_vectors(_crossed, codes, other)
             if (count := count_clusters(codes, weights)) < 2:
                 raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
             meats.append(
                 bread.T @ gram_of_sums(design, slopes, codes) @ bread * (-1) ** (size + 1) * count / (count - 1)
             )
     return meats
+
+
+def _crossed(first: Array, second: Array) -> Array:
+    """A number for each pair of codes, from 0 and without gaps."""
+    xp, keys = namespace(first), first.astype(int) * len(first) + second
+    ordered = xp.sort(keys)
+    return (xp.diff(ordered, prepend=ordered[:1]) > 0).cumsum()[xp.searchsorted(ordered, keys)]
 
 
 def _split(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -158,16 +169,14 @@ def _split(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.n
     return scaled[:, values > least], scaled[:, values < -least], vectors[:, abs(values) <= least]
 
 
-def _confined(
-    design: Design, weights: Array | None, bread: np.ndarray, null: np.ndarray, codes: np.ndarray
-) -> np.ndarray:
+def _confined(design: Design, weights: Array | None, bread: np.ndarray, null: np.ndarray, codes: Array) -> np.ndarray:
     """The null directions that move the rows of only one cluster, whose residuals then cancel whatever y is.
 
     Mark each cluster with a random number. Along such a direction, the marks of the moved rows have no variance.
     """
     from scipy.linalg import eigh
 
-    marks = np.random.default_rng(0).uniform(-1, 1, codes.max() + 1)[codes]
+    marks = namespace(codes).take(np.random.default_rng(0).uniform(-1, 1, len(codes)), codes)
     moves = (bread @ null).reshape(design.shape[1], -1)
     directions = moves.reshape(len(bread), -1)
     grams = design.reduce(_marked_grams, marks, weights)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxglm.arrays import Array
 from jaxglm.errors import warn
 from jaxglm.estimation.aliasing import settle
 from jaxglm.estimation.estimate import Options
@@ -94,13 +95,13 @@ def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> 
     return statistics
 
 
-def _clusterings(setup: Setup) -> list[np.ndarray]:
+def _clusterings(setup: Setup) -> list[Array]:
     labels = setup.problem.columns["cluster"]
     return list(labels.T) if labels.ndim == 2 else [factorise(labels, "cluster").codes]
 
 
 def _covariance(
-    setup: Setup, optimum: Optimum, kind: str | None, statistics: Statistics, rank: int, clusterings: list[np.ndarray]
+    setup: Setup, optimum: Optimum, kind: str | None, statistics: Statistics, rank: int, clusterings: list[Array]
 ) -> Covariance:
     if kind is None:
         return Covariance(None)

@@ -147,7 +147,7 @@ def _distribution(model: "GLM", encoded: Rows) -> Any:
     """SciPy's distribution of the response, as a function of rows × nodes of means."""
     from scipy import stats
 
-    weights, trials = (np.reshape(encoded.columns.get(name, 1.0), (-1, 1)) for name in ("weights", "trials"))
+    weights, trials = (np.asarray(encoded.columns.get(name, 1.0)).reshape(-1, 1) for name in ("weights", "trials"))
     phi, theta = (model.dispersion or 0.0) / weights, model.theta or math.nan
     distributions = {
         "gaussian": lambda mu: stats.norm(mu, np.sqrt(phi + 1e-300)),

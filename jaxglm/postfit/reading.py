@@ -48,10 +48,9 @@ class Fitted(NamedTuple):
 
 def fingerprint(setup: Setup) -> int:
     """A checksum of the response and weights. Dropping or moving a row shifts the ones that it samples."""
-    f = setup.f
-    checksum = zlib.crc32(np.array([len(f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
-    for column in [f.y] if f.weights is None else [f.y, f.weights]:
-        checksum = zlib.crc32(np.asarray(column[:: 1 + len(column) // 16384]).tobytes(), checksum)
+    checksum = zlib.crc32(np.array([len(setup.f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
+    for column in setup.null.sample:
+        checksum = zlib.crc32(column.tobytes(), checksum)
     return checksum
 
 
