@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxglm.design.moments import column_moments
-from jaxglm.errors import InputError, unknown
+from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
 from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
+from jaxglm.inputs.term_lookup import term_positions
 from jaxglm.inputs.vectors import as_numbers
 
 
@@ -47,14 +48,10 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
 
 
 def _by_column(named: Mapping[str, Any], encoder: Encoder) -> list[Any]:
-    """A name is a column's, or else a whole term's, such as a factor's."""
-    whole = encoder.term_columns
-    known = dict.fromkeys([*encoder.terms, *whole])
-    for name in named:
-        if name not in known:
-            raise unknown("term in penalty_factors", name, known)
-    of_terms = {column: named[term] for term in whole if term in named for column in encoder.terms[whole[term]]}
-    return [named.get(column, of_terms.get(column, 1)) for column in encoder.terms]
+    """A name is a whole term's, such as a factor's, or a column's, which then wins."""
+    found = [(term_positions(encoder, False, name), factor) for name, factor in named.items()]
+    by_position = {position: factor for part, factor in sorted(found, key=lambda f: -len(f[0])) for position in part}
+    return [by_position.get(position, 1) for position in range(len(encoder.terms))]
 
 
 def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Shares:

@@ -33,7 +33,7 @@ class MatrixEncoder(Encoder):
                 f"The new data have {design.shape[1]} columns, but the model was fitted on {self.n_columns}. "
                 "Pass the same columns in the same order, without a column of ones."
             )
-        return Rows(design, row_columns(columns, design.shape[0]))
+        return Rows(design, row_columns(columns, design.shape[0], design=design))
 
 
 def matrix_problem(X: Any, y: Any, columns: Mapping[str, Any], intercept: bool) -> Problem:

@@ -9,14 +9,13 @@ from jaxglm.arrays import Array
 from jaxglm.design.threads import in_parallel
 from jaxglm.design.vectors import over_vectors, tally
 from jaxglm.errors import InputError, warn
-from jaxglm.estimation.estimate import estimate
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import FamilyLike
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.fitting import model_at
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
-from jaxglm.models.refits import Refits, Variations, refit
+from jaxglm.models.refits import Refits, Variations, refit, settled_optimum
 from jaxglm.options import require_count, require_seed
 from jaxglm.solvers.batched import Members, resampled
 from jaxglm.text import printable
@@ -123,7 +122,7 @@ def bootstrap(
     draws, seed = require_count("draws", draws), require_seed(seed)
     with prepared(bootstrap, locals(), labels="cluster") as (setup, options):
         units, n_units = _units(setup)
-        optimum = estimate(setup, options)
+        optimum, _ = settled_optimum(setup, options)
         model = model_at(setup, optimum, options)
 
         def counts(number: int) -> np.ndarray:

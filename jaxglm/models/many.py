@@ -10,8 +10,8 @@ import numpy as np
 from jaxglm.arrays import Array, even_slices, per_row
 from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, listing, warn
-from jaxglm.estimation.estimate import Options, require_room_for_hessian
-from jaxglm.estimation.penalty_factors import shares_of
+from jaxglm.estimation.aliasing import dependencies
+from jaxglm.estimation.estimate import require_room_for_hessian
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import FamilyLike
@@ -20,6 +20,7 @@ from jaxglm.inputs.outputs import Outputs, separate_outputs
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import factorise, response_for
 from jaxglm.inputs.vectors import beside, extent
+from jaxglm.models.assembly import spared_columns
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import Refits, Variations, batch_size, refit
@@ -97,7 +98,10 @@ def fit_many(
     X, y, outputs = separate_outputs(X, Y)
     with prepared(fit_many, {**locals(), "y": y}, with_response=False) as (common, options):
         typical, variations = _variations(common, outputs)
-        problem, aliased = common.problem, _aliased(common, options)
+        problem, spared = common.problem, spared_columns(common, options) | (not options.penalised)
+        aliased = _aliased(common, np.flatnonzero(spared))
+        found = dependencies(common, aliased, spared) if aliased.any() else None
+        aliased = aliased if found is None else found.aliased
         template = GLM(
             family=common.f.family,
             encoder=problem.encoder,
@@ -106,11 +110,13 @@ def fit_many(
             n_rows=len(common.f.y),
             row_options={name: problem.sources.get(name) for name in problem.columns},
             aliased_columns=aliased,
+            null_space=None if found is None else found.null,
+            null_tie=0.0 if found is None else found.tie,
         )
         for note in template.cautions():
             warn(note)
-        found = refit(typical, variations, options, aliased, "Fits")
-    fits = ManyFits(*found, responses=np.array(outputs.names, object), classes=typical.classes, template=template)
+        results = refit(typical, variations, options, aliased, "Fits")
+    fits = ManyFits(*results, responses=np.array(outputs.names, object), classes=typical.classes, template=template)
     if failures := fits._failures("fits"):
         warn(f"{failures}: {listing(fits.responses[~fits.converged].tolist())}. See statuses, or pass l2=0.01.")
     return fits
@@ -183,13 +189,12 @@ def _is_degenerate(problem: Problem, family: Family) -> bool:
     return bool(low == high) and not (family.is_binomial and 0 < low < 1)
 
 
-def _aliased(common: Setup, options: Options) -> np.ndarray:
+def _aliased(common: Setup, spared: np.ndarray) -> np.ndarray:
     """The unpenalised columns that repeat earlier ones, whatever the response."""
     problem, f = common.problem, common.f
     require_finite(problem.design, problem.encoder.terms)
     aliased = np.zeros(len(common.shift), bool)
-    shares = shares_of(common, options.penalty_factors, False)
-    if len(spared := np.flatnonzero(shares.l2 * options.penalised == 0)):
+    if len(spared):
         require_room_for_hessian(len(spared))
         design = on_columns(f, spared).design
         aliased[spared] = ~column_basis(design, f.weights, common.shift[spared], np.ones(len(spared), bool)).kept

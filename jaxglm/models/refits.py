@@ -11,17 +11,18 @@ import jax
 import numpy as np
 
 from jaxglm.design import devices
-from jaxglm.design.base import as_array, gram
+from jaxglm.design.base import as_array
 from jaxglm.design.dense import Dense
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError, SeparationError
+from jaxglm.estimation.aliasing import Dependencies, settle
 from jaxglm.estimation.estimate import Options, default_start, estimate
+from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
-from jaxglm.inference.rank import null_vectors
 from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
-from jaxglm.models.assembly import centre_spared, limit_of
+from jaxglm.models.assembly import centre_spared, limit_of, spared_columns
 from jaxglm.progress import progress
 from jaxglm.solvers.batched import Members, Shared, solve_batch
 from jaxglm.solvers.solution import Status
@@ -74,7 +75,8 @@ def refit(
     start = (default_start(typical) if options.start is None else options.start).reshape(typical.shape)
     with progress(description, count) as advance:
         work = count * (1 + design.shape[0] * start.size / _SMALL_FIT)
-        if count >= 8 and work >= _FEWEST_BATCHED and (shared := _shared(typical, options, aliased, start)):
+        pays = count >= 8 and (work >= _FEWEST_BATCHED or not design.on_host)
+        if pays and (shared := _shared(typical, options, aliased, start)):
             size = min(count, batch_size(typical))
             # The last batch overlaps the one before it, so that all have the shape that was compiled.
             batches = [range(first, first + size) for first in [*range(0, count - size, size), count - size]]
@@ -100,12 +102,16 @@ def refit(
     return coefs, statuses
 
 
+def settled_optimum(setup: Setup, options: Options) -> tuple[Optimum, Dependencies | None]:
+    return settle(setup, estimate(setup, options), spared_columns(setup, options) if options.penalised else None)
+
+
 def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[np.ndarray | float, Status]:
     """One fit, as `fit` would make it. Coefficients that its data do not determine are NaN."""
     if setup is None:
         return np.nan, Status.SEPARATED
     try:
-        optimum = estimate(setup, options)
+        optimum, found = settled_optimum(setup, options)
     except SeparationError:
         return np.nan, Status.SEPARATED
     except ConvergenceError:
@@ -113,21 +119,9 @@ def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[n
     coef, status = setup.to_user(optimum.params).reshape(setup.shape), Status.CONVERGED
     if (limit := limit_of(setup, optimum)) is not None:
         coef, status = coef + limit.signs, Status.SEPARATED
-    if optimum.aliased is not None and (optimum.aliased & ~aliased).any():
-        coef[_entangled(setup, ~aliased, optimum.aliased)], status = np.nan, Status.ALIASED
+    if found is not None and (entangled := found.null[:, ~aliased[found.aliased]].any(axis=1)).any():
+        coef[entangled], status = np.nan, Status.ALIASED
     return coef, status
-
-
-def _entangled(setup: Setup, allowed: np.ndarray, dropped: np.ndarray) -> np.ndarray:
-    """The columns whose coefficients change their meaning once the `dropped` ones are gone."""
-    columns = np.flatnonzero(allowed)
-    products = setup.f.design.take_columns(columns).reduce(gram, setup.f.weights)
-    vectors = null_vectors(products, np.ones(len(columns), bool))[1]
-    vectors = vectors[:, dropped[columns] @ (vectors == 1)]
-    lengths = np.sqrt(products.diagonal())
-    null = np.zeros((len(allowed), vectors.shape[1]))
-    null[columns] = vectors * (abs(vectors) * lengths[:, None] >= 1e-7 * (lengths @ abs(vectors)))
-    return (abs(setup.to_user(null)) > 1e-9 * abs(null)).any(axis=1) | (dropped & allowed)
 
 
 def batch_size(setup: Setup) -> int:

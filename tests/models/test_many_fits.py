@@ -96,6 +96,20 @@ def test_a_term_that_is_always_aliased_has_no_interval():
     assert np.isnan(result.std_errors).tolist() == [False] * 5 + [True]
 
 
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_term_that_a_factor_absorbs_gives_way_in_every_fit(count, rng):
+    data = pd.DataFrame({"pair": list("abcd") * 50, "distance": [1, 4, 2, 8] * 50, "y": rng.normal(size=200)})
+    with pytest.warns(FitWarning, match="distance"):
+        result = bootstrap("y ~ distance + pair", data, family="gaussian", draws=count)
+    with pytest.warns(FitWarning, match="distance"):
+        fits = fit_many(data[["distance", "pair"]], np.outer(data.y, np.ones(count)), family="gaussian")
+    for found, rows in ((result.coefs[2], drawn(2, 200)), (fits.coefs[2], np.arange(200))):
+        means = data.iloc[rows].groupby("pair").y.mean().to_numpy()
+        assert_allclose(found, [means[0], 0, *(means[1:] - means[0])], atol=1e-7)
+    with pytest.warns(FitWarning, match="cannot be estimated"):
+        assert np.isnan(fits.predict({"distance": [1, 2], "pair": ["a", "a"]})).all(axis=1).tolist() == [False, True]
+
+
 def test_a_draw_with_one_class_fails():
     with pytest.warns(FitWarning, match="separated"):
         result = bootstrap(np.arange(9.0), np.arange(9) == 4, family="binomial", l2=0.1, draws=10)

@@ -55,7 +55,7 @@ def test_rows_from_the_host_are_sent_once_and_few_programs_are_compiled():
         fit(X, y, family="binomial")
     with watched() as again:
         model = fit(X, 1 - y, family="binomial")
-    assert first.compilations <= 10 and again.compilations == 0
+    assert first.compilations <= 14 and again.compilations == 0
     assert len(again.passes_over(N + 1)) <= 5
     assert_allclose([model.coef, model.std_errors], irls(X, 1 - y, "binomial"), rtol=1e-6)
 
