@@ -111,7 +111,7 @@ class Dense(Design):
         return matmul(self.values, w)
 
     def transpose_dot(self, r: Array) -> Array:
-        return tall_product(r, self.values).T
+        return matmul(r, self.values) if r.ndim == 1 else tall_product(self.values, r)
 
     def gram(self, h: Array | None) -> Array:
         x = self.values
@@ -134,8 +134,8 @@ class Dense(Design):
 
 
 def tall_product(a: Array, b: Array) -> Array:
-    """aᵀb, for a matrix b and a vector or matrix a with as many rows."""
-    if namespace(a, b) is np or a.ndim == 1 or not devices.has_accelerator():
+    """aᵀb, for matrices with as many rows."""
+    if namespace(a, b) is np or not devices.has_accelerator():
         return matmul(a.T, b)
     count = min(len(a) // _BATCH_ROWS, _MOST_PARTIAL_SUMS // max(1, a.shape[1] * b.shape[1]))
     if count < 2:

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxglm.arrays import Array
+from jaxglm.design.base import as_array
+from jaxglm.design.vectors import summarised
 from jaxglm.design.views import WithIntercept
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.setup import Setup
@@ -22,8 +25,7 @@ def refined_fit(setup: Setup, optimum: Optimum) -> tuple[np.ndarray, float]:
     coef = setup.to_user(optimum.params)
     if factor is None:
         return coef, optimum.loss
-    response = f.y if f.weights is None else f.y * f.weights
-    if optimum.inflation < 1e3 and 2 * optimum.loss > 1e-4 * (response @ f.y) and not setup.shift.any():
+    if optimum.inflation < 1e3 and 2 * optimum.loss > 1e-4 * setup.null.squares and not setup.shift.any():
         return coef, optimum.loss
 
     ridge = f.ridge(coef)
@@ -38,11 +40,16 @@ def refined_fit(setup: Setup, optimum: Optimum) -> tuple[np.ndarray, float]:
         return setup.to_user(params), float(loss)
 
     design = WithIntercept(setup.problem.design) if f.intercept else setup.problem.design
-    x = np.asarray(design.map(lambda block: block.to_array()))
-    y = f.y if f.offset is None else f.y - f.offset
-    factor = setup.to_user(factor)
+    x, factor = design.map(as_array), setup.to_user(factor)
     for _ in range(4):
-        before, (coef, residuals) = coef, refine(x, y, f.weights, ridge, coef, factor)
+        before, (coef, loss) = coef, summarised(_refined, x, f.y, f.weights, f.offset, ridge, coef, factor)
         if (abs(coef - before) <= 1e-11 * abs(coef)).all():
             break
-    return coef, float(residuals @ (residuals if f.weights is None else f.weights * residuals)) / 2
+    return coef, float(loss)
+
+
+def _refined(
+    x: Array, y: Array, weights: Array, offset: Array, ridge: Array, w: Array, factor: Array
+) -> tuple[Array, Array]:
+    better, residuals = refine(x, y if offset is None else y - offset, weights, ridge, w, factor)
+    return better, residuals @ (residuals if weights is None else weights * residuals) / 2

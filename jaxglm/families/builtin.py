@@ -150,10 +150,13 @@ def multinomial(link: Link) -> Family:
     def loss(eta: Array, y: Array) -> Array:
         # logsumexp(η) − η[y], with the leading class split off so that nothing cancels when it is right.
         classes = jnp.arange(len(eta))
-        leading, observed = classes == jnp.argmax(eta), classes.astype(y.dtype) == y
+        leading = classes == jnp.where(eta == eta.max(), classes, len(eta)).min()  # argmax is slower
         behind = jnp.where(leading, 0, eta - jnp.where(leading, eta, 0).sum())
-        cost = jnp.log1p(jnp.where(leading, 0, jnp.exp(behind)).sum()) - jnp.where(observed, behind, 0).sum()
-        return cost * jnp.where(observed.any(), 1, jnp.nan)
+        excess = jnp.log1p(jnp.where(leading, 0, jnp.exp(behind)).sum())
+        if jnp.ndim(y):  # soft labels: a share for each class
+            return y.sum() * excess - (y * behind).sum()
+        is_class = (y >= 0) & (y < len(eta)) & (y % 1 == 0)
+        return (excess - jnp.where(classes.astype(y.dtype) == y, behind, 0).sum()) * jnp.where(is_class, 1, jnp.nan)
 
     return Family(loss, saturated=_zeros, normaliser=lambda y, phi: 0 * y, canonical=True, curvature_bound=0.5)
 

@@ -89,7 +89,7 @@ def weighted(weight: Array, *values: Array) -> tuple[Array, ...]:
 def over_rows(function: RowFunction, family: Family, eta: Array, *columns: Array) -> tuple[Array, ...]:
     """Apply `function(family, η, ...)` to every row: JAX arrays in, JAX out; NumPy in, float64 NumPy out.
 
-    `eta` is (n,) or (n, k). Each further column is (n,), or None for ones. `function` keys the cache of
+    `eta` is (n,) or (n, k). Each further column has n rows, or is None for ones. `function` keys the cache of
     compiled code, so it must be the same object at every call.
     """
     if namespace(eta, *columns) is not np:
@@ -110,25 +110,30 @@ def over_points(function: RowFunction, family: Family, eta: Array, *columns: Arr
     n, count = eta.shape[:2]
     if namespace(eta) is not np:
         return jax.vmap(lambda eta: over_rows(function, family, eta, *columns), 1, 1)(eta)
-    repeated = (None if column is None else np.repeat(column, count) for column in columns)
+    repeated = (None if column is None else np.repeat(column, count, axis=0) for column in columns)
     outputs = over_rows(function, family, eta.reshape(n * count, *eta.shape[2:]), *repeated)
     return tuple(output.reshape(n, count, *output.shape[1:]) for output in outputs)
 
 
 def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns: Any) -> tuple[Array, ...]:
-    # One array in and one out: each further one costs as much as the arithmetic on a thousand rows.
     n, width = len(eta), math.prod(eta.shape[1:])
-    fewest = _HANDFUL if width > (4 if n <= _HANDFUL else 32) else _FEWEST_ROWS
     if n > _FEWEST_ROWS:  # XLA's threads take over
         claim_runtime()
-    packed = np.empty((width + len(columns), max(fewest, 1 << (n - 1).bit_length())))
+    fewest = _HANDFUL if width > (4 if n <= _HANDFUL else 32) else _FEWEST_ROWS
+    length = max(fewest, 1 << (n - 1).bit_length())
+    leaves, structure = jax.tree.flatten(family)
+    if eta.ndim > 1:
+        arrays = [np.ones(length) if array is None else _padded(array, length) for array in (eta, *columns)]
+        with jax.enable_x64(True):
+            return tuple(np.asarray(output)[:n] for output in _wide_kernel(function, structure)(leaves, *arrays))
+    # One array in and one out: each further one costs as much as the arithmetic on a thousand rows.
+    packed = np.empty((1 + len(columns), length))
     packed[:, n:] = 1
-    packed[:width, :n] = eta.reshape(n, width).T
-    for channel, column in enumerate(columns, width):
+    for channel, column in enumerate((eta, *columns)):
         packed[channel, :n] = 1 if column is None else column
-    kernel, shapes = _kernel(function, jax.tree.structure(family), eta.shape[1:])
+    kernel, shapes = _packed_kernel(function, structure)
     with jax.enable_x64(True):
-        result = np.asarray(kernel(packed, *jax.tree.leaves(family)))
+        result = np.asarray(kernel(packed, *leaves))
     outputs, start = [], 0
     for shape in shapes:
         stop = start + math.prod(shape)
@@ -137,24 +142,36 @@ def _over_padded_rows(function: RowFunction, family: Family, eta: Array, columns
     return tuple(outputs)
 
 
+def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    padded = np.empty((length, *array.shape[1:]))
+    padded[: len(array)], padded[len(array) :] = array, 1
+    return padded
+
+
 @lru_cache(maxsize=256)
-def _kernel(
-    function: RowFunction, structure: Any, eta_shape: tuple[int, ...]
-) -> tuple[Callable[..., Array], list[tuple[int, ...]]]:
-    """The compiled form of `function` on packed rows, and the shapes of its outputs for one row."""
-    width = math.prod(eta_shape)
+def _wide_kernel(function: RowFunction, structure: Any) -> Callable[..., tuple[Array, ...]]:
+    @partial(jax.jit, out_shardings=host())
+    def kernel(leaves: list[Array], *arrays: Array) -> tuple[Array, ...]:
+        return jax.vmap(partial(function, jax.tree.unflatten(structure, leaves)))(*arrays)
+
+    return kernel
+
+
+@lru_cache(maxsize=256)
+def _packed_kernel(function: RowFunction, structure: Any) -> tuple[Callable[..., Array], list[tuple[int, ...]]]:
+    """The compiled form of `function` on packed rows of one predictor, and the shapes of its outputs for one row."""
     shapes: list[tuple[int, ...]] = []  # known once the kernel is traced
 
     @partial(jax.jit, out_shardings=host())
-    def kernel(packed: Array, *parameter: Array) -> Array:
-        family = jax.tree.unflatten(structure, parameter)
+    def kernel(packed: Array, *leaves: Array) -> Array:
+        family = jax.tree.unflatten(structure, leaves)
 
         def one_row(row: Array) -> list[Array]:
-            outputs = function(family, row[:width].reshape(eta_shape), *row[width:])
+            outputs = function(family, *row)
             shapes[:] = [output.shape for output in outputs]
             return [output.ravel() for output in outputs]
 
-        if family.canonical and width == 1 and packed.shape[1] <= _MOST_LOOPED:
+        if family.canonical and packed.shape[1] <= _MOST_LOOPED:
             return jax.lax.map(lambda row: jnp.concatenate(one_row(row)), packed.T, batch_size=4).T
         channels = jax.vmap(one_row, in_axes=1, out_axes=1)(packed)
         # XLA vectorises updates in place, but not a concatenation.

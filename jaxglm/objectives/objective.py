@@ -232,7 +232,7 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
         return jax.vmap(family.row_loss)(eta, y)
     # A row of weight zero is masked only if it must be: its loss is the derivative by its weight.
     kept = (weights != 0) | jnp.isfinite(jax.vmap(family.row_loss)(jax.lax.stop_gradient(eta), y))
-    losses = jax.vmap(family.row_loss)(jnp.where(per_row(kept, eta), eta, 1), jnp.where(kept, y, 1))
+    losses = jax.vmap(family.row_loss)(jnp.where(per_row(kept, eta), eta, 1), jnp.where(per_row(kept, y), y, 1))
     return weights * jnp.where(kept, losses, 0)
 
 
@@ -324,8 +324,8 @@ def objective(
     """The function w ↦ weighted mean loss(Xw + offset, y) + l2/2·‖w‖².
 
     X is (n, p), dense or SciPy sparse; y, `weights` and `offset` are (n,). w is (p,), or (p, classes) for the
-    multinomial family, whose y holds class indices. With `intercept`, w has one more row, first, which is not
-    penalised. `reduction="sum"` sums the loss.
+    multinomial family, whose y holds class indices or is (n, classes) of soft labels. With `intercept`, w has one more
+    row, first, which is not penalised. `reduction="sum"` sums the loss.
     A binomial y of −1 reads as 0; a y outside the family's range gives NaN.
 
     >>> f = objective([[1.0], [2.0]], [1.0, 3.0], family="gaussian")
@@ -344,7 +344,8 @@ def objective(
     chex.assert_equal(len(design.shape), 2, custom_message="X must be a matrix of rows × columns")
     for name, array in (("y", y), ("weights", weights), ("offset", offset)):
         if array is not None and not (name == "offset" and resolved.is_multinomial):
-            chex.assert_shape(array, design.shape[:1], custom_message=f"{name} needs one value for each row of X")
+            shape = array.shape[:1] if name == "y" and array.ndim == 2 and resolved.is_multinomial else array.shape
+            chex.assert_equal(shape, design.shape[:1], custom_message=f"{name} needs one value for each row of X")
     design = WithIntercept(design) if intercept else design
     l2 = float(l2) if isinstance(l2, int | float) else _as_array(l2)
     return Objective(design, _in_range(resolved, y), resolved, weights, offset, l2, intercept, reduction)
@@ -368,7 +369,7 @@ def _in_range(family: Family, y: Array) -> Array:
     y = y if xp.issubdtype(y.dtype, xp.floating) else y.astype(float)
     if family.is_binomial:
         y = xp.where(y == -1, 0, y)
-    return xp.where(family.support.contains(y), y, xp.nan)
+    return xp.where(y >= 0 if y.ndim == 2 else family.support.contains(y), y, xp.nan)
 
 
 def log_likelihood(w: Array, X: Any, y: Any, *, family: FamilyLike, dispersion: Any = 1.0, **options: Any) -> Array:

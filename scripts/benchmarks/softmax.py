@@ -61,6 +61,10 @@ def scikit_learn(solver: str, data: Any, tol: float) -> Call:
     return lambda: centred(np.vstack([model.fit(*data).intercept_, model.coef_.T]))
 
 
+PEERS = {
+    f"scikit-learn {solver}": Contender(partial(scikit_learn, solver), (1e-8, 1e-9, 1e-10))
+    for solver in ("lbfgs", "newton-cg")
+}
 WORKLOADS = [
     Workload(
         f"softmax: {n // 1000}k × {p}, {k} classes",
@@ -68,8 +72,7 @@ WORKLOADS = [
         partial(embeddings, n=n, p=p, k=k),
         reference,
         lambda data, coef, expected: coefficient_error(data, coef.T, expected.T),
-        {"jaxglm": Contender(ours)}
-        | {f"scikit-learn {s}": Contender(partial(scikit_learn, s), (1e-8, 1e-9, 1e-10)) for s in ("lbfgs", "newton-cg")},
+        {"jaxglm": Contender(ours), **PEERS},
     )
     for n, p, k in [(30_000, 384, 100), (50_000, 512, 10)]
 ]
