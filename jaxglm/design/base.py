@@ -194,10 +194,6 @@ class Design(ABC):
         """The diagonal of `gram(h)`."""
         return matmul(h, self.to_array() ** 2)
 
-    def combine_rows(self, amounts: Any) -> np.ndarray:
-        """amounts·X as a dense array, for a SciPy sparse matrix with a column for each row of X."""
-        return amounts @ np.asarray(self.to_array())
-
     def to_array(self) -> Any:
         """X as a dense array."""
         raise NotImplementedError

@@ -140,9 +140,6 @@ class Sparse(Design):
         values = self.matrix.data if h is None else self.matrix.data * np.repeat(h, np.diff(self.row_starts))
         return (self._transposed.tocsr() @ replace(self, values=values).matrix).toarray()
 
-    def combine_rows(self, amounts: Any) -> np.ndarray:
-        return (amounts.tocsr() @ self.matrix).toarray()
-
     def squares(self, h: Array) -> Array:
         return replace(self, values=self.values.astype(h.dtype) ** 2).transpose_dot(h)
 

@@ -143,9 +143,6 @@ class Table(Design):
         border[np.flatnonzero(~block), :-1] = others.gram(h)
         return border[:-1, :-1]
 
-    def combine_rows(self, amounts: Any) -> np.ndarray:
-        return (amounts.tocsr() @ self.matrix).toarray()
-
     def squares(self, h: Array) -> Array:
         coded = tuple(Coded(columns, None if values is None else values**2) for columns, values in self.coded)
         return replace(self, numbers=Dense(self.numbers.to_array() ** 2), coded=coded).transpose_dot(h)

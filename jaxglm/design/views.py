@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -106,9 +105,6 @@ class WithIntercept(View):
 
     def squares(self, h: Array) -> Array:
         return namespace(h).concatenate([h.sum(keepdims=True), self.inner.squares(h)])
-
-    def combine_rows(self, amounts: Any) -> np.ndarray:
-        return np.column_stack([amounts.sum(axis=1), self.inner.combine_rows(amounts)])
 
     def to_array(self) -> Array:
         x = self.inner.to_array()

@@ -5,6 +5,8 @@ import re
 import socket
 import subprocess
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,8 +16,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxglm
+from jaxglm.design import compiled, devices
+from jaxglm.design.dense import Dense
 from tests import accelerator
-from tests.problems import irls, problem
+from tests.problems import problem
 
 
 def start(*arguments):
@@ -61,32 +65,76 @@ def test_the_watch_sees_every_way_of_fetching():
     assert (record.fetched, record.compilations) == ([40, 40, 40, 40, 4], 1)
 
 
-def test_a_large_fit_reads_the_rows_a_few_times():
-    X, y = problem("binomial", 70_001, 3)
-    X = X.astype(np.float32)
-    with accelerator.watched() as record:
-        model = jaxglm.fit(accelerator.put(X), y, family="binomial")
-    assert_allclose([model.coef, model.std_errors], irls(X, y, "binomial"), rtol=1e-6)
-    print(record)
-    assert max(record.fetched) < 5000 and len(record.passes_over(len(y))) <= 6
+N = 20_011  # a mask of these rows is larger than anything else that a job fetches
+
+
+def on_both(job, X, *columns):
+    """The job's result for NumPy data, and for the same data on a device, from which it may fetch no rows."""
+    with warnings.catch_warnings(action="ignore", category=jaxglm.FitWarning):
+        plain, placed = job(X, *columns), accelerator.put(X, *columns)
+        with accelerator.watched() as record:
+            result = job(*placed)
+    fingerprint = 8 * len(range(0, N, 1 + N // 16384))
+    assert [size for size in record.fetched if size >= N and size != fingerprint] == []
+    return result, plain, record
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"family": "multinomial", "covariance": "HC1"},
-        {"family": "gaussian", "cluster": np.arange(200) % 7},
         {"family": "binomial", "firth": True},
         {"family": "binomial", "l1": 0.02, "standardize": True},
-        {"family": "negative_binomial", "theta": 2},
+        {"family": "gaussian", "solver": "gradient_descent"},
+        {"family": "gamma", "intercept": False},
     ],
     ids=str,
 )
-def test_every_kind_of_fit_runs_on_a_device(options):
-    X, y = problem(options["family"].replace("negative_binomial", "poisson"))
-    model, plain = (jaxglm.fit(*data, **options) for data in (jaxglm.shard(X, y), (X, y)))
+def test_every_solver_runs_on_a_device(options):
+    model, plain, _ = on_both(partial(jaxglm.fit, **options), *problem(options["family"], N, 3))
     assert_allclose(model.coef, plain.coef, atol=1e-7)
     assert plain.std_errors is None or np.allclose(model.std_errors, plain.std_errors, equal_nan=True)
+
+
+def test_separated_and_nearly_collinear_columns_on_a_device():
+    X, y = problem("binomial", N, 2)
+    X = np.column_stack([X, X[:, 0] + 1e-6 * X[:, 1] ** 2, 2 * X[:, 1], y * (np.arange(N) % 3) * abs(X[:, 0])])
+    model, plain, _ = on_both(partial(jaxglm.fit, family="binomial"), X, y)
+    assert (model.aliased, model.separated) == (["x3"], ["x4"])
+    assert_allclose([model.coef, model.std_errors], [plain.coef, plain.std_errors], rtol=1e-5)
+
+
+def test_a_cross_validated_path_on_a_device():
+    job = partial(jaxglm.fit_path, family="binomial", penalties=12, folds=2, min_ratio=0.01)
+    path, plain, record = on_both(job, *problem("binomial", N, 5))
+    assert_allclose(path.coefs, plain.coefs, atol=1e-6)
+    assert_allclose(path.fold_losses, plain.fold_losses, rtol=1e-7)
+    assert len(record.passes_over(N)) < 3 * 3 * 12  # the penalties share their passes
+
+
+def test_many_classes_on_a_device_hold_one_block(rng):
+    X, y = rng.normal(size=(N, 4)), rng.integers(60, size=N)
+    model, plain, record = on_both(partial(jaxglm.fit, family="multinomial", l2=1e-3), X + 0.02 * y[:, None], y)
+    assert_allclose(model.coef, plain.coef, atol=1e-6)
+    assert record.scratch < N * 60 * 8 / 4 and record.compilations <= 12 and len(record.passes) < 40
+
+
+def test_a_tall_product_goes_in_batches(rng, monkeypatch, x64):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    X, h = rng.normal(size=(40_003, 3)), rng.normal(size=40_003)
+    gram = jax.jit(lambda X, h: Dense(X).gram(h))
+    assert "4x10000x3" in gram.lower(X, h).as_text()
+    assert_allclose(gram(X, h), X.T * h @ X)
+
+
+@pytest.mark.parametrize("family", ["binomial", "multinomial"])
+def test_numpy_data_stay_on_the_cpu_beside_an_accelerator(family, monkeypatch):
+    monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
+    monkeypatch.setattr(devices, "CACHED_ENTRIES", 256)
+    X, y = problem(family, 30_000, 3)
+    with jax.default_device(accelerator.device()), accelerator.watched() as record:
+        jaxglm.fit(X, y, family=family, covariance="HC1").predict(X)
+    assert (record.fetched, record.passes, record.compilations) == ([], [], 0)
 
 
 @pytest.mark.parametrize(
