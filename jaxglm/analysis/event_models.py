@@ -6,6 +6,9 @@ all classes share. Adding the log priors gives the scores, and their softmax is 
 
 from typing import NamedTuple
 
+import jax
+import numpy as np
+
 from jaxglm.arrays import Array, matmul, namespace
 
 
@@ -17,7 +20,6 @@ class Linear(NamedTuple):
 def bernoulli(present: Array, sizes: Array, smoothing: Array) -> Linear:
     """Column j is 1 with probability θ = (present + α)/(size + 2α), from the rows of each class that have it.
 
-    >>> import numpy as np
     >>> np.exp(bernoulli(np.array([[2.0]]), np.array([2.0]), 1.0).slopes).round(6).tolist()  # the odds
     [[3.0]]
     """
@@ -30,7 +32,6 @@ def bernoulli(present: Array, sizes: Array, smoothing: Array) -> Linear:
 def multinomial(counts: Array, smoothing: Array) -> Linear:
     """Each event falls in column j with probability θ = (count + α)/(the class's total + pα).
 
-    >>> import numpy as np
     >>> np.exp(multinomial(np.array([[2.0, 0.0]]), 1.0).slopes).round(6).tolist()
     [[0.75, 0.25]]
     """
@@ -43,7 +44,6 @@ def multinomial(counts: Array, smoothing: Array) -> Linear:
 def categorical(counts: Array, sizes: Array, smoothing: Array) -> Linear:
     """One variable, with a column for each level but its baseline, which has the rest of each class's rows.
 
-    >>> import numpy as np
     >>> np.exp(categorical(np.array([[1.0, 3.0]]), np.array([4.0]), 1.0).slopes).round(6).tolist()
     [[2.0, 4.0]]
     """
@@ -56,7 +56,6 @@ def categorical(counts: Array, sizes: Array, smoothing: Array) -> Linear:
 def pooled_gaussian(means: Array, variances: Array) -> Linear:
     """Column j is normal with a mean for each class and one variance, of shape (columns,).
 
-    >>> import numpy as np
     >>> pooled_gaussian(np.array([[0.0], [4.0]]), np.array([2.0])).slopes.tolist()
     [[0.0], [2.0]]
     """
@@ -68,10 +67,14 @@ def pooled_gaussian(means: Array, variances: Array) -> Linear:
 def gaussian(X: Array, means: Array, variances: Array) -> Array:
     """log P(x | c) + (p/2) log 2π, as (rows, classes), where each class has its own means and variances.
 
-    >>> import numpy as np
     >>> gaussian(np.array([[1.0]]), np.array([[0.0], [4.0]]), np.ones((2, 1))).tolist()
     [[-0.5, -4.5]]
     """
     xp = namespace(X, means, variances)
-    squares = [matmul((X - mean) ** 2, 1 / variance) for mean, variance in zip(means, variances, strict=True)]
-    return -(xp.stack(squares) + xp.log(variances).sum(axis=1, keepdims=True)).T / 2
+
+    def distances(moments: tuple[Array, Array]) -> Array:
+        return matmul((X - moments[0]) ** 2, 1 / moments[1]) + xp.log(moments[1]).sum()
+
+    if xp is np:
+        return np.stack([distances(moments) for moments in zip(means, variances, strict=True)]).T / -2
+    return jax.lax.map(distances, (means, variances)).T / -2

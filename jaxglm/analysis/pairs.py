@@ -7,7 +7,8 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, namespace
+from jaxglm.design import devices
 from jaxglm.design.entries import Matrix, dense
 from jaxglm.errors import InputError
 
@@ -27,8 +28,7 @@ def pairwise(function: PairFunction, A: Array, B: Array) -> Array:
     return jax.vmap(lambda a: jax.vmap(lambda b: function(a, b))(B))(A)
 
 
-def tabulator(function: PairFunction, n_columns: int, role: str) -> Callable[[Matrix, Matrix], np.ndarray]:
-    """`pairwise` of a user's function for NumPy or sparse rows, in float64 and in tiles of few shapes."""
+def require_traceable(function: PairFunction, n_columns: int, role: str) -> None:
     row = jax.ShapeDtypeStruct((n_columns,), np.float64)
     try:
         with jax.enable_x64(True):
@@ -40,13 +40,19 @@ def tabulator(function: PairFunction, n_columns: int, role: str) -> Callable[[Ma
         ) from error
     if getattr(result, "shape", None) != ():
         raise InputError(f"The {role} must return one number for two rows. Sum over the columns, for example.")
-    compiled = jax.jit(partial(pairwise, function))
+
+
+def tabulator(function: PairFunction, n_columns: int, role: str) -> Callable[[Matrix, Matrix], np.ndarray]:
+    """`pairwise` of a user's function. NumPy or sparse rows go in float64 and in tiles of few shapes."""
+    compiled = jax.jit(partial(pairwise, function), out_shardings=devices.host())
     side = min(512, max(8, int((_TILE_ENTRIES / max(1, n_columns)) ** 0.5)))
 
     def tile(rows: Matrix, start: int, size: int) -> np.ndarray:
         return dense(rows[np.minimum(np.arange(start, start + size), rows.shape[0] - 1)])
 
     def tabulate(A: Matrix, B: Matrix) -> np.ndarray:
+        if namespace(A, B) is not np:
+            return pairwise(function, A, B)
         table = np.empty((A.shape[0], B.shape[0]))
         height = 8 if len(table) < side // 4 else side
         with jax.enable_x64(True):

@@ -30,5 +30,5 @@ def vote(distances: Array, labels: Array, *, k: int, n_classes: int, by_distance
         votes = votes * xp.where(reach > 0, ordered[:, :1] / xp.where(reach > 0, reach, 1), 1)
     cells = xp.arange(len(votes))[:, None] * n_classes + labels
     size = {"minlength" if xp.__name__ == "numpy" else "length": len(votes) * n_classes}
-    totals = xp.bincount(cells.ravel(), votes.ravel(), **size).reshape(-1, n_classes)
+    totals = xp.bincount(cells.ravel(), votes.ravel(), **size).reshape(len(votes), n_classes)
     return totals / totals.sum(axis=1, keepdims=True)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxglm.arrays import Array
 from jaxglm.design.base import Design
-from jaxglm.design.entries import on_host
+from jaxglm.design.vectors import summarised
 from jaxglm.errors import listing
 from jaxglm.inputs.problem import Encoder, Problem
 from jaxglm.text import printable
@@ -28,7 +30,7 @@ class Classifier(ABC):
                 value.flags.writeable = False
 
     @abstractmethod
-    def _probabilities(self, design: Design) -> np.ndarray: ...
+    def _probabilities(self, design: Design) -> Array: ...
 
     @abstractmethod
     def _title(self) -> str: ...
@@ -37,18 +39,18 @@ class Classifier(ABC):
     def terms(self) -> np.ndarray:
         return np.array(self.encoder.terms, object)
 
-    def predict_proba(self, new: Any) -> np.ndarray:
+    def predict_proba(self, new: Any, *, unseen: str = "error") -> np.ndarray:
         """Rows × classes, in the order of `classes`."""
-        return self._for_rows(new, self._probabilities)
+        return self._for_rows(new, unseen, self._probabilities)
 
-    def predict(self, new: Any) -> np.ndarray:
+    def predict(self, new: Any, *, unseen: str = "error") -> np.ndarray:
         """As for a `GLM`: the later class's probability if there are two, else `predict_proba`."""
-        probabilities = self.predict_proba(new)
+        probabilities = self.predict_proba(new, unseen=unseen)
         return probabilities[:, 1] if len(self.classes) == 2 else probabilities
 
-    def classify(self, new: Any) -> np.ndarray:
+    def classify(self, new: Any, *, unseen: str = "error") -> np.ndarray:
         """The most probable label of each new row. An exact tie goes to the first class."""
-        return self._for_rows(new, lambda design: self.classes[self._probabilities(design).argmax(axis=1)])
+        return self._for_rows(new, unseen, lambda rows: self.classes[np.asarray(self._probabilities(rows).argmax(1))])
 
     def save(self, path: Any) -> None:
         """Write the model as JSON, for `jaxglm.load`."""
@@ -56,9 +58,10 @@ class Classifier(ABC):
 
         save(self, path)
 
-    def _for_rows(self, new: Any, function: Callable[[Design], np.ndarray]) -> np.ndarray:
-        encoded = self.encoder.encode(new, {})
-        return encoded.spread(function(on_host(encoded.design)))
+    def _for_rows(self, new: Any, unseen: str, function: Callable[[Design], Array]) -> np.ndarray:
+        encoded = self.encoder.encode(new, {}, unseen)
+        with jax.enable_x64(True):
+            return encoded.spread(np.require(function(encoded.design), requirements="W"))
 
     def __repr__(self) -> str:
         dropped = f" ({self.n_dropped:,} more dropped for missing values)" if self.n_dropped else ""
@@ -76,7 +79,11 @@ def description(problem: Problem, classes: np.ndarray) -> dict[str, Any]:
     return {
         "encoder": problem.encoder,
         "classes": classes,
-        "n_rows": problem.design.shape[0] if weights is None else int(np.count_nonzero(weights)),
+        "n_rows": problem.design.shape[0] if weights is None else int(summarised(_count, weights)),
         "n_dropped": problem.n_dropped,
         "response_name": problem.response_name,
     }
+
+
+def _count(weights: Array) -> Array:
+    return (weights != 0).sum()

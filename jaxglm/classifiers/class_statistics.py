@@ -2,20 +2,18 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import scipy.sparse
 
-from jaxglm.arrays import even_slices
+from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.design.base import Design
+from jaxglm.design.dense import tall_product
 from jaxglm.design.entries import Matrix, dense, entries, is_sparse, stored_values
+from jaxglm.design.vectors import summarised
 
 _FEW_CLASSES = 8  # up to here, BLAS on a dense table of memberships beats a sparse one
 _CACHED_ENTRIES = 2**16
-
-
-class Sums(NamedTuple):
-    sums: np.ndarray  # classes × columns
-    any_negative: bool
 
 
 class Moments(NamedTuple):
@@ -23,66 +21,69 @@ class Moments(NamedTuple):
     variances: np.ndarray
 
 
-def cached_slices(n: int, p: int) -> list[slice]:
-    """Runs of rows that stay in a core's own cache while they are read several times."""
-    return even_slices(n, max(16, _CACHED_ENTRIES // max(1, p)))
+def cached_slices(X: Matrix) -> list[slice]:
+    """Runs of rows that stay in a core's own cache while NumPy reads them several times."""
+    n, p = X.shape
+    return even_slices(n, max(16, _CACHED_ENTRIES // max(1, p))) if namespace(X) is np else [slice(None)]
 
 
-def class_sums(design: Design, codes: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Sums:
-    def tally(block: Design, codes: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, int]:
-        X = entries(block)
-        return _by_class(X, codes, weights, n_classes), int(stored_values(X).min(initial=0) < 0)
+def class_sums(block: Design, codes: Array, weights: Array, *, n_classes: int) -> tuple[Array, Array]:
+    """Classes × columns, and 1 if the block has a negative entry."""
+    X = entries(block)
+    if not is_sparse(X) or n_classes <= _FEW_CLASSES // 2:
+        sums = _by_class(_members(codes, weights, n_classes), X)
+    else:
+        values = X.data if weights is None else X.data * np.repeat(weights, np.diff(X.indptr))
+        sums = np.bincount(_cells(X, codes), values, n_classes * X.shape[1]).reshape(n_classes, -1)
+    return sums, 1 * (stored_values(X).min(initial=0) < 0)
 
-    sums, negatives = design.reduce(tally, codes, weights)
-    return Sums(sums, negatives > 0)
 
-
-def class_moments(design: Design, codes: np.ndarray, weights: np.ndarray | None, sizes: np.ndarray) -> Moments:
+def class_moments(design: Design, codes: Array, weights: Array, sizes: np.ndarray) -> Moments:
     """Maximum-likelihood means and variances. `sizes` holds the total weight of each class."""
-    n_classes = len(sizes)
     # Deviations from a row of the class do not cancel as raw squares would, and are 0 in a constant column.
-    anchors = dense(entries(design.take_rows(_heaviest_rows(codes, weights, n_classes))))
-
-    def tally(block: Design, codes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        X = entries(block)
-        if is_sparse(X):
-            return _sparse_deviations(X, codes, np.ones(len(codes)) if weights is None else weights, anchors)
-        total = np.zeros((2, *anchors.shape))
-        for rows in cached_slices(*X.shape) if n_classes <= _FEW_CLASSES else [slice(None)]:
-            members = _members(codes[rows], None if weights is None else weights[rows], n_classes)
-            deviations = anchors.take(codes[rows], axis=0)
-            total[0] += members @ np.subtract(X[rows], deviations, out=deviations)
-            total[1] += members @ np.square(deviations, out=deviations)
-        return total
-
-    first, second = design.reduce(tally, codes, weights) / sizes[:, None]
+    anchors = design.take_rows(summarised(_heaviest_rows, codes, weights, n_classes=len(sizes)))
+    anchors, width = np.asarray(dense(entries(anchors))), 1 if design.on_host else len(sizes)
+    first, second = design.reduce(_deviations, codes, weights, width=width, anchors=anchors) / sizes[:, None]
     return Moments(anchors + first, np.maximum(second - first**2, 0))
 
 
-def _heaviest_rows(codes: np.ndarray, weights: np.ndarray | None, n_classes: int) -> np.ndarray:
-    rows, chosen = np.arange(len(codes)), np.zeros(n_classes, np.intp)
-    if weights is not None:
-        most = np.zeros(n_classes)
-        np.maximum.at(most, codes, weights)
-        rows = rows[weights == most[codes]]
-        codes = codes[rows]
-    chosen[codes] = rows
-    return chosen
+def _deviations(block: Design, codes: Array, weights: Array, *, anchors: Array) -> Array:
+    """The weighted sums of x − anchor and of its square."""
+    X = entries(block)
+    if is_sparse(X):
+        return _sparse_deviations(X, codes, np.ones(len(codes)) if weights is None else weights, anchors)
+    first = second = 0
+    for rows in cached_slices(X) if len(anchors) <= _FEW_CLASSES else [slice(None)]:
+        members = _members(codes[rows], None if weights is None else weights[rows], len(anchors))
+        gaps = anchors.take(codes[rows], axis=0)
+        gaps -= X[rows]
+        first -= _by_class(members, gaps)
+        gaps *= gaps
+        second += _by_class(members, gaps)
+    return block.namespace.stack([first, second])
 
 
-def _members(codes: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Matrix:
+def _heaviest_rows(codes: Array, weights: Array, *, n_classes: int) -> Array:
+    def most(values: Array) -> Array:
+        if namespace(codes, values) is not np:
+            return jax.ops.segment_max(values, codes, n_classes)
+        np.maximum.at(result := np.zeros(n_classes, values.dtype), codes, values)
+        return result
+
+    rows = namespace(codes).arange(len(codes))
+    return most(rows if weights is None else rows * (weights == most(weights)[codes]))
+
+
+def _members(codes: Array, weights: Array, n_classes: int) -> Matrix:
     """Classes × rows: each row's weight, in its class."""
-    n = len(codes)
-    if n_classes <= _FEW_CLASSES:
-        return np.multiply(codes == np.arange(n_classes)[:, None], 1.0 if weights is None else weights)
+    n, xp = len(codes), namespace(codes)
+    if n_classes <= _FEW_CLASSES or xp is not np:
+        return (codes == xp.arange(n_classes)[:, None]) * (1.0 if weights is None else weights)
     return scipy.sparse.csc_array((np.ones(n) if weights is None else weights, codes, np.arange(n + 1)), (n_classes, n))
 
 
-def _by_class(X: Matrix, codes: np.ndarray, weights: np.ndarray | None, n_classes: int) -> np.ndarray:
-    if not is_sparse(X) or n_classes <= _FEW_CLASSES // 2:
-        return _members(codes, weights, n_classes) @ X
-    values = X.data if weights is None else X.data * np.repeat(weights, np.diff(X.indptr))
-    return np.bincount(_cells(X, codes), values, n_classes * X.shape[1]).reshape(n_classes, -1)
+def _by_class(members: Matrix, X: Matrix) -> Array:
+    return members @ X if namespace(X) is np else tall_product(members.T, X)
 
 
 def _cells(X: Matrix, codes: np.ndarray) -> np.ndarray:
@@ -91,7 +92,7 @@ def _cells(X: Matrix, codes: np.ndarray) -> np.ndarray:
 
 
 def _sparse_deviations(X: Matrix, codes: np.ndarray, weights: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """The weighted sums of x − anchor and of its square. The zeros that are not stored count all at once."""
+    """The zeros that are not stored count all at once."""
     cells, weight = _cells(X, codes), np.repeat(weights, np.diff(X.indptr))
     deviations = X.data - anchors.ravel()[cells]
     first, second, stored = (

@@ -9,11 +9,14 @@ import numpy as np
 
 from jaxglm.analysis import event_models
 from jaxglm.analysis.event_models import Linear
+from jaxglm.arrays import Array, namespace
 from jaxglm.bayes import checked_priors, posterior
 from jaxglm.classifiers.base import Classifier, description
 from jaxglm.classifiers.class_statistics import Moments, cached_slices, class_moments, class_sums
 from jaxglm.design.base import Design
-from jaxglm.design.entries import Matrix, dense, entries, is_sparse, on_host, with_values
+from jaxglm.design.entries import Matrix, dense, entries, is_sparse, with_values
+from jaxglm.design.sparse import Sparse
+from jaxglm.design.vectors import summarised, tally
 from jaxglm.errors import InputError, listing, unknown
 from jaxglm.families.lookup import resolve
 from jaxglm.features.categories import Category, categories_of
@@ -21,7 +24,7 @@ from jaxglm.features.mapping import FeatureEncoder
 from jaxglm.features.presence import Presence
 from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, require_finite
-from jaxglm.inputs.responses import Labels, labels_of
+from jaxglm.inputs.responses import MOST_CLASSES, Labels, labels_of
 from jaxglm.models.glm import GLM
 from jaxglm.options import refuse_mistyped, require_size
 
@@ -39,25 +42,19 @@ class GaussianNaiveBayes(Classifier):
     variances: np.ndarray
     levels: Linear | None = None  # the evidence of categories, whose columns have mean 0 and variance 1 throughout
 
-    def _probabilities(self, design: Design) -> np.ndarray:
-        probabilities = design.map(lambda block: posterior(self._log_densities(entries(block)) + np.log(self.priors)))
+    def _probabilities(self, design: Design) -> Array:
+        shared: dict[str, Any] = {
+            "moments": self._informative,
+            "levels": self.levels,
+            "log_priors": np.log(self.priors),
+        }
+        expansion = self._expansion if isinstance(getattr(design, "example", design), Sparse) else None
+        probabilities = design.map(_posterior, width=len(self.classes), expansion=expansion, **shared)
         if np.isnan(probabilities.sum()):
             require_finite(design, self.encoder.terms)
             row = np.isnan(probabilities[:, 0]).argmax()
             raise InputError(f"Row {row} is so far from every class that its distance overflows. Check its units.")
         return probabilities
-
-    def _log_densities(self, X: Matrix) -> np.ndarray:
-        if not is_sparse(X):
-            means, variances = self._informative
-            scores = np.concatenate(
-                [event_models.gaussian(X[rows], means, variances) for rows in cached_slices(*X.shape)]
-            )
-            return scores if self.levels is None else scores + self.levels.bias + X @ self.levels.slopes.T
-        sharp, at_zero, linear, quadratic = self._expansion
-        part, moments = X[:, sharp], [table[:, sharp] for table in self._informative]
-        direct = [event_models.gaussian(dense(part[rows]), *moments) for rows in cached_slices(*part.shape)]
-        return np.concatenate(direct) + at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
 
     @cached_property
     def _informative(self) -> Moments:
@@ -79,6 +76,21 @@ class GaussianNaiveBayes(Classifier):
 
     def _title(self) -> str:
         return "gaussian Naive Bayes"
+
+
+def _posterior(block: Design, *, moments: Moments, levels: Linear | None, log_priors: Array, expansion: Any) -> Array:
+    X = entries(block)
+    if is_sparse(X):
+        sharp, at_zero, linear, quadratic = expansion
+        scores = _log_densities(X[:, sharp], Moments(*(table[:, sharp] for table in moments)))
+        scores += at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
+    else:
+        scores = _log_densities(X, moments)
+    return posterior(scores + log_priors if levels is None else scores + log_priors + levels.bias + X @ levels.slopes.T)
+
+
+def _log_densities(X: Matrix, moments: Moments) -> Array:
+    return namespace(X).concatenate([event_models.gaussian(dense(X[rows]), *moments) for rows in cached_slices(X)])
 
 
 def naive_bayes(
@@ -113,11 +125,10 @@ def naive_bayes(
         _DEFAULT_SMOOTHING[event_model] if smoothing is None else require_size("smoothing", smoothing, zero=True)
     )
     problem = intake(X, y, weights=weights)
-    problem = replace(problem, design=on_host(problem.design))
     if problem.design.shape[1] == 0:
         raise InputError("The data have no columns to tell the classes apart by. Give at least one predictor.")
-    labels = labels_of(problem)
-    sizes = np.bincount(labels.codes, problem.columns.get("weights")).astype(np.float64)
+    labels = labels_of(problem, MOST_CLASSES)
+    sizes = 1.0 * summarised(tally, labels.codes, problem.columns.get("weights"), length=len(labels.classes))
     priors = sizes / sizes.sum() if priors is None else _ordered_priors(priors, labels.classes)
     categories, plain = categories_of(problem.encoder), np.ones(problem.design.shape[1], bool)
     for category in categories:
@@ -164,11 +175,13 @@ def _as_presence(problem: Problem) -> Problem:
 
 
 def _counts(problem: Problem, labels: Labels) -> np.ndarray:
-    counts, any_negative = class_sums(problem.design, labels.codes, problem.columns.get("weights"), len(labels.classes))
+    design, n_classes, weights = problem.design, len(labels.classes), problem.columns.get("weights")
+    width = 1 if design.on_host else n_classes
+    counts, any_negative = design.reduce(class_sums, labels.codes, weights, width=width, n_classes=n_classes)
     _require_finite(counts, problem)
     if any_negative:
-        row = problem.design.map(lambda block: dense(entries(block).min(axis=1)).ravel() < 0).argmax()
-        values = dense(entries(problem.design.take_rows(np.array([row]))))[0]
+        row = np.asarray(design.map(lambda block: dense(entries(block).min(axis=1)).ravel() < 0)).argmax()
+        values = np.asarray(dense(entries(design.take_rows(np.array([row])))))[0]
         raise InputError(
             f"event_model='multinomial' takes counts, but X is {values.min():g} at row {row}, column "
             f"{values.argmin()} ({problem.encoder.terms[values.argmin()]}). For measurements, use 'gaussian'."

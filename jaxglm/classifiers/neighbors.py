@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxglm.analysis.pairs import PairFunction
+from jaxglm.analysis.pairs import PairFunction, require_traceable
 from jaxglm.analysis.votes import vote
+from jaxglm.arrays import Array
 from jaxglm.classifiers.base import Classifier, description
-from jaxglm.classifiers.search.matches import Matches
+from jaxglm.classifiers.search.index import Matches, taken
 from jaxglm.classifiers.search.searcher import METRICS, Searcher
 from jaxglm.design.base import Design
-from jaxglm.design.entries import Matrix, SparseRows, entries, kept, on_host, restored
+from jaxglm.design.entries import Matrix, SparseRows, entries, kept, restored
 from jaxglm.errors import InputError, unknown
 from jaxglm.features.categories import with_baselines
 from jaxglm.inputs.intake import intake
@@ -27,13 +29,13 @@ _WEIGHTINGS = ("uniform", "distance")
 class NearestNeighbors(Classifier):
     """Holds a copy of the training rows, with each one's index into `classes`."""
 
-    points: np.ndarray | SparseRows
-    codes: np.ndarray
+    points: Array | SparseRows
+    codes: Array
     k: int
     metric: str | PairFunction
     weighting: str
 
-    def neighbors(self, new: Any, *, k: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def neighbors(self, new: Any, *, k: int | None = None, unseen: str = "error") -> tuple[np.ndarray, np.ndarray]:
         """(distances, indices), each rows × k, nearest first. Of equally distant rows the earlier comes first.
 
         Indices count the fitted rows. A new row with a missing value has distances NaN and indices −1.
@@ -42,9 +44,9 @@ class NearestNeighbors(Classifier):
 
         def first(found: Matches, _: np.ndarray) -> np.ndarray:
             order = np.lexsort((found.indices, found.distances))[:, :width]
-            return np.stack([np.take_along_axis(array, order, axis=1) for array in found], axis=1)
+            return np.stack([taken(found.distances, order), taken(found.indices, order)], axis=1)
 
-        both = self._for_rows(new, lambda design: self._searcher.each(self._queries(design), width, first))
+        both = self._for_rows(new, unseen, lambda design: self._searcher.each(self._queries(design), width, first))
         return both[:, 0].copy(), np.nan_to_num(both[:, 1], nan=-1).astype(np.intp)
 
     def leave_one_out_errors(self, max_k: int | None = None) -> np.ndarray:
@@ -55,13 +57,14 @@ class NearestNeighbors(Classifier):
         [0.0, 0.0, 0.0, 0.5, 1.0]
         """
         most = _checked_k(min(self.k, self.n_rows - 1) if max_k is None else max_k, "max_k", self.n_rows - 1)
+        codes = np.asarray(self.codes)
 
         def mistakes(found: Matches, rows: np.ndarray) -> np.ndarray:
-            others = Matches(np.where(found.indices == rows[:, None], np.inf, found.distances), found.indices)
+            others = found._replace(distances=np.where(found.indices == rows[:, None], np.inf, found.distances))
             choices = [self._vote(others, k).argmax(axis=1) for k in range(1, most + 1)]
-            return np.column_stack(choices) != self.codes[rows, None]
+            return np.column_stack(choices) != codes[rows, None]
 
-        return self._searcher.each(self._searcher.points, most + 1, mistakes, self.codes).mean(axis=0)
+        return self._searcher.each(self._searcher.points, most + 1, mistakes, codes).mean(axis=0)
 
     def with_k(self, k: int) -> "NearestNeighbors":
         """The same model with another k. The two share their rows and their search."""
@@ -71,10 +74,10 @@ class NearestNeighbors(Classifier):
 
     @cached_property
     def _searcher(self) -> Searcher:
-        return Searcher(restored(self.points), self.metric)
+        return Searcher(restored(self.points), self.codes, self.metric)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_searcher"}
+        return {name: jax.device_get(value) for name, value in vars(self).items() if name != "_searcher"}
 
     def _queries(self, design: Design) -> Matrix:
         require_finite(design, self.encoder.terms)
@@ -84,8 +87,8 @@ class NearestNeighbors(Classifier):
         return self._searcher.each(self._queries(design), self.k, lambda found, _: self._vote(found, self.k))
 
     def _vote(self, found: Matches, k: int) -> np.ndarray:
-        labels, by_distance = self.codes[found.indices], self.weighting == "distance"
-        return vote(found.distances, labels, k=k, n_classes=len(self.classes), by_distance=by_distance)
+        by_distance = self.weighting == "distance"
+        return vote(found.distances, found.labels, k=k, n_classes=len(self.classes), by_distance=by_distance)
 
     def _title(self) -> str:
         metric = "custom" if callable(self.metric) else self.metric
@@ -118,23 +121,24 @@ def nearest_neighbors(
         raise unknown("metric", metric, METRICS)
     if weighting not in _WEIGHTINGS:
         raise unknown("weighting", weighting, _WEIGHTINGS)
-    problem = intake(X, y)
-    problem = with_baselines(replace(problem, design=on_host(problem.design)))
+    problem = with_baselines(intake(X, y, every_level=True))
     design = problem.design
     if design.shape[1] == 0:
         raise InputError("The data have no columns, so all rows are equally near. Give at least one predictor.")
     classes, codes = labels_of(problem)
     k = _checked_k(k, "k", len(codes))
     require_finite(design, problem.encoder.terms)
+    if callable(metric):
+        require_traceable(metric, design.shape[1], "metric")
     model = NearestNeighbors(
         **description(problem, classes),
-        points=kept(entries(design)),
+        points=kept(design),
         codes=codes,
         k=k,
         metric=metric,
         weighting=weighting,
     )
-    _ = model._searcher  # a faulty metric should fail here, not at the first prediction
+    _ = model._searcher  # built now, so that the first prediction is as quick as the next
     return model
 
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from jaxglm.design.base import Design
+from jaxglm.arrays import Array, namespace
+from jaxglm.design import devices
+from jaxglm.design.base import Design, as_array
 from jaxglm.design.dense import Dense
 from jaxglm.design.sparse import Sparse, sparse_design
 
-Matrix: TypeAlias = Any  # a NumPy array, or a SciPy CSR array
+Matrix: TypeAlias = Any  # a NumPy or JAX array, or a SciPy CSR array
 
 
 class SparseRows(NamedTuple):
@@ -21,18 +23,13 @@ class SparseRows(NamedTuple):
     n_columns: int
 
 
-def on_host(design: Design) -> Design:
-    """The design with blocks that compute in NumPy."""
-    return design if design.on_host else Dense(np.asarray(design.to_array()))
-
-
 def entries(design: Design) -> Matrix:
-    """X in float64: sparse if it was given so, else dense. It may share memory with the caller's X."""
+    """X in float64, where it is: sparse if it was given so, else dense. It may share memory with the caller's X."""
     if isinstance(design, Sparse):
         return design.matrix
-    if isinstance(design, Dense) and design.shift is None:
-        return np.asarray(design.values, np.float64)
-    return design.map(lambda block: block.to_array())
+    if isinstance(design, Dense) and design.shift is None and (design.on_host or devices.is_traced(design)):
+        return design.block(slice(None)).values
+    return design.map(as_array)
 
 
 def design_of(matrix: Matrix) -> Design:
@@ -40,7 +37,7 @@ def design_of(matrix: Matrix) -> Design:
 
 
 def is_sparse(matrix: Matrix) -> bool:
-    return not isinstance(matrix, np.ndarray)
+    return isinstance(matrix, scipy.sparse.sparray)
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -66,12 +63,13 @@ def with_values(matrix: Matrix, values: np.ndarray) -> Matrix:
 def squared_norms(matrix: Matrix) -> np.ndarray:
     if is_sparse(matrix):
         return with_values(matrix, matrix.data**2).sum(axis=1)
-    return np.einsum("ij,ij->i", matrix, matrix)
+    return np.einsum("ij,ij->i", matrix, matrix) if namespace(matrix) is np else (matrix**2).sum(axis=1)
 
 
 def row_hashes(matrix: Matrix, seed: int = 0) -> np.ndarray:
     """64 random-looking bits for each row. They depend on its values alone, not on its place or storage."""
-    bits = (stored_values(matrix) + 0.0).view(np.uint64)  # adding zero turns −0.0 into 0.0
+    values = stored_values(matrix)
+    bits = values.view(np.uint64) * (values != 0)  # −0.0 is 0.0
     multipliers = np.random.default_rng(seed).integers(2**64, size=matrix.shape[1], dtype=np.uint64) | np.uint64(1)
     for _ in range(2):  # each step is invertible and leaves 0 at 0
         bits ^= bits >> np.uint64(32)
@@ -79,18 +77,25 @@ def row_hashes(matrix: Matrix, seed: int = 0) -> np.ndarray:
     return with_values(matrix, bits).sum(axis=1)
 
 
-def kept(matrix: Matrix) -> np.ndarray | SparseRows:
-    """A read-only copy for a model to hold, which no later change to the caller's X reaches."""
-    if is_sparse(matrix):
-        return SparseRows(matrix.data.copy(), matrix.indices.copy(), matrix.indptr.copy(), matrix.shape[1])
-    copy = np.empty(matrix.shape)
-    Dense(matrix).reduce(lambda block, rows: np.copyto(rows, block.to_array()), copy)
-    copy.flags.writeable = False
+def copied(design: Design) -> Array:
+    """X as a new dense array, where it is."""
+    if not design.on_host:
+        return design.map(as_array)
+    copy = np.empty(design.shape)
+    design.reduce(lambda block, rows: np.copyto(rows, block.to_array()), copy)
     return copy
 
 
-def restored(rows: np.ndarray | SparseRows) -> Matrix:
+def kept(design: Design) -> Array | SparseRows:
+    """A copy for a model to hold, which no later change to the caller's X reaches."""
+    if not isinstance(design, Sparse):
+        return copied(design)
+    matrix = design.matrix
+    return SparseRows(matrix.data.copy(), matrix.indices.copy(), matrix.indptr.copy(), matrix.shape[1])
+
+
+def restored(rows: Array | SparseRows) -> Matrix:
     """The matrix that was `kept`."""
-    if isinstance(rows, np.ndarray):
+    if not isinstance(rows, SparseRows):
         return rows
     return scipy.sparse.csr_array(rows[:3], (len(rows.row_starts) - 1, rows.n_columns))

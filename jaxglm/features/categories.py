@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.design.entries import Matrix, dense
 from jaxglm.features.mapping import FeatureMap, mapped
@@ -25,9 +26,9 @@ def categories_of(encoder: Encoder) -> list[Category]:
     table: Any = encoder
     if not hasattr(table, "products"):  # an array's, which should not cost the import of pandas
         return []
-    from jaxglm.inputs.formulas.products import term_names
+    from jaxglm.inputs.formulas.products import width_of
 
-    edges = [0, *accumulate(len(term_names(table.variables, [product])) for product in table.products)]
+    edges = [0, *accumulate(width_of(table.variables, product) for product in table.products)]
     found = []
     for ((index, reduced), *others), start, stop in zip(table.products, edges, edges[1:], strict=False):
         name, levels = table.variables[index].name, table.variables[index].levels
@@ -51,9 +52,13 @@ class Baselines(FeatureMap):
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         return terms + self.terms
 
-    def __call__(self, X: Matrix) -> np.ndarray:
-        X = dense(X)
-        return np.column_stack([X, *(1 - X[:, start:stop].sum(axis=1) for start, stop in self.spans)])
+    def function(self) -> Partial:
+        return Partial(_with_rest, spans=self.spans)
+
+
+def _with_rest(X: Matrix, spans: tuple[tuple[int, int], ...]) -> np.ndarray:
+    X = dense(X)
+    return np.column_stack([X, *(1 - X[:, start:stop].sum(axis=1) for start, stop in spans)])
 
 
 def with_baselines(problem: Problem) -> Problem:

@@ -5,15 +5,18 @@ kernel's norm of the fitted function, and with every training row as a landmark 
 kernel machine. With fewer it is Nyström's approximation.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+from jax.tree_util import Partial
 
-from jaxglm.analysis.pairs import PairFunction, tabulator
+from jaxglm.analysis.pairs import PairFunction, require_traceable, tabulator
+from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import (
     Matrix,
@@ -37,6 +40,7 @@ _OPTIONS = {"linear": (), "polynomial": ("gamma", "degree", "constant"), "rbf": 
 _MOST_EXACT = 2000  # distinct rows
 _DEFAULT_LANDMARKS = 1000
 _MOST_LANDMARKS = 20_000  # their matrix takes 3 GB, and its decomposition three times that
+_UNCOUNTED = np.uint64(2**64 - 1)  # the hash of a row without weight
 _ROUNDING = 1e-8  # asymmetry or a negative eigenvalue beyond this share of the largest is the kernel's fault
 
 
@@ -49,21 +53,30 @@ class Kernel(Features):
     landmarks: int | None
     seed: int
 
-    def apply(self, problem: Problem, counted: np.ndarray) -> Problem:
+    def apply(self, problem: Problem) -> Problem:
         problem = with_baselines(problem)
         if self.function == "linear" and self.landmarks is None:
             return problem  # the columns themselves are exact features, for any number of rows
         design = problem.design
-        landmarks = entries(design.take_rows(self._chosen(design, counted)))
+        if callable(self.function):
+            require_traceable(self.function, design.shape[1], "kernel")
+        held = jax.device_get(kept(design.take_rows(self._chosen(design, problem.columns.get("weights")))))
+        landmarks = restored(held)
         settled = self if self.gamma is not None else replace(self, gamma=self._natural_gamma(landmarks))
         gram = settled.tabulator(design.shape[1])(landmarks, landmarks)
-        return mapped(problem, KernelMap(settled, kept(landmarks), _whitening(gram)))
+        return mapped(problem, KernelMap(settled, held, _whitening(gram)))
 
-    def _chosen(self, design: Design, counted: np.ndarray) -> np.ndarray:
+    def _chosen(self, design: Design, weights: Array) -> np.ndarray:
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
-        hashes = design.map(lambda block: row_hashes(entries(block), self.seed))
-        distinct = counted[np.unique(hashes[counted], return_index=True)[1]]
-        chosen = distinct[: self.landmarks or (_MOST_EXACT if len(distinct) <= _MOST_EXACT else _DEFAULT_LANDMARKS)]
+        hashes, most = (
+            design.map(_hashes, weights, seed=self.seed),
+            min(self.landmarks or _MOST_EXACT + 1, design.shape[0]),
+        )
+        with jax.enable_x64(True):
+            found = np.unique(hashes, return_index=True) if design.on_host else _first_distinct(hashes, most)
+        values, rows = (np.asarray(array)[:most] for array in found)
+        distinct = rows[values != _UNCOUNTED]
+        chosen = distinct if self.landmarks or len(distinct) <= _MOST_EXACT else distinct[:_DEFAULT_LANDMARKS]
         if len(chosen) > _MOST_LANDMARKS:
             raise InputError(
                 f"The kernel matrix of {len(chosen):,} landmarks would take {8e-9 * len(chosen) ** 2:.0f} GB. "
@@ -79,16 +92,15 @@ class Kernel(Features):
             size = _squared_distances(landmarks, landmarks[:_MOST_EXACT]).mean() / 2
         return float(1 / size) if size > 0 else 1.0
 
-    def tabulator(self, n_columns: int) -> Callable[[Matrix, Matrix], np.ndarray]:
-        return tabulator(self.function, n_columns, "kernel") if callable(self.function) else self._built_in
-
-    def _built_in(self, A: Matrix, B: Matrix) -> np.ndarray:
-        assert self.gamma is not None
+    def tabulator(self, n_columns: int) -> Partial:
+        """The kernel's value for each pair of rows of two matrices."""
+        if callable(self.function):
+            return Partial(tabulator(self.function, n_columns, "kernel"))
         if self.function == "rbf":
-            table = _squared_distances(A, B)
-            return np.exp(np.multiply(table, -self.gamma, out=table), out=table)
-        products = dense(A @ B.T)
-        return products if self.function == "linear" else (self.gamma * products + self.constant) ** self.degree
+            return Partial(_rbf, gamma=self.gamma)
+        if self.function == "linear":
+            return Partial(_polynomial, gamma=1.0, constant=0.0, degree=1)
+        return Partial(_polynomial, gamma=self.gamma, constant=self.constant, degree=self.degree)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,25 +117,54 @@ class KernelMap(FeatureMap):
         return tuple(f"kernel[{index}]" for index in range(self.n_features))
 
     @cached_property
-    def _tabulate(self) -> Callable[[Matrix, Matrix], np.ndarray]:
+    def _tabulate(self) -> Partial:
         return self.kernel.tabulator(restored(self.landmarks).shape[1])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_tabulate"}
 
-    def __call__(self, X: Matrix) -> np.ndarray:
-        landmarks = restored(self.landmarks)
-        return self._tabulate(in_form_of(landmarks, X), landmarks) @ self.whitening
+    def function(self) -> Partial:
+        return Partial(_features, self._tabulate, restored(self.landmarks), self.whitening)
+
+    def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
+        if inner.on_host or not isinstance(self.landmarks, SparseRows):
+            return super().design(inner, terms)
+        return replace(self, landmarks=dense(restored(self.landmarks))).design(inner, terms)
 
 
-def _squared_distances(A: Matrix, B: Matrix) -> np.ndarray:
+def _features(tabulate: Partial, landmarks: Matrix, whitening: Array, X: Matrix) -> Array:
+    return matmul(tabulate(in_form_of(landmarks, X), landmarks), whitening)
+
+
+def _hashes(block: Design, weights: Array, *, seed: int) -> Array:
+    hashes = row_hashes(entries(block), seed)
+    return hashes if weights is None else block.namespace.where(weights > 0, hashes, _UNCOUNTED)
+
+
+@partial(jax.jit, static_argnums=1)
+def _first_distinct(hashes: Array, count: int) -> tuple[Array, Array]:
+    return jnp.unique(hashes, return_index=True, size=count, fill_value=_UNCOUNTED)
+
+
+def _rbf(A: Matrix, B: Matrix, gamma: float) -> Array:
+    table = _squared_distances(A, B)
+    table *= -gamma
+    return namespace(table).exp(table)
+
+
+def _polynomial(A: Matrix, B: Matrix, gamma: float, constant: float, degree: int) -> Array:
+    return (gamma * dense(A @ B.T) + constant) ** degree
+
+
+def _squared_distances(A: Matrix, B: Matrix) -> Array:
+    xp = namespace(A, B)
     if not is_sparse(B):  # the expansion cancels far from the origin
-        centre = np.median(B[:64], axis=0)
+        centre = xp.median(B[:64], axis=0)
         A, B = A - centre, B - centre
     table = dense(-2 * A @ B.T)
     table += squared_norms(A)[:, None]
     table += squared_norms(B)
-    return np.maximum(table, 0, out=table)
+    return xp.maximum(table, 0)
 
 
 def _whitening(gram: np.ndarray) -> np.ndarray:

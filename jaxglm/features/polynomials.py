@@ -3,14 +3,15 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations, combinations_with_replacement, groupby
 
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, dense
+from jaxglm.design.passes import larger
 from jaxglm.errors import InputError
 from jaxglm.features.mapping import FeatureMap, Features, mapped
 from jaxglm.inputs.problem import Problem
@@ -21,11 +22,7 @@ _MOST_TERMS = 50_000
 
 @dataclass(frozen=True, eq=False)
 class Monomials(FeatureMap):
-    """Each feature is the product of the columns that one tuple lists. It takes NumPy or JAX arrays.
-
-    >>> Monomials(((0,), (0, 0), (0, 1)))(np.array([[2.0, 5.0]])).tolist()
-    [[2.0, 4.0, 10.0]]
-    """
+    """Each feature is the product of the columns that one tuple lists."""
 
     factors: tuple[tuple[int, ...], ...]
     centres: np.ndarray | None = None  # subtracted from the columns first
@@ -43,15 +40,14 @@ class Monomials(FeatureMap):
 
         return tuple(":".join(power(*item) for item in Counter(product).items()) for product in self.factors)
 
-    @cached_property
-    def _by_degree(self) -> list[np.ndarray]:
-        return [np.array(list(products)).T for _, products in groupby(self.factors, len)]
+    def function(self) -> Partial:
+        by_degree = [np.array(list(products)).T for _, products in groupby(self.factors, len)]
+        return Partial(_products, by_degree=by_degree, centres=self.centres)
 
-    def __call__(self, X: Matrix) -> Array:
-        xp = namespace(X)
-        X = dense(X) if xp is np else X
-        X = X if self.centres is None else X - self.centres
-        return xp.concatenate([math.prod(X[:, columns] for columns in table) for table in self._by_degree], axis=1)
+
+def _products(X: Matrix, by_degree: list[Array], centres: Array) -> Array:
+    X = dense(X) if centres is None else dense(X) - centres
+    return namespace(X).concatenate([math.prod(X[:, columns] for columns in table) for table in by_degree], axis=1)
 
 
 @dataclass(frozen=True)
@@ -59,8 +55,8 @@ class Polynomial(Features):
     degree: int
     interactions_only: bool
 
-    def apply(self, problem: Problem, counted: np.ndarray) -> Problem:
-        n, p = problem.design.shape
+    def apply(self, problem: Problem) -> Problem:
+        design, p = problem.design, problem.design.shape[1]
         degrees = range(1, 1 + (min(p, self.degree) if self.interactions_only else self.degree))
         count = sum(math.comb(p, d) if self.interactions_only else math.comb(p + d - 1, d) for d in degrees)
         if self.degree == 1:
@@ -70,37 +66,31 @@ class Polynomial(Features):
                 f"A polynomial of degree {self.degree} in {p:,} columns has {count:,} terms, too many to fit. "
                 f"Use jaxglm.features.kernel('polynomial', degree={self.degree}), which never lists them."
             )
-        design = problem.design if len(counted) == n else problem.design.take_rows(counted)
-        idle = _idle_pairs(design)
+        negated, high, is_varied, together = design.reduce(_survey, problem.columns.get("weights"), combine=larger)
+        # A 0/1 column adds nothing times itself, or times another that is never 1 in the same row.
+        idle = np.outer(~is_varied, ~is_varied) & (~together | np.eye(p, dtype=bool))
         choose = combinations if self.interactions_only else combinations_with_replacement
         products = (product for degree in degrees for product in choose(range(p), degree))
         factors = tuple(c for c in products if not any(idle[pair] for pair in combinations(c, 2)))
-        return mapped(problem, Monomials(factors, _centres(design, degrees[-1]) if problem.intercept else None))
+        centres = _centres(-negated, high, design.rounding ** (-0.5 / degrees[-1])) if problem.intercept else None
+        return mapped(problem, Monomials(factors, centres))
 
 
-def _centres(design: Design, degree: int) -> np.ndarray | None:
+def _survey(block: Design, weights: Array) -> tuple[Array, ...]:
+    """Of the rows that count: minus each column's least, its most, whether it is more than 0/1, and which meet."""
+    x, xp = block.to_array(), block.namespace
+    counts = True if weights is None else weights[:, None] > 0
+    negated, high = (xp.max(values, axis=0, where=counts, initial=-np.inf) for values in (-x, x))
+    together = block.gram(None if weights is None else 1.0 * (weights > 0)) != 0
+    return negated, high, ((x != 0) & (x != 1) & counts).any(axis=0), together
+
+
+def _centres(low: np.ndarray, high: np.ndarray, most_widths: float) -> np.ndarray | None:
     """A round number within each column that lies so far from 0 that its powers would lose half their digits."""
-
-    def extremes(block: Design) -> np.ndarray:
-        values = block.to_array()
-        return np.stack([-values.min(axis=0), values.max(axis=0)])
-
-    negated, high = design.reduce(extremes, combine=lambda a, b: np.maximum(a, b))
-    middle, width = (high - negated) / 2, high + negated
-    far = (width > 0) & (-np.minimum(negated, high) > width * design.rounding ** (-0.5 / degree))
+    middle, width = (high + low) / 2, high - low
+    far = (width > 0) & (np.maximum(low, -high) > width * most_widths)
     unit = 10 ** np.floor(np.log10(np.where(far, width, 1)))
     return np.where(far, np.round(middle / unit) * unit, 0) if far.any() else None
-
-
-def _idle_pairs(design: Design) -> np.ndarray:
-    """Which products add nothing: a 0/1 column with itself, or with another that is never 1 in the same row."""
-
-    def tally(block: Design) -> tuple[np.ndarray, np.ndarray]:
-        values = block.to_array()
-        return ((values != 0) & (values != 1)).sum(axis=0), block.gram(None)
-
-    others, together = design.reduce(tally)
-    return np.outer(others == 0, others == 0) & ((together == 0) | np.eye(len(others), dtype=bool))
 
 
 def polynomial(degree: int = 2, *, interactions_only: bool = False) -> Features:

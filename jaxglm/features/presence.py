@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from jax.tree_util import Partial
 
+from jaxglm.arrays import namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, design_of, stored_values, with_values
 from jaxglm.design.sparse import Sparse
@@ -23,10 +25,16 @@ class Presence(FeatureMap):
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         return terms
 
-    def __call__(self, X: Matrix) -> Matrix:
-        values = stored_values(X)
-        finite, present = np.isfinite(values), (values > 0).astype(np.float64)
-        return with_values(X, present if finite.all() else np.where(finite, present, values))
+    def function(self) -> Partial:
+        return Partial(_presence)
 
     def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
-        return design_of(self(inner.matrix)) if isinstance(inner, Sparse) else Mapped(inner, self)
+        if isinstance(inner, Sparse):
+            return design_of(_presence(inner.matrix))
+        return Mapped(inner, self.function(), self.n_columns)
+
+
+def _presence(X: Matrix) -> Matrix:
+    values, xp = stored_values(X), namespace(X)
+    finite, present = xp.isfinite(values), (values > 0).astype(values.dtype)
+    return with_values(X, present if xp is np and finite.all() else xp.where(finite, present, values))

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import jax
 
+from jaxglm.arrays import namespace
 from jaxglm.errors import InputError
 from jaxglm.inputs.arrays import matrix_problem
 from jaxglm.inputs.kinds import is_table
@@ -46,7 +47,9 @@ def intake(
     if not ways:
         return problem
     checked, sources = dict(problem.columns), dict[str, Any](problem.sources)
-    checked["cluster"] = np.column_stack([factorise(np.asarray(checked.pop(way)), way).codes for way in ways])
+    codes = [factorise(checked.pop(way), way).codes for way in ways]
+    with jax.enable_x64(True):
+        checked["cluster"] = namespace(*codes).stack(codes, axis=1)
     if all(names := tuple(sources.pop(way, None) for way in ways)):
         sources["cluster"] = names
     return replace(problem, columns=checked, sources=sources)

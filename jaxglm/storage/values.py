@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxglm.errors import InputError
@@ -76,6 +77,7 @@ class Codec:
 
     def store(self, value: Any, place: str) -> Any:
         """`place` says where in the model the value is, for an error."""
+        value = np.asarray(value) if isinstance(value, jax.Array) else value
         if value is None or type(value) in (bool, int, str, np.str_):
             return value
         if type(value) in (float, np.float64) and math.isfinite(value):

@@ -15,6 +15,7 @@ import jaxglm
 from jaxglm.analysis.pairs import pairwise
 from jaxglm.analysis.votes import vote
 from jaxglm.classifiers.search.direct import tree_prunes
+from tests.accelerator import put
 
 
 def chebyshev(a, b):
@@ -97,7 +98,8 @@ def test_one_absurd_row_does_not_disturb_the_rest(rng, p, form, metric):
 def test_the_names_of_levels_do_not_matter(rng, names):
     codes, x, y = rng.integers(3, size=60), rng.normal(size=60) * 9, rng.integers(2, size=60)
     data, one_hot = {"g": np.array(list(names))[codes], "x": x, "y": y}, np.column_stack([np.eye(3)[codes], x])
-    model = jaxglm.nearest_neighbors("y ~ g + x", data)
+    model, cells = jaxglm.nearest_neighbors("y ~ g + x", data), np.c_[one_hot, one_hot[:, :3] * x[:, None]]
+    assert_allclose(jaxglm.nearest_neighbors("y ~ g * x", data).neighbors(data)[0], np.sort(cdist(cells, cells))[:, :5])
     assert_allclose(model.neighbors(data)[0], np.sort(cdist(one_hot, one_hot))[:, :5])
 
 
@@ -125,7 +127,7 @@ def test_many_ties(rng, metric, p, form):
 
 @pytest.mark.parametrize("p", [2, 10])
 def test_memory_is_bounded_when_every_row_is_tied(rng, monkeypatch, p):
-    monkeypatch.setattr("jaxglm.classifiers.search.matches.BUDGET", 2**15)
+    monkeypatch.setattr("jaxglm.classifiers.search.searcher.BUDGET", 2**15)
     monkeypatch.setattr("jaxglm.design.threads.WORKERS", 1)
     model = jaxglm.nearest_neighbors(np.ones((8000, p)), np.arange(8000) % 4 == 0)
     model.predict(np.zeros((1, p)))
@@ -152,6 +154,15 @@ def test_cosine_of_parallel_and_empty_rows():
     model = jaxglm.nearest_neighbors([[1, 3], [0.7, 2.1], [0, 0], [-1, -3]], [0, 1, 1, 1], k=1, metric="cosine")
     assert model.predict([[0.1, 0.3]]).tolist() == [0.5]
     assert_allclose(model.neighbors([[0.1, 0.3]], k=4)[0], [[0, 0, 1, 2]])
+
+
+@pytest.mark.parametrize(("form", "p"), [(np.asarray, 3), (np.asarray, 40), (csr_array, 40), (put, 3)])
+@pytest.mark.parametrize("turn", [0, 1e-6, 0.5])
+def test_rows_that_point_the_same_way_tie(rng, form, p, turn):
+    direction = rng.random(p)
+    X = np.vstack([np.outer([1e200, *rng.uniform(0.1, 9, 8)], direction), rng.random((3, p)) - 2])
+    model = jaxglm.nearest_neighbors(form(X), np.arange(12) % 3 > 0, k=1, metric="cosine")
+    assert_allclose(model.predict([direction + turn * rng.random(p)]), [2 / 3])
 
 
 @pytest.mark.parametrize("p", [2, 8])
@@ -212,7 +223,6 @@ def test_the_pure_vote_is_traceable(rng, x64):
         ({"y": [1, 1, 1]}, "only one class"),
         ({"new": [np.inf]}, "inf at row 0"),
         ({"new": [1e200]}, "overflow"),
-        ({"new": [1e200], "metric": "cosine"}, "overflow"),
         ({"new": [[1, 2]]}, "2 columns"),
     ],
 )

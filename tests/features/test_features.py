@@ -141,7 +141,7 @@ def test_features_too_large_to_hold_give_the_same_fit(rng, monkeypatch, features
     X[:, 2] += 100
     held = jaxglm.fit(X, y > 0, family="binomial", features=features, l2=1e-3)
     monkeypatch.setattr("jaxglm.features.mapping._MOST_HELD", 0)
-    monkeypatch.setattr("jaxglm.features.mapping._BLOCK_ENTRIES", 2**13)
+    monkeypatch.setattr("jaxglm.design.base._WORKING_ENTRIES", 2**15)
     assert_allclose(
         jaxglm.fit(X, y > 0, family="binomial", features=features, l2=1e-3).predict(X), held.predict(X), 1e-5
     )

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import formulaic
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -253,10 +254,11 @@ def test_codes_fit_as_dummies_do(codes, response, options):
     data = table(5000).assign(w=lambda d: d.w + 2020)
     terms = " ~ g * h + x + w + g:x"
     model = jaxglm.fit(response + terms, data, **options)
-    peer = smf.ols(response + terms, data)
-    order = [peer.exog_names.index(term) for term in model.terms[1:]]
-    expected = jaxglm.fit(peer.exog[:, order], peer.endog, **options)
-    assert_allclose(model.coef, expected.coef, rtol=1e-6, atol=1e-8)
+    y, X = formulaic.model_matrix(response + terms, data, ensure_full_rank=not model.penalised)
+    expected = jaxglm.fit(X.to_numpy(float)[:, 1:], y.to_numpy()[:, 0], **options)
+    assert_allclose(model.predict(data), expected.predict(X.to_numpy(float)[:, 1:]), rtol=1e-6)
+    if "l1" not in options:  # a lasso may share a level's effect between terms in many ways
+        assert_allclose(model.coef, expected.coef, rtol=1e-6, atol=1e-8)
     if expected.std_errors is not None:
         assert_allclose(model.std_errors, expected.std_errors, rtol=1e-6)
 

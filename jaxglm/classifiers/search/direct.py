@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxglm.arrays import even_slices
-from jaxglm.classifiers.search.matches import BUDGET, REACH, Matches, kth_smallest, matches_of, places, require_room
+from jaxglm.classifiers.search.index import BUDGET, Index, Matches, in_order, smallest, taken
 from jaxglm.design.entries import Matrix
 
 _CACHED_ENTRIES = 2**16
@@ -13,34 +13,20 @@ _CACHED_ENTRIES = 2**16
 _MOST_TREE_COLUMNS, _FEWEST_TREE_ROWS = 24, 4096
 
 
-class Tree:
+class Tree(Index):
     """SciPy's k-d tree, for the Minkowski distance of power 1 or 2."""
 
-    batch = 1024
+    batch, spare = 1024, 1
 
     def __init__(self, points: np.ndarray, power: int) -> None:
         from scipy.spatial import cKDTree
 
         self.tree, self.power = cKDTree(points, leafsize=32, balanced_tree=False), power
 
-    def nearest(self, queries: np.ndarray, k: int) -> Matches:
-        found = self._query(queries, k + 1)
-        while (width := found.distances.shape[1]) < self.tree.n:
-            reach = found.distances[:, k - 1] * REACH
-            tied = np.flatnonzero((found.distances[:, -1] <= reach) & np.isfinite(reach))
-            if not len(tied):
-                break
-            require_room(len(queries), 4 * width)
-            more = self._query(queries[tied], 4 * width)
-            margin = (0, 0), (0, more.distances.shape[1] - width)
-            found = Matches(np.pad(found.distances, margin, constant_values=np.inf), np.pad(found.indices, margin))
-            found.distances[tied], found.indices[tied] = more
-        return found
-
-    def _query(self, queries: np.ndarray, width: int) -> Matches:
-        distances, indices = self.tree.query(queries, min(width, self.tree.n), p=self.power)
-        indices %= self.tree.n  # SciPy gives n for a row whose distance overflows
-        return Matches(distances.reshape(len(queries), -1), indices.reshape(len(queries), -1))
+    def nearest(self, queries: np.ndarray, count: int) -> Matches:
+        distances, indices = self.tree.query(queries, count, p=self.power)
+        indices[indices == self.tree.n] = 0  # where a distance overflows
+        return Matches(distances, indices, distances[:, -1])
 
 
 def tree_prunes(points: np.ndarray, power: int) -> bool:
@@ -59,18 +45,19 @@ def tree_prunes(points: np.ndarray, power: int) -> bool:
         return bool((np.minimum(spreads / spacing, 1) ** power).sum() <= most)
 
 
-class Scan:
+class Scan(Index):
     """Every distance, from `tabulate(queries, points)`."""
+
+    spare = 32
 
     def __init__(self, points: Matrix, tabulate: Callable[[Matrix, Matrix], np.ndarray]) -> None:
         self.points, self.tabulate = points, tabulate
         self.batch = min(512, max(1, BUDGET // points.shape[0]))
 
-    def nearest(self, queries: Matrix, k: int) -> Matches:
+    def nearest(self, queries: Matrix, count: int) -> Matches:
         table = self.tabulate(queries, self.points)
-        last = kth_smallest(table, k)
-        query, indices = places(table <= np.maximum(last, last * REACH)[:, None])
-        return matches_of(len(table), query, indices, table[query, indices])
+        distances = taken(table, indices := smallest(table, count))
+        return in_order(distances, indices, distances.max(axis=1))
 
 
 def minkowski(queries: np.ndarray, points: np.ndarray, power: int) -> np.ndarray:

@@ -1,17 +1,19 @@
-"""Choose a search for the metric and the data, and run it over batches of queries."""
+"""Choose a search for the metric and the data, and widen it until no row that is left out could tie."""
 
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import numpy as np
-import scipy.sparse
 
 from jaxglm.analysis.pairs import PairFunction, tabulator
-from jaxglm.arrays import even_slices
+from jaxglm.analysis.votes import TIE
+from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.classifiers.search.direct import Scan, Tree, minkowski, tree_prunes
-from jaxglm.classifiers.search.matches import BUDGET, Crowded, Index, Matches
+from jaxglm.classifiers.search.index import BUDGET, Index, Matches, directions
+from jaxglm.classifiers.search.on_device import DeviceScan
 from jaxglm.classifiers.search.screens import DenseScreen, SparseScreen
-from jaxglm.design.entries import Matrix, in_form_of, is_sparse, row_hashes, squared_norms
+from jaxglm.design.entries import Matrix, in_form_of, is_sparse, row_hashes
 from jaxglm.design.threads import WORKERS, in_parallel
 from jaxglm.errors import InputError
 from jaxglm.progress import progress
@@ -19,62 +21,86 @@ from jaxglm.progress import progress
 METRICS = ("euclidean", "manhattan", "cosine")
 
 _SMALLEST_BATCH = 128  # worth a thread of its own
-_PARALLEL = 1e-28  # a cosine distance below this is the rounding of two rows that point the same way
-_OVERFLOW = "The distances overflow float64. Divide the columns by their spread first."
+_SAME_DIRECTION = 1e-14  # rounding moves a unit vector by less, however near its neighbour is
+
+Summary = Callable[[Matches, np.ndarray], np.ndarray]
 
 
 class Searcher:
-    def __init__(self, points: Matrix, metric: str | PairFunction) -> None:
-        self.points, self.metric = points, metric
+    def __init__(self, points: Matrix, labels: Array, metric: str | PairFunction) -> None:
+        self.points, self.labels, self.metric, self.on_host = points, labels, metric, namespace(points) is np
         with np.errstate(all="ignore"):
-            self.index = _index(self._embedded(points), metric)
+            self.index = _index(self._embedded(points), metric) if self.on_host else DeviceScan(points, labels, metric)
 
-    def each(
-        self,
-        queries: Matrix,
-        k: int,
-        summarise: Callable[[Matches, np.ndarray], np.ndarray],
-        kinds: np.ndarray | None = None,
-    ) -> np.ndarray:
+    def each(self, queries: Matrix, k: int, summarise: Summary, kinds: np.ndarray | None = None) -> np.ndarray:
         """Stack `summarise(matches, the numbers of their queries)`, which gives one result for each query.
 
-        Equal queries may share one result, unless `kinds` gives them different integers.
+        The matches are sorted, and include every row that ties with the k-th. Equal queries may share one result,
+        unless `kinds` gives them different integers.
         """
+        queries, none = jax.device_get(queries) if self.on_host else queries, np.zeros((0, k), np.intp)
         if queries.shape[0] == 0:
-            return summarise(Matches(np.zeros((0, k)), np.zeros((0, k), np.intp)), np.arange(0))
+            return summarise(Matches(1.0 * none, none, None, none), np.arange(0))
+        pending, copies = _distinct(queries, kinds)
+        count, attempt, settled, results = k + self.index.spare, 0, [], []
+        with progress("Searching", len(pending)) as advance:
+            while len(pending):
+                count = min(count, self.points.shape[0])
+                index, share = (
+                    self.index.suited_to(count, attempt),
+                    -(-len(pending) // (WORKERS if self.on_host else 1)),
+                )
+                most = min(index.batch, 1 + BUDGET // (8 * count), max(_SMALLEST_BATCH, share))
+                # The first few queries show whether ties are so common that all the others should start wider.
+                n_tried = len(pending) if settled or len(pending) < 4 * WORKERS * most else WORKERS * most
+                batches, doubts = [pending[part] for part in even_slices(n_tried, most)], []
+                search = partial(self._search, index, queries, k, count, summarise)
+                for unsure, rows, result in (in_parallel if self.on_host else map)(search, batches):
+                    doubts.append(unsure)
+                    settled.append(rows)
+                    results.append(result)
+                    advance(len(result))
+                if n_tried == len(pending) or 3 * sum(map(len, doubts)) > n_tried:
+                    count, attempt = 4 * count, attempt + 1
+                pending = np.concatenate([*doubts, pending[n_tried:]])
+        by_query = np.empty((queries.shape[0], *results[0].shape[1:]), results[0].dtype)
+        by_query[np.concatenate(settled)] = np.concatenate(results)
+        return by_query[copies]
 
-        def search(rows: np.ndarray) -> np.ndarray:
-            batch = self._embedded(in_form_of(self.points, queries[rows]))
-            try:
-                found = self.index.nearest(batch, k)
-            except Crowded:
-                return np.concatenate([search(half) for half in np.array_split(rows, 2)])
-            return summarise(self._checked(found, k), rows)
-
-        distinct, copies = _distinct(queries, kinds)
-        m, results = len(distinct), []
-        most = min(self.index.batch, 1 + BUDGET // (4 * k), max(_SMALLEST_BATCH, -(-m // WORKERS)))
-        with progress("Searching", m) as advance:
-            for result in in_parallel(search, [distinct[part] for part in even_slices(m, most)]):
-                results.append(result)
-                advance(len(result))
-        return np.concatenate(results)[copies]
+    def _search(
+        self, index: Index, queries: Matrix, k: int, count: int, summarise: Summary, rows: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """The queries that so many candidates leave in doubt, the others, and their results."""
+        if self.on_host:
+            found = index.nearest(self._embedded(in_form_of(self.points, queries[rows])), count)
+            found = found._replace(labels=self.labels.take(found.indices))
+        else:
+            with jax.enable_x64(True):
+                batch = in_form_of(self.points, queries[np.resize(rows, 1 << (len(rows) - 1).bit_length())])
+            found = Matches(*(values[: len(rows)] for values in index.nearest(batch, count)))
+        slack = _SAME_DIRECTION if self.metric == "cosine" else 0
+        sure = (found.beyond > found.distances[:, k - 1] * (1 + 4 * TIE) + slack) | (count == self.points.shape[0])
+        distances, indices, _, labels = found if sure.all() else (values[sure] for values in found)
+        _require_valid(distances, k)
+        if self.metric == "cosine":
+            is_further = np.diff(distances, axis=1, prepend=0) > slack
+            distances = np.maximum.accumulate(distances * is_further, axis=1) ** 2 / 2
+        return rows[~sure], rows[sure], summarise(Matches(distances, indices, None, labels), rows[sure])
 
     def _embedded(self, rows: Matrix) -> Matrix:
-        return _directions(rows) if self.metric == "cosine" else rows
+        return directions(rows) if self.metric == "cosine" else rows
 
-    def _checked(self, found: Matches, k: int) -> Matches:
-        if found.distances.shape[1] < k or not np.isfinite(found.distances[:, k - 1]).all():
-            raise InputError(_OVERFLOW)
-        if found.distances[:, 0].min() < 0:
-            raise InputError(
-                f"The metric gave {found.distances.min():g}, but a distance cannot be negative. "
-                "If that is rounding, wrap it in jnp.maximum(..., 0)."
-            )
-        if self.metric != "cosine":
-            return found
-        distances = found.distances**2 / 2
-        return Matches(np.where(distances < _PARALLEL, 0, distances), found.indices)
+
+def _require_valid(distances: np.ndarray, k: int) -> None:
+    if np.isnan(distances[:, -1]).any():
+        raise InputError("The metric gave NaN or infinity for some rows. Make it finite for every pair.")
+    if not np.isfinite(distances[:, k - 1]).all():
+        raise InputError("The distances overflow float64. Divide the columns by their spread first.")
+    if distances[:, 0].min(initial=0) < 0:
+        raise InputError(
+            f"The metric gave {distances.min():g}, but a distance cannot be negative. "
+            "If that is rounding, wrap it in jnp.maximum(..., 0)."
+        )
 
 
 def _index(points: Matrix, metric: str | PairFunction) -> Index:
@@ -89,21 +115,11 @@ def _index(points: Matrix, metric: str | PairFunction) -> Index:
 
 
 def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice]:
-    """The queries to search, and which of them each query is. Data with many ties has many copies."""
+    """The queries to search, and the one that stands for each query. Data with many ties has many copies."""
     m = queries.shape[0]
-    if m < _SMALLEST_BATCH or len(np.unique(sample := row_hashes(queries[:: 1 + m // 512]))) > 0.99 * len(sample):
+    is_tried = m >= _SMALLEST_BATCH and namespace(queries) is np
+    if not is_tried or len(np.unique(sample := row_hashes(queries[:: 1 + m // 512]))) > 0.99 * len(sample):
         return np.arange(m), slice(None)
     keys = np.concatenate([row_hashes(queries[rows]) for rows in even_slices(m, 4096)])
     _, first, copies = np.unique(keys if kinds is None else keys + kinds.astype(np.uint64), True, True)
-    return first, copies
-
-
-def _directions(rows: Matrix) -> Matrix:
-    """Unit vectors, between which ½‖u − v‖² is 1 − cos. Rows of zeros get an axis of their own."""
-    lengths = np.sqrt(squared_norms(rows))[:, None]
-    if np.isinf(lengths).any():
-        raise InputError(_OVERFLOW)
-    empty = 1.0 * (lengths == 0)
-    if is_sparse(rows):
-        return scipy.sparse.hstack([rows / (lengths + empty), scipy.sparse.csr_array(empty)], format="csr")
-    return np.hstack([rows / (lengths + empty), empty])
+    return first, first[copies]

@@ -1,7 +1,7 @@
 """How a model that was fitted on a table reads other rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxglm.inputs.formulas.selection import Selection
 from jaxglm.inputs.formulas.variables import Variable, columns_of
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.opening import as_frame
-from jaxglm.inputs.problem import Encoder, Problem, Rows
+from jaxglm.inputs.problem import Encoder, Rows
 from jaxglm.inputs.tables.columns import Column
 from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.levels import Levels, as_categories
@@ -108,11 +108,19 @@ class TableEncoder(Encoder):
             return averaged_design(self.variables, self.products, values, rows.n_rows)
         return design_of(self.variables, self.products, values, rows.n_rows, keep_codes)
 
-    def recode(self, problem: Problem) -> Design:
-        positions = {term: index for index, term in enumerate(problem.encoder.terms)}
-        if problem.encoder.terms == self.terms or not positions.keys() >= set(self.terms):
-            return problem.design
-        return problem.design.take_columns(np.array([positions[term] for term in self.terms]))
+    def without_separated(self, direction: np.ndarray, tie: float) -> "TableEncoder":
+        """With no share in the average level for those whose coefficients go to infinity along `direction`."""
+        variables, stop, direction = list(self.variables), 0, direction.reshape(len(self.terms), -1)
+        direction = direction @ np.sqrt(1 + np.arange(direction.shape[1]))  # the classes' pulls must not cancel
+        for product in self.products:
+            (index, reduced), start, stop = product[0], stop, stop + width_of(variables, product)
+            if len(product) == 1 and (levels := variables[index].levels) and levels.sizes is not None:
+                pulls = levels.coding(reduced)[:-1] @ direction[start:stop]
+                order = pulls.argsort()
+                median = pulls[order[np.searchsorted(levels.sizes[order].cumsum(), levels.sizes.sum() / 2)]]
+                sizes = levels.sizes * (abs(pulls - median) <= tie)
+                variables[index] = replace(variables[index], levels=replace(levels, sizes=sizes))
+        return replace(self, variables=tuple(variables))
 
     def frame(self, new: Any) -> Frame:
         """New data of any kind as a table, with its columns spelled as the model's are."""

@@ -22,6 +22,7 @@ from jaxglm.inputs.tables.columns import Column
 from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.levels import as_categories, check_guessed, learn_levels
 from jaxglm.inputs.tables.numerals import MISSING, as_numeric, require_categories
+from jaxglm.inputs.term_lookup import innermost
 
 _MOST_COLUMNS = 10_000_000  # of one interaction; their names alone take a gigabyte
 
@@ -31,8 +32,7 @@ def table_problem(
 ) -> Problem:
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
-    while hasattr(fitted, "inner"):
-        fitted = fitted.inner
+    fitted = fitted and innermost(fitted)
     fitted = fitted if isinstance(fitted, TableEncoder) else None
     if isinstance(X, str) and "~" not in X:
         parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
