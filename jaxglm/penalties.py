@@ -249,9 +249,10 @@ def _merged(rule: str, a: PyTree, b: PyTree) -> PyTree:
     if jax.tree_util.all_leaves([a, b]):
         a, b = (per_row(a, b), per_row(b, a)) if a.ndim and b.ndim else (a, b)
         return getattr(namespace(a, b), rule)(a, b)
-    trees = [tree for tree in (a, b) if not jax.tree_util.all_leaves([tree])]
-    if len(trees) == 1:
-        return jax.tree.map(lambda leaf: _merged(rule, leaf, b if trees[0] is a else a), trees[0])
+    if jax.tree_util.all_leaves([a]):
+        return jax.tree.map(lambda leaf: _merged(rule, a, leaf), b)
+    if jax.tree_util.all_leaves([b]):
+        return jax.tree.map(lambda leaf: _merged(rule, leaf, b), a)
     return jax.tree.map(lambda *pair: _merged(rule, *pair), a, b, is_leaf=lambda node: node is not a)
 
 

@@ -5,36 +5,50 @@ loop instead is silently wrong: from a warm start it gives 0.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxglm.arrays import Array, PyTree, matmul
+from jaxglm.arrays import Array, matmul
+from jaxglm.solvers.conjugate_gradients import Linear, conjugate_gradients
 from jaxglm.solvers.directions import spectrum
+from jaxglm.solvers.expansions import Expansion
 
-Solve = Callable[[Array], Array]
+T = TypeVar("T")
 
-
-def minimiser(
-    f: Callable[[Array], Array],
-    w0: Array,
-    solve: Callable[[Array], tuple[Array, PyTree]],
-    inverse_hessian: Solve | None = None,
-) -> tuple[Array, PyTree]:
-    """`solve(w0)`: a flat minimiser of f, differentiable in all that f closes over, and other float outputs."""
-
-    def tangent_solve(hessian_times: Solve, right: Array) -> Array:
-        def invert(product: Solve, b: Array) -> Array:
-            return inverse_hessian(b) if inverse_hessian else _pseudo_solve(jax.jacfwd(product)(b), b)
-
-        return jax.lax.custom_linear_solve(hessian_times, right, invert, symmetric=True)
-
-    return jax.lax.custom_root(jax.grad(f), w0, lambda _, start: solve(start), tangent_solve, has_aux=True)
+_MOST_PRODUCTS = 20_000
 
 
-def _pseudo_solve(hessian: Array, right: Array) -> Array:
+def undifferentiated(compute: Callable[[], T]) -> T:
+    """`compute()`, with all that it closes over held constant, so that JAX never differentiates its loops."""
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    results = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, jax.lax.stop_gradient(closed.consts)))()
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def minimiser(f: Callable[[Array], Array], found: Array, inverse_hessian: Linear) -> Array:
+    """`found`, which minimises f, with its derivatives in all that f closes over."""
+
+    def tangent_solve(hessian_times: Linear, right: Array) -> Array:
+        return jax.lax.custom_linear_solve(hessian_times, right, lambda _, b: inverse_hessian(b), symmetric=True)
+
+    return jax.lax.custom_root(jax.grad(f), found, lambda _, start: start, tangent_solve)
+
+
+def solve(at: Expansion, right: Array) -> Array:
     """H⁺b, or NaN if b has a part along which the minimiser is not unique."""
-    values, vectors, scale, floor = spectrum(hessian)
+    if at.matrix is None:
+        relative = float(jnp.finfo(right.dtype).eps) ** 1.2
+        length = jnp.where(right.any(), abs(right).max(), 1)  # so that no square underflows
+        right = right / length
+        found = conjugate_gradients(
+            at.times, right, precondition=at.precondition, relative=relative, max_steps=_MOST_PRODUCTS
+        )
+        is_solved = found.size <= 1e4 * relative * matmul(right, at.precondition(right))
+        return jnp.where(is_solved, found.solution * length, jnp.nan)
+    values, vectors, scale, floor = spectrum(at.matrix)
     parts, flat = matmul(right / scale, vectors), abs(values) <= floor
     undetermined = (flat & (abs(parts) > jnp.sqrt(floor) * abs(parts).max())).any()
     solution = matmul(vectors, jnp.where(flat, 0, parts / values)) / scale

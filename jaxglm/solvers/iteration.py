@@ -47,7 +47,8 @@ class State(NamedTuple):
 
 
 _CONVERGED, _RUNNING, _STALLED, _NON_FINITE = map(int, list(Status)[:4])
-_ARMIJO = 1e-4
+# A step must gain this much of what it promised. The usual 1e-4 accepts a leap over a valley onto a plateau.
+_ARMIJO = 0.1
 
 
 def init(at: Probe) -> State:
@@ -58,11 +59,14 @@ def init(at: Probe) -> State:
 def step(provider: Provider, state: State) -> State:
     at = state.at
     trial = provider(at.params + state.length * at.direction, at)
-    promised = state.length * at.decrement
+    # The part of a promise that rests on negative curvature shrinks with the square of the length.
+    slope = namespace(at.value).minimum(abs(matmul(at.gradient, at.direction)), at.decrement)
+    promised = state.length * (slope + state.length * (at.decrement - slope))
     noise, has_value = at.stopping.noise, at.stopping.has_value
     lower = has_value & (trial.value <= at.value - _ARMIJO * promised)
     # Where rounding hides the decrease, the slope still shows whether the step overshot.
-    hidden = choose(has_value, (promised <= noise) & (trial.value <= at.value + noise), True)
+    too_small = (promised <= noise) & (at.decrement - slope <= noise)
+    hidden = choose(has_value, too_small & (trial.value <= at.value + noise), True)
     overshot = matmul(trial.gradient, at.direction) > 0.8 * at.decrement
     accepted = _is_finite(trial) & (lower | (hidden & namespace(overshot).logical_not(overshot)))
     return branch(accepted, lambda: _accept(state, trial), lambda: _reject(state, trial))

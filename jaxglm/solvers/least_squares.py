@@ -36,7 +36,7 @@ def least_squares(
 def _least_squares(f: Objective) -> Solution:
     zeros = jnp.zeros(f.design.shape[1], jnp.result_type(jax.eval_shape(_matrix, f), f.y))
     w, factor, steps, converged = _solve(jax.lax.stop_gradient(f), zeros)
-    w, _ = implicit.minimiser(f, zeros, lambda _: (w, ()), lambda b: matmul(factor, matmul(b, factor)))
+    w = implicit.minimiser(f, w, lambda b: matmul(factor, matmul(b, factor)))
     params = implicit.differentiable_if(converged, w)
     failure = jnp.where(jnp.isfinite(w).all(), Status.STALLED, Status.NON_FINITE)
     return Solution(params, f(params), jnp.where(converged, Status.CONVERGED, failure), steps)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+from jax.scipy.linalg import solve_triangular
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.moments import column_moments
 from jaxglm.families import rows
+from jaxglm.linalg import cholesky
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 
@@ -20,42 +22,48 @@ _MOST_PRODUCTS = 2000  # in one solve
 class Standardised(NamedTuple):
     """The Hessian as if the centred columns were uncorrelated, and every predictor had these row weights."""
 
-    means: np.ndarray  # 0 throughout if there is no intercept to take them up
-    variances: np.ndarray  # summed
-    ridge: np.ndarray  # for each column
+    means: Array  # 0 throughout if there is no intercept to take them up
+    variances: Array  # summed
+    ridge: Array  # for each column
 
     @classmethod
-    def of(cls, f: Objective, weights: Array | None, ridge: np.ndarray) -> "Standardised":
+    def of(cls, f: Objective, weights: Array | None, ridge: Array) -> "Standardised":
         sums, squares = column_moments(f.design, weights)
-        means = sums / sums[0] if f.intercept else np.zeros(len(sums))
-        means[0] = 0
-        return cls(means, np.maximum(squares - means * sums, 1e-12 * squares), ridge)
+        xp = namespace(sums)
+        means = xp.where((xp.arange(len(sums)) > 0) & f.intercept, sums / xp.where(sums[0] == 0, 1, sums[0]), 0)
+        return cls(means, xp.maximum(squares - means * sums, 4096 * xp.finfo(sums.dtype).eps * squares), ridge)
 
-    def solve(self, right: np.ndarray, scales: Array = 1.0, active: Array = True) -> np.ndarray:
+    def solve(self, right: Array, scales: Array = 1.0, active: Array = True) -> Array:
         """For columns × predictors. `scales` multiply each predictor's weights."""
+        xp = namespace(right)
         diagonal = self.variances[:, None] * scales + self.ridge[:, None]
-        move = (right - np.outer(self.means, right[0] * np.broadcast_to(active, right.shape)[0])) * active
-        move /= diagonal + (diagonal == 0)
-        move[0] -= self.means @ move
-        return np.asarray(move * active)
+        right = xp.where(active, right, 0)
+        move = xp.where(active, right - xp.outer(self.means, right[0]), 0) / xp.where(diagonal == 0, 1, diagonal)
+        return xp.where(active, xp.concatenate([(move[0] - matmul(self.means, move))[None], move[1:]]), 0)
 
 
 class Whitened(NamedTuple):
     """The same with the columns' correlations, in a basis in which the Gram matrix and the ridge are both diagonal."""
 
-    basis: np.ndarray
-    variances: np.ndarray  # and the ridge is 1 − variances
+    basis: Array
+    variances: Array  # and the ridge is 1 − variances
 
     @classmethod
-    def of(cls, f: Objective, weights: Array | None, ridge: np.ndarray) -> "Whitened":
+    def of(cls, f: Objective, weights: Array | None, ridge: Array) -> "Whitened":
         gram = f.design.reduce(base.gram, weights)
-        both = gram + np.diag(ridge + 1e-10 * gram.diagonal() + (gram.diagonal() + ridge == 0))
-        variances, basis = scipy.linalg.eigh(gram, both, driver="gvd")
-        return cls(basis, variances.clip(0, 1))
+        xp = namespace(gram)
+        added = ridge + xp.finfo(gram.dtype).eps ** 0.625 * gram.diagonal()
+        both = gram + xp.diag(xp.where(added == 0, 1, added))
+        if xp is np:
+            variances, basis = scipy.linalg.eigh(gram, both, driver="gvd")
+            return cls(basis, variances.clip(0, 1))
+        inverse = solve_triangular(cholesky(both), xp.eye(len(gram), dtype=gram.dtype))
+        variances, vectors = xp.linalg.eigh(matmul(inverse.T, matmul(gram, inverse)))
+        return cls(matmul(inverse, vectors), variances.clip(0, 1))
 
-    def solve(self, right: np.ndarray, scales: Array = 1.0) -> np.ndarray:
+    def solve(self, right: Array, scales: Array = 1.0) -> Array:
         diagonal = self.variances[:, None] * scales + (1 - self.variances[:, None])
-        return np.asarray(self.basis @ (self.basis.T @ right / diagonal))
+        return matmul(self.basis, matmul(self.basis.T, right) / diagonal)
 
 
 class Products:

@@ -1,19 +1,25 @@
-"""Newton's method with the exact Hessian, for any function."""
+"""Newton's method, for any function and any penalty."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxglm.arrays import Array, PyTree, namespace
+from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
 from jaxglm.objectives.objective import Objective
+from jaxglm.penalties import Penalty
 from jaxglm.solvers import implicit, iteration
-from jaxglm.solvers.directions import newton_direction, promised_decrease
-from jaxglm.solvers.functions import Function, prepared, starting_point
+from jaxglm.solvers.directions import newton_direction, promised_decrease, truncated_direction
+from jaxglm.solvers.expansions import Expansion, expander, whitened_columns
+from jaxglm.solvers.functions import Function, penalty_for, prepared, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
+from jaxglm.solvers.penalised_steps import on_face, penalised_step
+from jaxglm.solvers.plateaus import survey
 from jaxglm.solvers.solution import History, Solution, Status
-from jaxglm.solvers.stopping import Stopping
+from jaxglm.solvers.stopping import Stopping, rounding_rule
 from jaxglm.tracing import jitted
 
 # Flat parameters -> value, gradient, Hessian, and the size of the terms that were summed for the value.
@@ -21,81 +27,151 @@ Evaluate = Callable[[Array], tuple[Array, Array, Array, Array]]
 
 
 def newton(
-    f: Callable[..., Array], w0: PyTree, *, data: PyTree = None, max_steps: int = 100, history: bool = False
+    f: Callable[..., Array],
+    w0: PyTree,
+    *,
+    data: PyTree = None,
+    penalty: Penalty | None = None,
+    max_steps: int = 100,
+    history: bool = False,
 ) -> Solution:
     """Minimise f by w ← w − t·H⁻¹∇f, with a line search for t and a safe step where H is not positive definite.
 
-    f is any scalar function of a pytree like `w0`. It stops when what is left to gain is rounding, whatever
-    the units of f and w. The result is differentiable in all that f depends on; the derivatives are NaN
-    unless it converged. With `history`, `max_steps` must be a Python integer.
+    f is any scalar function of a pytree like `w0`, or f(w, data). `penalty` comes from `jaxglm.penalties`, and its
+    zeros and bounds are met exactly. Beyond 1,024 parameters H is never formed. It stops when what is left to gain
+    is rounding, whatever the units of f and w. The result is differentiable in all that f and the penalty depend
+    on; the derivatives are NaN unless it converged. With `history`, `max_steps` must be a Python integer.
 
     >>> solution = newton(lambda w: jnp.exp(w) - 2 * w, 0.0)
     >>> bool(solution.converged), round(float(solution.params), 4)  # log 2
     (True, 0.6931)
     """
-    return jitted(_newton, prepared(f, w0, data), n_recorded=max_steps + 1 if history else 0)(w0, max_steps)
+    f, penalty = prepared(f, w0, data), penalty_for(f, w0, penalty)
+    return jitted(_newton, f, n_recorded=max_steps + 1 if history else 0)(w0, penalty, max_steps)
 
 
-def _newton(f: Function, w0: PyTree, max_steps: Array, n_recorded: int) -> Solution:
+def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recorded: int) -> Solution:
     flat0, unravel = ravel_pytree(starting_point(f, w0))
+    columns = implicit.undifferentiated(lambda: whitened_columns(f, unravel(flat0), penalty))
+    expand = expander(f, unravel, penalty, columns)
 
-    def flat_f(flat: Array) -> Array:
-        return f(unravel(flat)).astype(flat.dtype)
+    def total(w: Array) -> Array:
+        return f(unravel(w)).astype(w.dtype) + replace(penalty, lower=None, upper=None).value(w)
 
-    def evaluate(flat: Array) -> tuple[Array, Array, Array, Array]:
-        if isinstance(f, Objective):
-            value, gradient, hessian, sizes = f.derivatives(unravel(flat))
-            return value, gradient, hessian, sizes.loss + abs(value)
-        value, gradient = jax.value_and_grad(flat_f)(flat)
-        return value, gradient, jax.hessian(flat_f)(flat), abs(value)
+    def solve() -> tuple[Array, Array, Array, Array]:
+        start = penalty.clip(flat0)
+        # These are convex, so their derivatives do not mislead.
+        is_convex = isinstance(f, Objective) and f.family.is_builtin and f.family.canonical
+        provider = partial(_probe, expand, penalty, start, None if is_convex else total)
+        return _run(provider, start, max_steps, n_recorded)
 
-    def solve(start: Array) -> tuple[Array, PyTree]:
-        state, trail = _run(exact_provider(evaluate, start), start, max_steps, n_recorded)
-        return state.params, (jnp.array([state.status, state.steps], jnp.float32), trail)
+    found, status, steps, trail = implicit.undifferentiated(solve)
+    free = penalty.is_free(found)
 
-    flat, (outcome, trail) = implicit.minimiser(flat_f, flat0, solve)
-    status, steps = outcome.astype(jnp.int32)
-    params = unravel(implicit.differentiable_if(status == Status.CONVERGED, flat))
+    def placed(w: Array) -> Array:
+        """A parameter that is not free stays at zero, or moves with its bound."""
+        held = found if penalty.lower is None else jnp.where(found == penalty.upper, penalty.upper, found)
+        return jnp.where(
+            free, w, held if penalty.lower is None else jnp.where(found == penalty.lower, penalty.lower, held)
+        )
+
+    def on_free(w: Array) -> Array:
+        return total(placed(w)) + (jnp.where(free, 0, w - found) ** 2).sum() / 2
+
+    def inverse_hessian(right: Array) -> Array:
+        return implicit.solve(on_face(expand(found), penalty, found), jnp.where(free, right, 0))
+
+    flat = implicit.differentiable_if(
+        status == Status.CONVERGED.value, placed(implicit.minimiser(on_free, found, inverse_hessian))
+    )
     recorded = History(trail[:, 0], jax.vmap(unravel)(trail[:, 1:])) if n_recorded else None
-    return Solution(params, f(params), status, steps, recorded)
+    return Solution(unravel(flat), total(flat), status, steps, recorded)
 
 
-def _run(provider: Provider, start: Array, max_steps: Array, n_recorded: int) -> tuple[State, Array]:
+def _run(provider: Provider, start: Array, max_steps: Array, n_recorded: int) -> tuple[Array, Array, Array, Array]:
+    """The parameters, the status, the number of steps, and a row of value and parameters for each step."""
+
+    def best(state: State) -> Array:
+        return jnp.where(state.status == Status.CONVERGED.value, state.at.memory, state.at.params)
+
     def entry(state: State) -> Array:
-        return jnp.concatenate([state.at.value[None], state.params])
+        return jnp.concatenate([jnp.where(state.at.value < huge, state.at.value, jnp.nan)[None], best(state)])
 
     def record(state: State) -> Array:
         return state.log.at[state.steps].set(entry(state))
 
-    blank = jnp.zeros((n_recorded, 1 + len(start)), start.dtype)
-    state = iteration.run(provider, provider(start, None), max_steps, record=record if n_recorded else None, log=blank)
-    trail = state.log if n_recorded else blank
-    return state, jnp.where(jnp.arange(n_recorded)[:, None] > state.steps, entry(state), trail)
+    # The loop's first step goes from a blank probe to the start, so that the provider is compiled only once.
+    zero, huge = jnp.zeros((), start.dtype), jnp.finfo(start.dtype).max / 4
+    stopping = Stopping(zero, zero, zero, jnp.array(False))
+    blank = Probe(start, zero + huge, jnp.zeros_like(start), jnp.zeros_like(start), zero + huge, stopping, start)
+    log = jnp.zeros((n_recorded + 1, 1 + len(start)), start.dtype) if n_recorded else None
+    state = iteration.run(provider, blank, max_steps + 1, record=record if n_recorded else None, log=log)
+    status = jnp.where(state.at.value < huge, state.status, Status.NON_FINITE.value)
+    steps = jnp.where(state.at.value < huge, state.steps - 1, 0)
+    trail = jnp.where(jnp.arange(n_recorded)[:, None] > steps, entry(state), state.log[1:]) if n_recorded else None
+    return best(state), status.astype(jnp.int32), steps.astype(jnp.int32), trail
+
+
+def _probe(
+    expand: Callable[[Array], Expansion],
+    penalty: Penalty,
+    start: Array,
+    total: Callable[[Array], Array] | None,
+    w: Array,
+    previous: Probe | None,
+) -> Probe:
+    """Its memory is where its direction ends. With the function's `total`, it looks around before it stops."""
+    xp, norms = namespace(w), replace(penalty, l2=None, matrix=None)
+    w = norms.clip(w)
+    at, cost = expand(w), norms.change(xp.zeros_like(w), w)
+    value, gradient, at = at.value + cost, norms.optimality_gap(w, at.gradient), at._replace(size=at.size + cost)
+    extent = matmul(at.diagonal, w**2)
+    stopping = rounding_rule(at.size, extent, matmul(at.diagonal, start**2), start.dtype)
+    relative = float(xp.finfo(start.dtype).eps) ** 0.75
+    if at.matrix is None:
+        assert previous is not None
+        relative = _forcing(value, gradient, at.size, stopping, previous)
+
+    if jax.tree.leaves(norms):
+        target = penalised_step(at, norms, w, relative)
+        direction = target - w
+        decrement = abs(matmul(at.gradient, direction) + norms.change(w, direction))
+    elif at.matrix is None:
+        direction, decrement = truncated_direction(at.times, at.precondition, gradient, relative, at.size + extent)
+        target = w + direction
+    else:
+        direction = newton_direction(at.matrix, gradient, at.size + extent)
+        target, decrement = w + direction, promised_decrease(at.matrix, gradient, direction)
+    probe = Probe(
+        w, value, gradient, direction, decrement + 0 * at.diagonal.sum() + 0 * gradient.sum(), stopping, target
+    )
+    if total is None:
+        return probe
+
+    within = jax.value_and_grad(lambda w: total(norms.clip(w)))
+    wanted = stopping.is_met(decrement, stalled=True)
+    around = survey(
+        within, at, w, value, direction, (gradient != 0) | norms.is_free(w) | (at.gradient == 0), start, wanted
+    )
+    # Where nothing at all can be seen, the next step is refused and the iteration stalls.
+    is_blind = around.is_level & ~at.diagonal.any() & ~at.gradient.any()
+    onward = probe._replace(
+        direction=norms.clip(w + around.move) - w,
+        decrement=jnp.where(is_blind, at.size + 1, around.decrease),
+        stopping=stopping._replace(may_stop=False, noise=0 * value),
+    )
+    return choose((around.decrease > 0) | is_blind, onward, probe)
+
+
+def _forcing(value: Array, gradient: Array, size: Array, stopping: Stopping, previous: Probe) -> Array:
+    """By how much to reduce the squared residual of a Newton step: more as the minimum nears, but not past it."""
+    expected = previous.decrement * matmul(gradient, gradient) / matmul(previous.gradient, previous.gradient)
+    relative = jnp.maximum(jnp.sqrt(expected / size), 0.1 * stopping.tolerance / expected)
+    relative = jnp.where(relative < 0.1, jnp.maximum(relative, 1e-8), 0.1)
+    # A trial that is sure to be rejected needs no direction.
+    return jnp.where(value <= previous.value + previous.stopping.noise, relative, 1.0)
 
 
 def exact_provider(evaluate: Evaluate, start: Array) -> Provider:
     """Directions from the exact Hessian, and tolerances at the level of rounding."""
-    xp = namespace(start)
-    eps, tiny = float(xp.finfo(start.dtype).eps), float(xp.finfo(start.dtype).tiny)
-
-    def provider(params: Array, previous: Probe | None) -> Probe:
-        value, gradient, hessian, size = evaluate(params)
-        # The parameters' sizes in the units of the value. The start's counts too, for a minimum at 0.
-        extent = (abs(hessian.diagonal()) * params**2).sum()
-        travelled = (abs(hessian.diagonal()) * start**2).sum()
-        direction = newton_direction(hessian, gradient, size + extent)
-        return Probe(
-            params,
-            value,
-            gradient,
-            direction,
-            decrement=promised_decrease(hessian, gradient, direction),
-            stopping=Stopping(
-                tolerance=eps * xp.minimum(size, extent) + (4 * eps) ** 2 * (extent + travelled),
-                # The last term stops a descent towards an asymptote at 0 before it underflows.
-                acceptable=16 * eps * size + eps**1.5 * extent + tiny / eps,
-                noise=eps**0.5 * size + 16 * eps * extent,
-            ),
-        )
-
-    return provider
+    return partial(_probe, lambda w: Expansion.formed(*evaluate(w)), Penalty(), start, None)

@@ -153,3 +153,40 @@ def test_no_derivative_without_convergence(x64):
 
     assert np.isfinite(solved(0.1))
     assert np.isnan([jax.grad(solved)(0.1), jax.jacfwd(solved)(0.1), jax.hessian(solved)(0.1)]).all()
+
+
+@pytest.mark.parametrize(
+    ("f", "starts", "best"),
+    [
+        (lambda w: (jax.nn.sigmoid(w) - 0.7) ** 2, [-1, -8, 3, 12, 165], np.log(7 / 3)),
+        (lambda w: w**3 + w**4, [1, 0, 0.01], -0.75),
+        (lambda w: (w - 5) ** 3 + (w - 5) ** 4 + 2, [6, 5], 4.25),
+        (lambda w: 1 - jnp.exp(-((w - 1) ** 2)), [1.7, 4, 30], 1),
+    ],
+)
+@pytest.mark.parametrize("wide", [False, True])
+def test_plateaus_and_inflections_are_left_behind(f, starts, best, wide):
+    with jax.enable_x64(wide):
+        for start in starts:
+            solution = jaxglm.newton(f, float(start))
+            assert solution.converged, start
+            assert_allclose(solution.params, best, rtol=1e-9 if wide else 1e-3)
+
+
+def test_a_local_minimum_is_kept_and_a_level_function_has_none_to_show(x64):
+    assert_allclose(jaxglm.newton(lambda w: 3 * w**4 + 4 * w**3 - 12 * w**2, 1.0).params, 1)
+    assert jaxglm.newton(lambda w: 1 - jnp.exp(-((w - 1) ** 2).sum()), np.array([90.0, -40])).status == Status.STALLED
+
+
+@pytest.mark.parametrize(
+    ("f", "size", "least"),
+    [
+        (lambda w: (w[0] * w[1] - 1) ** 2, 2, 0),
+        (lambda w: ((w[:8].reshape(4, 2) @ w[8:].reshape(2, 4) - np.diag([4.0, 3, 2, 1])) ** 2).sum(), 16, 5),
+    ],
+)
+def test_no_start_ends_at_a_saddle(f, size, least, x64, rng):
+    for start in [np.zeros(size), np.resize([3.0, -1], size), *3 * rng.normal(size=(100, size))]:
+        solution = jaxglm.newton(f, start)
+        assert solution.converged
+        assert_allclose(solution.value, least, atol=1e-12)

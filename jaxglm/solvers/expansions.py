@@ -1,0 +1,106 @@
+"""A function to second order around a point, with its Hessian as a matrix or only as products."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.arrays import Array, PyTree, matmul, namespace
+from jaxglm.design.dense import Dense
+from jaxglm.families import rows
+from jaxglm.objectives.objective import Objective
+from jaxglm.penalties import Penalty
+from jaxglm.solvers.conjugate_gradients import Linear
+from jaxglm.solvers.functions import Function
+from jaxglm.solvers.matrix_free import Standardised, Whitened, steering_curvature
+
+MOST_FORMED = 1024  # parameters; beyond, a Hessian is known by its products
+_COLUMNS_AT_A_TIME = 64
+
+
+class Expansion(NamedTuple):
+    value: Array
+    gradient: Array
+    size: Array  # of the terms that were summed for the value
+    times: Linear  # the Hessian
+    diagonal: Array  # the sizes of the Hessian's diagonal entries, or an estimate
+    precondition: Linear
+    matrix: Array | None = None
+
+    @classmethod
+    def formed(cls, value: Array, gradient: Array, hessian: Array, size: Array) -> "Expansion":
+        diagonal = abs(hessian.diagonal())
+        units = namespace(hessian).where(diagonal > 0, diagonal, 1)
+        return cls(value, gradient, size, partial(matmul, hessian), diagonal, lambda v: v / units, hessian)
+
+
+def whitened_columns(f: Function, w: PyTree, penalty: Penalty) -> Standardised | Whitened | None:
+    """What an objective's columns say about a Hessian that is too large to form."""
+    if not isinstance(f, Objective) or w.size <= MOST_FORMED:
+        return None
+    f, (n, p) = f.on_device(), f.design.shape
+    ridge = (f.ridge(w).ravel() + (0 if penalty.l2 is None else penalty.l2)).reshape(p, -1).mean(axis=1)
+    # The Gram matrix costs as much as p/predictors products. Sparse columns are seldom correlated enough.
+    is_worth_it = isinstance(f.design.inner if f.intercept else f.design, Dense) and p <= min(
+        n, 2048, 200 * w.size // p
+    )
+    columns = (Whitened if is_worth_it else Standardised).of(f, f.weights, ridge * f.divisor)
+    return jax.tree.map(lambda part: part.astype(w.dtype), columns)
+
+
+def expander(
+    f: Function, unravel: Callable[[Array], PyTree], penalty: Penalty, columns: Standardised | Whitened | None
+) -> Callable[[Array], Expansion]:
+    """Of f plus the penalty's quadratic part, at flat parameters."""
+
+    def preconditioner(w: Array) -> Linear:
+        if columns is None or not isinstance(f, Objective):
+            return lambda v: v
+        g = f.on_device()
+        curvatures = g.reduce(_summed_curvatures, w=w, width=w.size // len(w))
+        scales = (curvatures / (g.design.shape[0] if g.weights is None else g.weights.sum())).astype(w.dtype)
+        scales = jnp.maximum(scales, jnp.finfo(w.dtype).eps * jnp.where(scales.any(), scales.max(), 1))
+        return lambda v: columns.solve(v.reshape(len(w), -1), scales[None]).ravel() * g.divisor
+
+    def smooth(w: Array) -> Array:
+        return f(unravel(w)).astype(w.dtype) + penalty.smooth(w)
+
+    def expand(w: Array) -> Expansion:
+        if isinstance(f, Objective) and w.size <= MOST_FORMED:
+            value, gradient, hessian, sizes = f.derivatives(unravel(w))
+            if penalty.l2 is not None or penalty.matrix is not None:
+                value, gradient = value + penalty.smooth(w), gradient + penalty.curvature_times(w)
+                hessian = hessian + _columns(penalty.curvature_times, w)
+            return Expansion.formed(value, gradient, hessian, sizes.loss + abs(value))
+        # Linearised, so that a product does not evaluate f again.
+        gradient, times, value = jax.linearize(lambda w: jax.value_and_grad(smooth)(w)[::-1], w, has_aux=True)
+        if w.size <= MOST_FORMED:
+            return Expansion.formed(value, gradient, _columns(times, w), abs(value))
+        diagonal = abs(times(fixed_noise(w)))
+        return Expansion(value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)))
+
+    return expand
+
+
+def _summed_curvatures(f: Objective, *, w: Array) -> Array:
+    """For each predictor. Of several, the slopes' sizes stand in for ℓ″."""
+    return steering_curvature(f, w).sum()[None] if w.ndim == 1 else abs(f.row_terms(rows.slope, w)[1]).sum(axis=0) / 2
+
+
+def fixed_noise(like: Array) -> Array:
+    """Numbers near ±1 without a pattern that a user's function could share. A random key would take long to compile."""
+    wave = jnp.sin(1e4 * jnp.sin(jnp.arange(1, like.size + 1, dtype=like.dtype)))
+    return jnp.where(wave < 0, -0.75, 0.75) + wave * float(np.pi / 8)
+
+
+def _columns(times: Linear, like: Array) -> Array:
+    """The matrix of a product. Each column holds as much as a gradient does, so they are taken in batches."""
+    n = like.size
+    batches = max(1, -(-n // _COLUMNS_AT_A_TIME))
+    axes = jnp.eye(batches * -(-n // batches), n, dtype=like.dtype)
+    if batches == 1:
+        return jax.vmap(times)(axes)
+    return jax.lax.map(jax.vmap(times), axes.reshape(batches, -1, n)).reshape(-1, n)[:n]
