@@ -82,7 +82,8 @@ class Design(ABC):
 
     def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
         n, p = self.shape
-        most = min(self.block_rows, max(_WORKING_ENTRIES // max(1, task.width), min(p, 1024), 16))
+        fitting = max(_WORKING_ENTRIES // max(1, task.width), min(p, 1024), 16)
+        most = min(self.block_rows, 1 << fitting.bit_length() - 1)  # row kernels pad to a power of two
         if n <= most:
             with np.errstate(all="ignore"):
                 return task(self.block(slice(None)), *row_arrays)

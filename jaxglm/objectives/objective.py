@@ -95,7 +95,7 @@ class Objective:
         # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
         unweighted = f.family.is_least_squares and f.weights is None
         fuse = w.ndim == 1 and (order is None or (w.size <= 80 and not unweighted))
-        width = runs * math.prod(w.shape[1:]) ** (2 if order else 1)
+        width = runs * (hessian_width(w) if order else math.prod(w.shape[1:]))
         block = f.design.diagonal_block if as_operator and order and w.ndim == 1 else None
         value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
         if block is not None:
@@ -289,6 +289,11 @@ def _hessian_times(f: Objective, *, w: Array, moves: Array) -> Array:
     return by_point(f.design, rows.over_points(rows.bent, f.family, pairs, f.y, f.weights)[0])
 
 
+def hessian_width(w: Array) -> int:
+    """The numbers that a row's own Hessian takes, with the temporaries of its derivation."""
+    return 1 if w.ndim == 1 else 6 * w.shape[1] ** 2
+
+
 def chain_curvature(block: Design, curvature: Array | None) -> Array:
     """Xᵀdiag(curvature)X. For symmetric (n, k, k) curvatures, the (p·k, p·k) matrix that matches a flattened w."""
     grams = _grams(block, curvature)
@@ -299,7 +304,8 @@ def _grams(block: Design, curvature: Array | None) -> Array:
     """The Gram matrix for each pair of predictors."""
     if curvature is None or curvature.ndim == 1:
         return block.gram(curvature)
-    return block.grams(curvature[:, *np.tril_indices(curvature.shape[1])])
+    n, k, _ = curvature.shape
+    return block.grams(curvature.reshape(n, k * k).take(np.flatnonzero(np.tri(k)), axis=1))
 
 
 def _interleaved(grams: Array, k: int) -> Array:

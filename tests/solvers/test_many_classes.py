@@ -52,7 +52,7 @@ def test_the_gradient_vanishes(case, rng):
 
 @pytest.mark.parametrize(("k", "l2"), [(100, 0.0), (1000, 1e-3)])
 def test_memory_does_not_grow_with_rows_times_classes(k, l2, rng):
-    y = np.arange(20_000) % k
+    y = np.arange(6000) % k
     X = rng.normal(size=(len(y), 1)) + y[:, None] / k
     tracemalloc.start()
     try:
@@ -60,7 +60,7 @@ def test_memory_does_not_grow_with_rows_times_classes(k, l2, rng):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 120e6 and abs(gradient(model, X, y, l2)).max() < 1e-8
+    assert peak < 45e6 and abs(gradient(model, X, y, l2)).max() < 1e-8
 
 
 def test_too_many_classes_for_a_hessian_are_refused(rng):
