@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 import jaxglm
@@ -67,6 +67,13 @@ Trials = Annotated[str | None, _column("The trials of which a binomial response 
 Decimal = Annotated[str | None, Option(help="The decimal mark, '.' or ',', where the file does not show which.")]
 Encoding = Annotated[str | None, Option(help="Such as cp1252, for a file that is not UTF-8.")]
 Text = Annotated[list[str] | None, _column("Read it as text, so that NA is a level. Repeatable.")]
+Intercept = Annotated[bool, Option(help="Whether the model has an intercept.")]
+Standardize = Annotated[bool, Option("--standardize", help="Penalise as if every column had variance 1.")]
+Save = Annotated[Path | None, Option(help="Write the model here, for predict.")]
+Exponentiate = Annotated[bool, Option("--exponentiate", help="Add exp(coef): odds ratios or relativities.")]
+TermTests = Annotated[bool, Option("--term-tests", help="Add a type II Wald test of each whole term.")]
+Unseen = Annotated[str, Option(help="For a level that the fit did not have: error, nan or average.")]
+Replacement = Annotated[str | None, _column("Or a number, in place of the column that the fit used.")]
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 
 
@@ -74,6 +81,12 @@ def flags() -> set[str]:
     """Every option of every command."""
     commands = typer.main.get_group(app).commands.values()
     return {flag for command in commands for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+
+
+def _for_library(context: Context, *own: str) -> dict[str, Any]:
+    """The options that are handed on under their own names: all but the command's `own`, and those about files."""
+    left_out = {"data", "formula", "model", "decimal", "encoding", "text", "save", "json", *own}
+    return {name: value for name, value in context.params.items() if name not in left_out}
 
 
 def _show_version(asked: bool) -> None:
@@ -93,6 +106,7 @@ def _start(
 
 @command
 def fit(
+    context: Context,
     data: Data,
     formula: Formula,
     *,
@@ -102,21 +116,23 @@ def fit(
     theta: Theta = None,
     threshold: Threshold = None,
     firth: Annotated[bool, Option("--firth", help="Reduce a binomial model's bias; finite under separation.")] = False,
-    intercept: Annotated[bool, Option(help="Whether the model has an intercept.")] = True,
+    intercept: Intercept = True,
     covariance: Annotated[str, Option(help="auto, classical, HC0 to HC3, or none.")] = "auto",
     max_steps: Annotated[int | None, Option(help="The most steps that the solver may take.")] = None,
     weights: Weights = None,
     offset: Offset = None,
     exposure: Exposure = None,
     trials: Trials = None,
-    cluster: Annotated[str | None, _column("Groups of rows that are not independent, for the standard errors.")] = None,
+    cluster: Annotated[list[str] | None, _column("Groups of rows that are not independent. Repeatable.")] = None,
     l1: Annotated[float, Option(help="The lasso penalty on the mean loss.")] = 0.0,
     l2: L2 = 0.0,
-    standardize: Annotated[bool, Option("--standardize", help="Penalise as if every column had variance 1.")] = False,
+    standardize: Standardize = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
     text: Text = None,
-    save: Annotated[Path | None, Option(help="Write the model here, for predict.")] = None,
+    save: Save = None,
+    exponentiate: Exponentiate = False,
+    term_tests: TermTests = False,
     json: Json = False,
 ) -> None:
     """Fit a model and print its coefficients.
@@ -125,47 +141,76 @@ def fit(
     """
     require_output(save, data)
     start()
+    source = Source(data, decimal, encoding, text, save)
+    options = _for_library(context, "exponentiate", "term_tests")
+    options |= {"covariance": None if covariance.lower() == "none" else covariance, "cluster": cluster or None}
+    with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
+        model = jaxglm.fit(formula, source.open(), **options)
+    _finish(model, save, json=json, exponentiate=exponentiate, term_tests=term_tests)
+
+
+def _finish(model: Any, save: Path | None, **shown: Any) -> None:
+    """A closed pipe must not cost the saved model, nor a full disk the table."""
     from jaxglm.cli.output import write_model
 
-    source = Source(data, decimal, encoding, text, save)
-    with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
-        model = jaxglm.fit(
-            formula,
-            source.open(),
-            family=family,
-            link=link,
-            power=power,
-            theta=theta,
-            threshold=threshold,
-            firth=firth,
-            intercept=intercept,
-            covariance=None if covariance.lower() == "none" else covariance,
-            max_steps=max_steps,
-            weights=weights,
-            offset=offset,
-            exposure=exposure,
-            trials=trials,
-            cluster=cluster,
-            l1=l1,
-            l2=l2,
-            standardize=standardize,
-        )
-    # A closed pipe must not cost the saved model, nor a full disk the table.
     try:
         if save is not None:
             model.save(save)
     finally:
-        write_model(model, flags(), json=json)
+        write_model(model, flags(), **shown)
+
+
+@command
+def path(
+    context: Context,
+    data: Data,
+    formula: Formula,
+    *,
+    family: Family,
+    link: Link = None,
+    power: Power = None,
+    theta: Theta = None,
+    threshold: Threshold = None,
+    intercept: Intercept = True,
+    weights: Weights = None,
+    offset: Offset = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    l1_ratio: Annotated[float, Option(help="From 0, a ridge, to 1, a lasso.")] = 1.0,
+    penalties: Annotated[int, Option(help="How many penalties to try.")] = 100,
+    min_ratio: Annotated[float | None, Option(help="The smallest penalty, as a share of the largest.")] = None,
+    standardize: Standardize = False,
+    folds: Annotated[int, Option(help="How many parts of the rows are held out in turn.")] = 5,
+    groups: Annotated[str | None, _column("Rows that must stay in one fold.")] = None,
+    seed: Annotated[int, Option(help="For the random folds.")] = 0,
+    one_se: Annotated[bool, Option("--one-se", help="Take the largest penalty within a standard error.")] = False,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    text: Text = None,
+    save: Save = None,
+    json: Json = False,
+) -> None:
+    """Choose a penalty by cross-validation, and print its model.
+
+    jaxglm path penguins.csv 'body_mass_g ~ .' --family gaussian --standardize
+    """
+    require_output(save, data)
+    start()
+    table = Source(data, decimal, encoding, text, save).open()
+    result = jaxglm.fit_path(formula, table, **_for_library(context, "one_se"))
+    _finish(result.one_se if one_se else result.best, save, json=json, path=result)
 
 
 @command
 def predict(
+    context: Context,
     model: Model,
     data: Data,
     *,
     keep: Annotated[list[str] | None, _column("Copy a column, such as an ID, into the result. Repeatable.")] = None,
-    offset: Annotated[str | None, _column("Or a number, in place of the column that the fit used.")] = None,
-    exposure: Annotated[str | None, _column("Or a number, in place of the column that the fit used.")] = None,
+    offset: Replacement = None,
+    exposure: Replacement = None,
+    unseen: Unseen = "error",
     linear: Annotated[bool, Option("--linear", help="Add the linear predictor, such as the log-odds.")] = False,
     interval: Annotated[float | None, Option(metavar="LEVEL", help="Add the mean's confidence interval: 0.95.")] = None,
     decimal: Decimal = None,
@@ -185,10 +230,39 @@ def predict(
 
     source = Source(data, decimal, encoding, text, output)
     with working("Predicting"):
-        table = predictions(
-            jaxglm.load(model), source, keep=keep or [], linear=linear, level=interval, offset=offset, exposure=exposure
-        )
+        table = predictions(jaxglm.load(model), source, **_for_library(context, "output"))
     write_table(table, output, json=json)
+
+
+@command
+def score(
+    context: Context,
+    model: Model,
+    data: Data,
+    *,
+    weights: Replacement = None,
+    offset: Replacement = None,
+    exposure: Replacement = None,
+    trials: Replacement = None,
+    unseen: Unseen = "error",
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    text: Text = None,
+    json: Json = False,
+) -> None:
+    """Say how well a saved model predicts the response in a file.
+
+    jaxglm score model.json penguins.csv
+    """
+    require_output(None, model, data)
+    start()
+    from jaxglm.cli.output import as_json, write
+    from jaxglm.cli.predictions import scores
+
+    with working("Scoring"):
+        found = scores(jaxglm.load(model), Source(data, decimal, encoding, text), **_for_library(context))
+    lines = (f"{name:20}{value:{'d' if name == 'n_rows' else '.6g'}}" for name, value in found.items())
+    write((as_json(found, indent=2) if json else "\n".join(lines)) + "\n")
 
 
 @command
@@ -246,13 +320,13 @@ def sweep(
 
 
 @command
-def show(model: Model, *, json: Json = False) -> None:
+def show(
+    model: Model, *, exponentiate: Exponentiate = False, term_tests: TermTests = False, json: Json = False
+) -> None:
     """Print a saved model's coefficients."""
     require_output(None, model)
     start()
-    from jaxglm.cli.output import write_model
-
-    write_model(jaxglm.load(model), flags(), json=json)
+    _finish(jaxglm.load(model), None, json=json, exponentiate=exponentiate, term_tests=term_tests)
 
 
 @command

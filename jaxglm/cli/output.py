@@ -22,7 +22,16 @@ from jaxglm.text import printable
 Table = Mapping[str, Any]  # columns of equal length: NumPy's or pandas' arrays
 
 _FIGURES = (
-    *("n_rows", "n_dropped", "covariance_type", "df_residual", "log_likelihood", "deviance", "null_deviance"),
+    *(
+        "n_rows",
+        "n_dropped",
+        "covariance_type",
+        "n_clusters",
+        "df_residual",
+        "log_likelihood",
+        "deviance",
+        "null_deviance",
+    ),
     *("dispersion", "aic", "bic", "r_squared", "theta", "firth", "steps", "aliased", "separated"),
 )
 _SPREADSHEET_FORMULA = r"^[\s\p{Z}]*[-+=@]"
@@ -35,18 +44,36 @@ def write(text: str) -> None:
     sys.stdout.flush()  # now, while a closed pipe or a full disk can still be handled
 
 
-def write_model(model: Any, flags: Collection[str], *, json: bool) -> None:
+def write_model(
+    model: Any,
+    flags: Collection[str],
+    *,
+    json: bool,
+    exponentiate: bool = False,
+    term_tests: bool = False,
+    path: Any = None,
+) -> None:
+    """With the tables that are asked for, and the penalty path that led to it."""
     if not isinstance(model, GLM):
-        if json:
-            raise InputError("--json gives a coefficient table, which only a GLM has. Leave it out for this model.")
-        text = str(model)
-    elif json:
-        text = as_json(_description(model), indent=2)
-    else:
-        text = as_text(model, most_rows=None)
-        for caution in model.cautions():
-            text = text.replace(caution, in_flags(caution, flags))
-    write(text + "\n")
+        if json or exponentiate or term_tests:
+            raise InputError("Only a GLM has coefficients. Leave --json, --exponentiate and --term-tests out.")
+        return write(f"{model}\n")
+    tables = {"ratios": model.to_frame(exponentiate=True)} if exponentiate else {}
+    tables |= {"term_tests": model.term_tests()} if term_tests else {}
+    if json:
+        more = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
+        if path is not None:
+            figures = {"penalty": path.penalties, "n_terms": path.n_nonzero, "loss": path.losses}
+            more["path"] = records(figures | {"loss_error": path.loss_errors})
+        return write(as_json(_description(model) | more, indent=2) + "\n")
+    text = as_text(model, most_rows=None)
+    for caution in model.cautions():
+        text = text.replace(caution, in_flags(caution, flags))
+    for name, table in tables.items():
+        table = table.rename(index=printable, columns={"coef": "exp(coef)"})
+        shown = table.to_string(float_format="{:.6g}".format, na_rep="", index_names=False)
+        text += f"\n\n{name.replace('_', ' ')}\n{shown}"
+    return write(f"{text}\n" if path is None else f"{path}\n\n{text}\n")
 
 
 def _description(model: GLM) -> dict[str, Any]:

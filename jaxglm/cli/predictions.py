@@ -1,4 +1,4 @@
-"""The table that `jaxglm predict` writes."""
+"""What `jaxglm predict` and `jaxglm score` write."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,18 +14,27 @@ from jaxglm.errors import InputError, warn
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.numerals import MISSING, as_numeric
+from jaxglm.inputs.term_lookup import innermost
 from jaxglm.models.glm import GLM
 
 
 def predictions(
-    model: Any, source: Source, *, keep: Sequence[str], linear: bool, level: float | None, **row_options: str | None
+    model: Any,
+    source: Source,
+    *,
+    keep: Sequence[str],
+    linear: bool,
+    interval: float | None,
+    unseen: str,
+    **given: str | None,
 ) -> Table:
-    """One row for each of the file's. `row_options` are offset and exposure, each a column's name or a number."""
-    options = {name: _number_or_name(value) for name, value in row_options.items() if value is not None}
-    if not isinstance(model, GLM) and (options or linear or level is not None):
+    """One row for each of the file's. Offset and exposure may be `given`, each as a column's name or a number."""
+    options, keep = _row_options(given), keep or ()
+    if not isinstance(model, GLM) and (options or linear or interval is not None):
         raise InputError("--offset, --exposure, --linear and --interval need a GLM. Leave them out for this model.")
-    frame, new = _read(model, source, keep, {*getattr(model, "row_options", {}).values(), *options.values()})
+    frame, new = _read(model, source, keep, [*getattr(model, "row_options", {}).values(), *options.values()])
     kept = {name: _values(name, frame.spelled_as([name]).series(name)) for name in keep}
+    options["unseen"] = unseen
     means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
     empty = np.isnan(means if means.ndim == 1 else means[:, 0])
     binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
@@ -34,21 +43,27 @@ def predictions(
         table["class"] = pd.Categorical.from_codes(np.where(empty, -1, means.argmax(axis=1)), model.classes.tolist())
     if linear:
         table |= _by_class("linear", model.linear_predictor(new, **options), model)
-    if level is not None:
-        bounds = model.mean_intervals(new, level=level, **options)
+    if interval is not None:
+        bounds = model.mean_intervals(new, level=interval, **options)
         table |= _by_class("lower", bounds[..., 0], model) | _by_class("upper", bounds[..., 1], model)
     for name in kept.keys() & table.keys():
         raise InputError(f"The result has a column {name!r} of its own, so that one cannot be kept. Rename it.")
     if empty.any():
-        warn(f"{empty.sum():,} of {len(empty):,} rows have missing values, and so no prediction.")
+        warn(f"{empty.sum():,} of {len(empty):,} rows have no prediction: a value is missing, or is new to the model.")
     return kept | table
+
+
+def scores(model: Any, source: Source, *, unseen: str, **given: str | None) -> dict[str, float]:
+    encoder = innermost(model.encoder)
+    if not isinstance(model, GLM) or isinstance(encoder, MatrixEncoder):
+        raise InputError("score needs a GLM that was fitted on a table, so that it knows its columns by name.")
+    y = model.response_name if encoder.response is None else None
+    return model.score(source.open(encoder.text), y, unseen=unseen, **_row_options(given))
 
 
 def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any]) -> tuple[Frame, Any]:
     """The file, and its rows as the model takes them. `named` are the columns that hold row options."""
-    encoder = model.encoder
-    while hasattr(encoder, "inner"):
-        encoder = encoder.inner
+    encoder = innermost(model.encoder)
     if isinstance(encoder, MatrixEncoder):  # fitted on an array, so it knows columns only by their position
         frame = source.open(dict.fromkeys(keep, MISSING)).spelled_as(keep)
         columns = [as_numeric(frame.column(name), frame.places).values for name in frame.data_names if name not in keep]
@@ -70,6 +85,10 @@ def _by_class(name: str, values: np.ndarray, model: Any) -> dict[str, Any]:
     if values.ndim == 1:
         return {name: values}
     return {f"{name}[{label}]": column for label, column in zip(model.classes, values.T, strict=True)}
+
+
+def _row_options(given: dict[str, str | None]) -> dict[str, Any]:
+    return {name: _number_or_name(value) for name, value in given.items() if value is not None}
 
 
 def _number_or_name(text: str) -> float | str:

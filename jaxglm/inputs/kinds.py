@@ -14,4 +14,5 @@ def is_table(data: Any) -> bool:
     if hasattr(data, "iloc") or hasattr(data, "to_arrow"):
         return hasattr(data, "columns") or bool(isinstance(data.name, str) and data.name)
     fields = getattr(getattr(data, "dtype", None), "names", None)
-    return isinstance(data, str | os.PathLike | Mapping) or bool(fields) or hasattr(type(data), "schema")
+    is_frame = hasattr(type(data), "schema") or hasattr(data, "data_names")  # another library's, or our own
+    return isinstance(data, str | os.PathLike | Mapping) or bool(fields) or is_frame

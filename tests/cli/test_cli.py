@@ -90,6 +90,7 @@ def test_json_has_every_digit_and_show_repeats_it(run):
     [
         ("poisson --exposure year --weights bill_depth_mm", {"exposure": "year", "weights": "bill_depth_mm"}),
         ("gaussian --offset year --cluster island", {"offset": "year", "cluster": "island"}),
+        ("gaussian --cluster year --cluster bill_depth_mm", {"cluster": ["year", "bill_depth_mm"]}),
         ("gaussian --no-intercept --covariance HC3", {"intercept": False, "covariance": "HC3"}),
         ("gaussian --l1 0.5 --l2 2 --standardize", {"l1": 0.5, "l2": 2, "standardize": True}),
         ("binomial --trials year --covariance none", {"trials": "year", "covariance": None}),
@@ -100,6 +101,51 @@ def test_each_option_reaches_the_library(flags, options, run):
     with pytest.warns(jaxglm.FitWarning, match="Dropped"):
         expected = jaxglm.fit(formula, PENGUINS, family=flags.split()[0], **options)
     assert run(f"fit penguins.csv '{formula}' --family {flags}").out == f"{expected}\n"
+
+
+def test_ratios_and_term_tests_follow_the_coefficients(run):
+    fitted = json.loads(run(f"{SEX} --exponentiate --term-tests --json --save m.json").out)
+    ratios, tests = (pd.DataFrame(fitted[name]).set_index("term") for name in ("ratios", "term_tests"))
+    assert_allclose(ratios.coef, np.insert(np.exp(COEF), 2, 1), rtol=1e-7)
+    assert_allclose(tests.statistic["body_mass_g"], (COEF[1] / STD_ERRORS[1]) ** 2, rtol=1e-6)
+    shown = run("show m.json --exponentiate --term-tests").out
+    assert re.search(r"^species\[Adelie\] +1 *$", shown, re.MULTILINE)
+    assert re.search(r"^species +[\d.]+ +2 ", shown, re.MULTILINE)
+
+
+def test_score_gives_the_deviance_of_a_file(run):
+    run(f"{SEX} --save m.json")
+    found, male = json.loads(run("score m.json penguins.csv --json").out), (PENGUINS.sex == "male")[KNOWN]
+    deviance = 2 * np.logaddexp(0, np.where(male, -1, 1) * LOG_ODDS[KNOWN]).mean()
+    assert_allclose([found["mean_deviance"], found["accuracy"]], [deviance, np.mean(male == (LOG_ODDS[KNOWN] > 0))])
+    assert run("score m.json penguins.csv").out.split()[:4] == ["n_rows", "333", "mean_deviance", f"{deviance:.6g}"]
+    jaxglm.fit([0, 1, 2], [1, 3, 4], family="gaussian").save("m.json")
+    assert "fitted on a table" in run("score m.json penguins.csv").err
+
+
+def test_next_years_file_has_a_new_level(run):
+    jaxglm.fit({"g": list("aaab"), "y": [1, 2, 3, 6]}, "y", family="gaussian").save("m.json")
+    Path("new.csv").write_text("g,y\nb,5\nz,5\n")
+    assert "predict with --unseen nan or --unseen average" in run("predict m.json new.csv").err
+    assert_allclose(run("predict m.json new.csv --unseen nan").table.prediction, [6, np.nan])
+    averaged = run("predict m.json new.csv --unseen average --linear --interval 0.9")
+    assert_allclose(averaged.table.prediction, [6, 3])
+    assert re.fullmatch(r"warning: 1 of 2 rows have a level .*'z' in 'g'.*\n", averaged.err)
+    assert_allclose(json.loads(run("score m.json new.csv --unseen average --json").out)["mean_deviance"], 2.5)
+
+
+@pytest.mark.parametrize("choice", ["best", "one_se"])
+def test_path_saves_the_model_that_cross_validation_chooses(run, choice):
+    formula, options = "body_mass_g ~ species + bill_depth_mm", {"l1_ratio": 0.9, "penalties": 12, "folds": 3}
+    with pytest.warns(jaxglm.FitWarning):
+        expected = jaxglm.fit_path(formula, PENGUINS, family="gaussian", groups="year", **options)
+    line = f"path penguins.csv '{formula}' --family gaussian --l1-ratio 0.9 --penalties 12 --folds 3 --groups year"
+    line += " --one-se" * (choice == "one_se")
+    assert run(line).out == f"{expected}\n\n{getattr(expected, choice)}\n"
+    assert_allclose(
+        [row["loss"] for row in json.loads(run(f"{line} --json --save m.json").out)["path"]], expected.losses
+    )
+    assert_allclose(jaxglm.load("m.json").coef, getattr(expected, choice).coef)
 
 
 def test_every_coefficient_of_a_wide_model_is_printed(run, rng):
@@ -127,7 +173,7 @@ def test_predict_gives_one_row_for_each_row(run, monkeypatch):
     assert_allclose(table[["prediction", "linear"]].T, [expit(LOG_ODDS), LOG_ODDS], atol=1e-7)
     assert_array_equal(table["class"].fillna(""), np.select([LOG_ODDS > 0, LOG_ODDS < 0], ["male", "female"], ""))
     assert_allclose(table[["lower", "upper"]], jaxglm.load("m.json").mean_intervals(PENGUINS, level=0.9))
-    assert result.err == "warning: 2 of 344 rows have missing values, and so no prediction.\n"
+    assert result.err == "warning: 2 of 344 rows have no prediction: a value is missing, or is new to the model.\n"
     pd.testing.assert_frame_equal(pd.DataFrame(json.loads(run(f"{line} --json").out)), table, rtol=1e-12)
     assert (run(f"{line} -o out.csv").out, Path("out.csv").read_text()) == ("", result.out)
 
