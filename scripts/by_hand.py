@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from benchmarks.device import L2, NEIGHBOURS
 from jax import Array
-
-L2, NEIGHBOURS = 1e-3, 10
 
 
 @partial(jax.jit, static_argnums=(1, 2))

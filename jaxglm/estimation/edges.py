@@ -28,14 +28,14 @@ def optimum_within_domain(
     brief = replace(search, max_steps=min(search.max_steps, _PATIENCE)) if has_edge else search
     with suppress(ConvergenceError):
         return brief.find(f, start, free, may_sample and not has_edge)
-    mean = float(NullModel(f, search.shape).mean)
+    mean = float(NullModel.of(f, search.shape).mean) or 1.0
     start = _valid_start(f, search, start, free, mean)
     if not has_edge:
         return search.find(f, start, free, may_sample=False)
     # A row that is fitted best at the edge does not resist a step across it, so Newton's method can jam there.
     # Moving such a response inwards adds a logarithmic barrier, and less and less of that leads to the optimum.
     for share in np.logspace(-1, -9, 9):
-        nudged = f.map(_inwards, by=float(share * (mean or 1)))
+        nudged = f.map(_inwards, by=float(share * mean))
         inner = search.find(replace(f, y=nudged), start, free, may_sample=False)
         start = inner.params
     with suppress(ConvergenceError):

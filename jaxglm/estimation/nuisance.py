@@ -114,8 +114,9 @@ def _with_theta(f: Objective, search: Search, start: np.ndarray, free: np.ndarra
         if theta not in points:
             nearest = min(points, key=lambda other: abs(math.log(other / theta)))
             optimum = _fit(f, theta, quick, points[nearest].params, free)
-            cost, *others = _totals(_at_theta, optimum)
-            points[theta] = _Point(theta, cost + _penalty(search, optimum), *others, optimum.params)
+            cost, slope, least, least_slope = _totals(_at_theta, optimum)
+            cost += _penalty(search, optimum)
+            points[theta] = _Point(theta, cost, slope, least, least_slope, optimum.params)
         return points[theta]
 
     def promising() -> list[tuple[float, float]]:

@@ -42,7 +42,7 @@ class Setup:
 
     @cached_property
     def null(self) -> NullModel:
-        return NullModel(self.f, self.shape, self.problem.columns.get("trials"))
+        return NullModel.of(self.f, self.shape, self.problem.columns.get("trials"))
 
     def with_response(self, problem: Problem, classes: Array = None) -> "Setup":
         """For a problem with the same X."""

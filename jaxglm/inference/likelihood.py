@@ -31,55 +31,31 @@ class Statistics(NamedTuple):
     loss: float | None = None  # summed, without any penalty
 
 
-class _Totals(NamedTuple):
-    n_rows: Array
-    weight: Array
-    mean: Array
-    sample: list[Array]
-    spread: Array = 0.0  # Σ w(y − mean)², for the Gaussian family
-    log_weight: Array = 0.0  # Σ log w, likewise
-    is_binary: Array = False
-    class_weights: Array = None
-
-
 @dataclass(frozen=True)
 class NullModel:
     """What a summed objective's response, weights and offset say without X, and how a fit compares with that."""
 
     f: Objective
-    shape: tuple[int, ...]  # of the parameters
-    trials: Array | None = None
+    trials: Array | None
+    n_rows: int  # those that count
+    weight: float
+    mean: np.float64
+    sample: list[np.ndarray]  # evenly spaced values of y, and of any weights
+    spread: float = 0.0  # Σ w(y − mean)², for the Gaussian family
+    log_weight: float = 0.0  # Σ log w, likewise
+    is_binary: bool = False
+    class_weights: Array = None
 
-    @cached_property
-    def _totals(self) -> _Totals:
-        return summarised(_totals, self.f.y, self.f.weights, family=self.f.family.name, classes=self.shape[1:])
-
-    @property
-    def n_rows(self) -> int:
-        """Those that count."""
-        return int(self._totals.n_rows)
-
-    @property
-    def weight(self) -> float:
-        return float(self._totals.weight)
-
-    @property
-    def mean(self) -> np.float64:
-        return np.float64(self._totals.mean)
+    @classmethod
+    def of(cls, f: Objective, shape: tuple[int, ...], trials: Array | None = None) -> "NullModel":
+        """For parameters of this shape."""
+        (n_rows, weight, mean, sample), own = summarised(_totals, f.y, f.weights, family=f.family.name, shape=shape[1:])
+        return cls(f, trials, int(n_rows), float(weight), np.float64(mean), sample, **own)
 
     @property
     def squares(self) -> float:
         """Σ w·y², for the Gaussian family."""
-        return float(self._totals.spread + self.weight * self.mean**2)
-
-    @property
-    def sample(self) -> list[np.ndarray]:
-        """Evenly spaced values of y, and of any weights."""
-        return self._totals.sample
-
-    @property
-    def class_weights(self) -> np.ndarray:
-        return self._totals.class_weights
+        return float(self.spread + self.weight * self.mean**2)
 
     @cached_property
     def intercept(self) -> np.ndarray:
@@ -105,7 +81,7 @@ class NullModel:
         if not f.intercept or f.offset is not None:
             null = Objective(Dense(over_vectors(_ones, f.y)), f.y, family, f.weights, f.offset, reduction="sum")
             if not f.intercept:
-                return float(null.derivatives(np.zeros((1, *self.shape[1:])), None).value)
+                return float(null.derivatives(np.zeros((1, *np.shape(self.class_weights))), None).value)
             provider = QuasiNewton(null, (1,), np.ones(1, bool), needs_information=False)
             state = run(provider, provider(self.intercept.reshape(1), None), max_steps=100)
             # A single coefficient that sticks at the edge of the link's domain is at its optimum.
@@ -114,7 +90,7 @@ class NullModel:
             present = self.class_weights[self.class_weights > 0]
             return float(present @ np.log(self.weight / present))
         if family.name == "gaussian":
-            return float(self._totals.spread) / 2
+            return float(self.spread) / 2
         assert family.saturated is not None
         return float(self.weight * family.saturated(self.mean, *family.arguments))  # the loss is linear in y
 
@@ -127,7 +103,7 @@ class NullModel:
             dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
         if family.saturated is None:
             return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
-        fits_at_no_cost = family.name in ("gaussian", "multinomial") or self._totals.is_binary
+        fits_at_no_cost = family.name in ("gaussian", "multinomial") or self.is_binary
         saturated = 0.0 if fits_at_no_cost else self._total(_saturated, family)
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
@@ -139,8 +115,8 @@ class NullModel:
         if family.estimates_dispersion and deviance == 0:
             return math.inf
         if family.name == "gaussian":  # a weight divides the variance, and does not repeat the row
-            return float(self._totals.log_weight - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
-        if family.is_multinomial or self._totals.is_binary or (family.is_binomial and self.f.weights is None):
+            return float(self.log_weight - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
+        if family.is_multinomial or self.is_binary or (family.is_binomial and self.f.weights is None):
             return -loss
         if family.is_binomial:
             return float(over_vectors(_log_binomial_coefficients, self.f.y, self.f.weights, self.trials)) - loss
@@ -169,17 +145,18 @@ def _weigh(values: Array, weights: Array | None) -> Array:
     return values.sum() if weights is None else namespace(values).einsum("i,i", weights, values)
 
 
-def _totals(y: Array, weights: Array | None, *, family: str, classes: tuple[int, ...]) -> _Totals:
-    xp = namespace(y, weights)
+def _totals(y: Array, weights: Array | None, *, family: str, shape: tuple[int, ...]) -> tuple[Array, dict[str, Array]]:
+    xp, own = namespace(y, weights), {}
     n_rows, weight = (len(y), len(y)) if weights is None else (xp.count_nonzero(weights), weights.sum())
-    sample = [column[:: 1 + len(y) // 16384] for column in (y, weights) if column is not None]
-    totals = _Totals(n_rows, weight, _weigh(y, weights) / weight, sample)
+    mean, sample = _weigh(y, weights) / weight, [a[:: 1 + len(y) // 16384] for a in (y, weights) if a is not None]
     if family == "gaussian":
-        log_weight = 0.0 if weights is None else xp.log(weights + (weights == 0)).sum()
-        return totals._replace(spread=_weigh((y - totals.mean) ** 2, weights), log_weight=log_weight)
-    if classes:
-        return totals._replace(class_weights=tally(y, weights, *classes))
-    return totals._replace(is_binary=~((y > 0) & (y < 1)).any()) if family == "binomial" else totals
+        own["spread"] = _weigh((y - mean) ** 2, weights)
+        own["log_weight"] = 0.0 if weights is None else xp.log(weights + (weights == 0)).sum()
+    elif family == "binomial":
+        own["is_binary"] = ~((y > 0) & (y < 1)).any()
+    elif shape:
+        own["class_weights"] = tally(y, weights, *shape)
+    return (n_rows, weight, mean, sample), own
 
 
 def _offset_range(offset: Array, weights: Array | None, *, is_log: bool) -> tuple[Array, Array, Array]:

@@ -13,7 +13,7 @@ from jaxglm.design.vectors import over_vectors
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.problem import Problem
-from jaxglm.inputs.vectors import as_vector
+from jaxglm.inputs.vectors import as_vector, take_column
 
 _ROW = "(row)"
 
@@ -46,16 +46,12 @@ def separate_outputs(X: Any, Y: Any) -> tuple[Any, Any, Outputs]:
         raise InputError(f"Y has shape {values.shape}, but must be rows × responses. For one response, call `fit`.")
 
     def problem(common: Problem, index: int) -> Problem:
-        column = as_vector(over_vectors(_column, values, index), f"y{index}", len(values), common.design)
+        column = as_vector(over_vectors(take_column, values, index), f"y{index}", len(values), common.design)
         column = column if common.complete is None else column[common.complete]
         return replace(common, response=column, response_name=f"y{index}")
 
     names = [f"y{index}" for index in range(values.shape[1])]
     return X, np.arange(len(values)), Outputs(names, problem, values if values.dtype.kind in "biuf" else None)
-
-
-def _column(values: Array, index: int) -> Array:
-    return values[:, index].copy()
 
 
 def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:

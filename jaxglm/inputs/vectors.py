@@ -36,7 +36,7 @@ def as_vector(values: Any, name: str, n_rows: int, design: Design | None = None)
     """n values of any type, none of them missing or infinite. Numbers go to the design's device, if it is on one."""
     array = beside(design, values, name)
     if array.ndim == 2 and array.shape[1] == 1:
-        array = over_vectors(_first_column, array)
+        array = over_vectors(take_column, array, 0)
     if array.shape != (n_rows,):
         found = f"{len(array):,} values" if array.ndim == 1 else f"shape {array.shape}"
         raise InputError(f"{name} has {found}, but X has {n_rows:,} rows. Give one value for each row.")
@@ -124,8 +124,8 @@ def _extent(values: Array, weights: Array | None) -> tuple[Array, Array]:
     return values.min(), values.max()
 
 
-def _first_column(array: Array) -> Array:
-    return array[:, 0]
+def take_column(array: Array, index: int) -> Array:
+    return array[:, index].copy()
 
 
 def _in_float64(array: Array) -> Array:

@@ -161,6 +161,7 @@ def _units(setup: Setup) -> tuple[Array | None, int]:
     return units, int(n_units)
 
 
-def _positions(codes: Array | None, weights: Array | None) -> tuple[Array, Array]:
-    positions = (weights > 0 if codes is None else tally(codes, weights, len(codes)) > 0).cumsum() - 1
+def _positions(codes: Array, weights: Array) -> tuple[Array, Array]:
+    totals = weights if codes is None else tally(codes, weights, len(codes))
+    positions = (totals > 0).cumsum() - 1
     return positions if codes is None else positions[codes], positions[-1] + 1

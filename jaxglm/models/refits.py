@@ -60,7 +60,7 @@ class Refits:
 
 
 class Variations(NamedTuple):
-    count: int
+    n_fits: int
     one: Callable[[int], Setup | None]  # by its number; None if the response has one class only
     several: Callable[[range, np.ndarray], Members]  # from their numbers and the typical start
 
@@ -69,7 +69,7 @@ def refit(
     typical: Setup, variations: Variations, options: Options, aliased: np.ndarray, description: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each fit's coefficients in the user's units, and its status. The `aliased` columns are so in all of them."""
-    count, design = variations.count, typical.f.design
+    count, design = variations.n_fits, typical.f.design
     coefs, pending = np.full((count, *typical.shape), np.nan), np.ones(count, bool)
     statuses = np.full(count, _WORDS[Status.CONVERGED], object)
     start = (default_start(typical) if options.start is None else options.start).reshape(typical.shape)

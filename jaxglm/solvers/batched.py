@@ -100,6 +100,9 @@ def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: 
     sound = state.status == Status.CONVERGED
     if not f.family.curvature_bound:  # a slope can be finite outside the link's domain
         sound &= jnp.isfinite(f.reduce(_loss, w=w, width=width))
+    if not f.intercept and (f.family.is_binomial or f.family.is_multinomial):  # nothing else shows an absent class
+        shares = jax.nn.one_hot(f.y.astype(int), shape[1]) if shape[1:] else jnp.stack([f.y, 1 - f.y], axis=1)
+        sound &= (shares.sum(axis=0) if f.weights is None else matmul(f.weights, shares)).all()
     if is_exact:
         return w, sound & ~is_flat(state)
     curvatures = f.map(_curvatures, w=w, width=width * math.prod(shape[1:]))

@@ -86,6 +86,11 @@ def test_a_start_is_found_within_the_domain_or_shown_not_to_exist():
         fit([-1, 1, 2], [1, 2, 3], family="poisson", link="identity", intercept=False)
 
 
+def test_counts_that_are_all_zero_have_their_optimum_on_the_edge():
+    with pytest.warns(FitWarning, match="on the edge"):
+        assert_allclose(fit([0, 1, 2], [0, 0, 0], family="poisson", link="identity").coef, 0, atol=1e-8)
+
+
 def test_another_familys_link_is_not_taken_for_a_misspelling():
     with pytest.raises(InputError, match=r"has no 'logit' link\. Choose from 'log', 'identity'"):
         fit([0, 1], [1, 2], family="poisson", link="logit")

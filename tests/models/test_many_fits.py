@@ -110,10 +110,13 @@ def test_a_term_that_a_factor_absorbs_gives_way_in_every_fit(count, rng):
         assert np.isnan(fits.predict({"distance": [1, 2], "pair": ["a", "a"]})).all(axis=1).tolist() == [False, True]
 
 
-def test_a_draw_with_one_class_fails():
+@pytest.mark.parametrize(("intercept", "draws"), [(True, 10), (False, 40)])
+def test_a_draw_with_one_class_fails(intercept, draws):
     with pytest.warns(FitWarning, match="separated"):
-        result = bootstrap(np.arange(9.0), np.arange(9) == 4, family="binomial", l2=0.1, draws=10)
-    assert result.converged.tolist() == [4 in drawn(number, 9) for number in range(10)]
+        result = bootstrap(
+            np.arange(9.0), np.arange(9) == 4, family="binomial", l2=0.1, intercept=intercept, draws=draws
+        )
+    assert result.converged.tolist() == [4 in drawn(number, 9) for number in range(draws)]
 
 
 def test_each_response_has_its_own_fit_and_status(rng):
