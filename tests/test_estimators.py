@@ -197,3 +197,18 @@ def test_a_search_compiles_nothing_for_new_folds_or_penalties(estimator, family)
 def test_refusals(estimator, X, message):
     with pytest.raises(jaxglm.InputError, match=message):
         estimator.fit(X, [0, 1, 0])
+
+
+def test_a_row_that_cannot_be_estimated_stays_finite_with_a_warning():
+    with pytest.warns(jaxglm.FitWarning, match="Aliased"):
+        regressor = GLMRegressor().fit([[0, 0], [1, 0], [2, 0], [3, 0]], [1, 2, 4, 5])
+    with pytest.warns(jaxglm.FitWarning, match="1 of 2 rows cannot be estimated"):
+        assert_allclose(regressor.predict([[1, 0], [1, 1]]), 2.3)
+
+
+def test_balanced_classes_count_their_rows_by_weight():
+    X, y = problem("binomial")
+    weights = 1 + 3 * y * (X[:, 0] > 0)
+    balanced = weights * weights.sum() / (2 * np.bincount(y.astype(int), weights)[y.astype(int)])
+    classifier = GLMClassifier(class_weight="balanced").fit(X, y, sample_weight=weights)
+    assert_allclose([classifier.model_.coef, classifier.model_.std_errors], irls(X, y, "binomial", balanced), rtol=1e-6)

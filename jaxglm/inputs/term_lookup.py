@@ -38,20 +38,28 @@ def term_positions(encoder: Encoder, intercept: bool, name: str) -> range:
     known = whole | {column: range(position, position + 1) for position, column in columns}
     if name in known:
         return known[name]
-    variables = sorted(getattr(encoder, "variables", ()), key=lambda variable: -len(variable.name))
-    short = {v.name: v.short_name for v in variables if v.short_name}
-    sources = {spelling: v.columns[0] for v in variables if len(v.columns) == 1 for spelling in (v.name, v.short_name)}
-    wanted = _plain(str(name), {})
-    for replaced in ({}, short, sources):
-        found = {place: term for term, place in known.items() if _plain(term, replaced) == wanted}
-        if len(found) > 1:
-            raise InputError(f"{name!r} could mean {listing(list(found.values()))}. Give one of those.")
-        if found:
-            return next(iter(found))
-    raise unknown("term", name, known)
+    typed, variables = _bare(str(name)), getattr(encoder, "variables", ())
+    plain = {variable.name for variable in variables if variable.is_column}
+    spellings = {}  # each variable's name in the terms, and the one that `name` has for it
+    for variable in variables:
+        own = [_bare(spelling) for spelling in (variable.name, variable.short_name) if spelling]
+        column = (
+            _bare(variable.columns[0]) if len(variable.columns) == 1 and variable.columns[0] not in plain else own[0]
+        )
+        spellings |= dict.fromkeys(own, next((spelling for spelling in own if spelling in typed), column))
+    pattern = re.compile("(?<![^:])(" + "|".join(map(re.escape, spellings)) + r")(?![^:\[])")
+
+    def is_meant(term: str) -> bool:
+        respelled = pattern.sub(lambda match: spellings.get(match[0], ""), _bare(term))
+        return sorted(respelled.split(":")) == sorted(typed.split(":"))
+
+    found = {place: term for term, place in known.items() if is_meant(term)}
+    if len(found) > 1:
+        raise InputError(f"{name!r} could mean {listing(list(found.values()))}. Give one of those.")
+    if not found:
+        raise unknown("term", name, known)
+    return next(iter(found))
 
 
-def _plain(name: str, replaced: dict[str, str]) -> list[str]:
-    for variable, column in replaced.items():
-        name = name.replace(variable, column) if variable else name
-    return sorted(re.sub(r"[\s`'\"]|(?<=\[)T\.", "", name).split(":"))
+def _bare(name: str) -> str:
+    return re.sub(r"[\s`'\"]|(?<=\[)T\.", "", name)

@@ -118,6 +118,7 @@ def plot_effects(
             continue
         if columns is not None or (len(panels) < _MOST_PANELS and len(values) <= _CURVE_POINTS):
             table = _averages(sample, {name: values}, level)[["estimate", "lower", "upper"]]
+            table = table if model.classes is None else table.clip(0, 1)
             panels[name] = shown, table.to_numpy().reshape(len(values), -1, 3)
     if not panels:
         raise InputError("The model has no column of numbers or of a few levels to show. Name some in columns=.")

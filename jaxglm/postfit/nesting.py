@@ -44,8 +44,8 @@ def _lacking(small: "GLM", large: "GLM") -> list[str]:
         found = np.isclose(small.column_marks[:, None], large.column_marks, rtol=1e-5, atol=0).any(axis=1)
         return [f"the smaller's {name}" for name, held in zip(small.encoder.terms, found, strict=True) if not held]
     offered, widths = term_variables(large.encoder), whole_terms(large.encoder, large.intercept)
-    if not any(offered.values()):
-        return []
+    if not hasattr(small.encoder, "products") or not hasattr(large.encoder, "products"):
+        return [name for name in small.encoder.terms if name not in large.encoder.terms]
 
     def is_held(variables: set[Any], width: int) -> bool:
         columns = _columns(variables)
@@ -58,7 +58,7 @@ def _lacking(small: "GLM", large: "GLM") -> list[str]:
         return _functions(variables) <= _POLYNOMIAL and covers and sum(len(widths[name]) for name in flexible) >= width
 
     own_widths = whole_terms(small.encoder, small.intercept)
-    lacking = [n for n, own in term_variables(small.encoder).items() if own and not is_held(own, len(own_widths[n]))]
+    lacking = [n for n, own in term_variables(small.encoder).items() if not is_held(own, len(own_widths[n]))]
     sources = [{model.row_options[name] for name in _OFFSETS & model.row_options.keys()} for model in (small, large)]
     if None not in sources[1]:  # otherwise the larger's offset has no name to compare
         lacking += sorted(sources[0] - sources[1] - {None} - _columns(set().union(*offered.values())))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design, transpose_dot
+from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, OptionError, unknown
 from jaxglm.estimation.setup import Setup, prepare
 from jaxglm.families import rows
@@ -54,12 +55,11 @@ def fingerprint(setup: Setup) -> int:
     return checksum
 
 
-def column_marks(design: Design) -> np.ndarray | None:
-    """A weighted sum of a few rows. On a device it would cost every fit a compilation."""
-    if not design.on_host:
-        return None
-    few = design.take_rows(slice(None, None, 1 + design.shape[0] // 64))
-    return few.reduce(transpose_dot, np.log(np.arange(2.0, few.shape[0] + 2)))
+def column_marks(design: Design) -> np.ndarray:
+    """A weighted sum of a few rows: the same that centring reads, so that a device compiles nothing more."""
+    few = design.take_rows(slice(None, None, 1 + design.shape[0] // 128))
+    amounts = np.log(np.arange(2.0, few.shape[0] + 2))
+    return amounts @ np.asarray(few.values) if isinstance(few, Dense) else few.reduce(transpose_dot, amounts)
 
 
 def row_options(model: "GLM", given: dict[str, Any]) -> dict[str, Any]:

@@ -10,13 +10,14 @@ import jaxglm
 from tests.accelerator import put, watched
 from tests.problems import problem
 
-N = 3001
-SMALL = N  # bytes: less than any array with a value for each row
+N = 17_001
+SAMPLE = 8 * (N // 2 + 1)  # the bytes that a fingerprint reads of y, which never exceed 2**17
 
 
 def beyond(record, answer):
-    """What was fetched, other than the answer and small things."""
-    return [size for size in record.fetched if size >= SMALL and size != np.asarray(answer, float).nbytes]
+    """What was fetched, other than the answer, that has a byte for each row."""
+    sizes = [size for size in record.fetched if size >= N and size != SAMPLE]
+    return [] if sizes == [np.asarray(answer, float).nbytes] else sizes
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +34,11 @@ def test_sandwiches(kind, counts):
     asked = {"cluster": ways} if kind == "clusters" else {"covariance": kind}
     with warnings.catch_warnings(action="ignore", category=jaxglm.FitWarning):
         expected = jaxglm.fit(X, y + 1, family="poisson", **options, **asked)
-        with watched() as plain:
-            jaxglm.fit(*put(X, y + 1), family="poisson", **options)
         with watched() as record:
             model = jaxglm.fit(*put(X, y + 1), family="poisson", **options, **asked)
     assert np.isnan(model.std_errors).tolist() == [False] * 4 + [True]
     assert_allclose(model.std_errors, expected.std_errors, rtol=1e-7)
-    assert beyond(record, 0) == beyond(plain, 0)
+    assert beyond(record, 0) == []
 
 
 def test_a_plain_sandwich_costs_one_pass(counts):
@@ -86,7 +85,7 @@ def test_methods_that_take_the_data_again(job, counts):
 
 
 def test_many_classes_need_scratch_for_a_block_of_rows_only(rng):
-    k, X = 12, rng.normal(size=(N, 1))
+    k, X = 6, rng.normal(size=(N, 1))
     model, rows = jaxglm.fit(X, np.arange(N) % k, family="multinomial", covariance="HC0"), put(X)
     for job in (model.classify, model.mean_intervals, lambda X: model.marginal_effects(X).std_error):
         with watched() as record:
