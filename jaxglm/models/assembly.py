@@ -39,9 +39,12 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     covariance = _covariance(setup, optimum, options.covariance, statistics, rank, clusterings)
     factor, deficit, blind = covariance.map(setup.to_user)
     is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
+    limit, encoder = limit_of(setup, optimum), problem.encoder
+    if limit is not None and hasattr(encoder, "without_separated"):  # they have no share in an average level
+        encoder = encoder.without_separated(limit.direction[problem.intercept :], limit.tie)
     model = GLM(
         family=family,
-        encoder=problem.encoder,
+        encoder=encoder,
         intercept=problem.intercept,
         finite_coef=coef,
         classes=setup.classes,
@@ -52,7 +55,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         aliased_columns=aliased,
         null_space=None if found is None else found.null,
         null_tie=0.0 if found is None else found.tie,
-        limit=limit_of(setup, optimum),
+        limit=limit,
         covariance_type=None if factor is None else options.covariance,
         covariance_factor=factor,
         covariance_deficit=deficit,
