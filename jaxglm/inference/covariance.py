@@ -97,14 +97,13 @@ def sandwich(
         meat = sum(meats)
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
-        gram, (scatter, information) = f.reduce(_meat, w=w, basis=basis, bread=inner, power=power, width=width)
-        if w.ndim > 1:
-            gram = gram[symmetric_index(w.shape[1])].transpose(2, 0, 3, 1).reshape(len(inner), len(inner))
-        meats = [meat := inner.T @ gram @ inner]
+        grams, (scatter, information) = f.reduce(_meats, w=w, basis=basis, bread=inner, power=power, width=width)
+        meats = [inner.T @ gram @ inner for gram in grams]
+        meat = meats[-1]
     typical = scatter / information + 1e-200
     least = max(1e-11, 1e-14 * inflation) * max(typical, meat.diagonal().max(initial=0))
     root, deficit, null = _split(meat, least)
-    nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings)]]
+    nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings) or 1]]
     confined = [
         _confined(design, f.weights, inner, part, np.arange(design.shape[0]) if codes is None else codes)
         for part, codes in itertools.zip_longest(nulls, clusterings)
@@ -123,17 +122,19 @@ def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
     return slope, namespace(slope).stack([row_squares(slope), rest[0] if rest else abs(slope).sum(axis=1)], axis=1)
 
 
-def _meat(f: Objective, w: Array, basis: Array | None, bread: Array, power: int) -> tuple[Array, Array]:
+def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int) -> tuple[list[Array], Array]:
+    """The plain one, whose zeros can be trusted, and then any that divides by a power of 1 − leverage."""
     slope, sizes = _slopes(f, w)
     block = f.design if basis is None else Dense(f.design.dot(basis))
     if w.ndim > 1:
         first, second = np.tril_indices(w.shape[1])
-        return block.grams(slope[:, first] * slope[:, second]), sizes.sum(axis=0)
-    squares = sizes[:, 0]
+        pairs = block.grams(slope[:, first] * slope[:, second])[symmetric_index(w.shape[1])]
+        return [pairs.transpose(2, 0, 3, 1).reshape(len(bread), len(bread))], sizes.sum(axis=0)
+    squares = [sizes[:, 0]]
     if power:
         room = 1 - sizes[:, 1] * squared_norms(block, bread)
-        squares = namespace(room).where(room > 1e-9, squares / room**power, 0)
-    return block.gram(squares), sizes.sum(axis=0)
+        squares.append(namespace(room).where(room > 1e-9, squares[0] / room**power, 0))
+    return [block.gram(part) for part in squares], sizes.sum(axis=0)
 
 
 def _cluster_meats(

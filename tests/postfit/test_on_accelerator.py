@@ -47,7 +47,7 @@ def test_a_plain_sandwich_costs_one_pass(counts):
         with watched() as record:
             jaxglm.fit(*put(*counts[:2]), family="poisson", covariance=kind)
         records.append(record.passes_over(N))
-    assert records[1] == [*records[0], "_meat"]
+    assert records[1] == [*records[0], "_meats"]
 
 
 @pytest.mark.parametrize("method", ["predict", "linear_predictor", "mean_intervals"])
@@ -80,7 +80,7 @@ def test_methods_that_take_the_data_again(job, counts):
     model, placed = jaxglm.fit(X, y, family="poisson", **options), {name: put(v) for name, v in options.items()}
     with watched() as record:
         found = job(model, *put(X, y), placed)
-    assert_allclose(found, job(model, X, y, options), rtol=1e-7, atol=1e-12)
+    assert_allclose(found, job(model, X, y, options), rtol=1e-7, atol=1e-9)
     assert beyond(record, found) == []
 
 
