@@ -221,7 +221,7 @@ def _cells(file: Path, content: bytes, layout: _Layout) -> list[pa.ChunkedArray]
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.delimiter,
-                newlines_in_values=b'"' in content,
+                newlines_in_values=content.find(b'"', start) >= 0,
                 ignore_empty_lines=layout.width > 1,
                 invalid_row_handler=on_odd_row,
             ),
@@ -266,7 +266,9 @@ def _row_number(content: bytes, layout: _Layout, row: int) -> int:
 
 def _require_closed_quotes(file: Path, content: bytes, delimiter: str) -> None:
     """Arrow lets a stray quote take the rows after it into one cell, without a word."""
-    if b'"' not in content or not any(line.count(b'"') % 2 for line in content.splitlines()):
+    characters = np.frombuffer(content, np.uint8)[: content.rfind(b'"') + 1]
+    quotes, line_ends = np.flatnonzero(characters == ord('"')), np.flatnonzero(characters <= ord("\r"))
+    if len(quotes) % 2 == 0 and not (np.searchsorted(quotes, line_ends) % 2).any():
         return
     row = 1
     try:
