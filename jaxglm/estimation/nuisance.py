@@ -103,7 +103,7 @@ class _Point(NamedTuple):
 def _with_theta(f: Objective, search: Search, start: np.ndarray, free: np.ndarray) -> Optimum:
     """The θ of greatest likelihood. There can be several maxima, one of them at infinity, which is Poisson's fit."""
     poisson = search.find(replace(f, family=resolve("poisson")), start, free, may_sample=True)
-    cost, least, excess, squares, cubes = _totals(_at_infinity, poisson)
+    cost, least, excess, squares, cubes = map(float, poisson.f.reduce(_totals, terms=_at_infinity, w=poisson.params))
     points = {math.inf: _Point(math.inf, cost + _penalty(search, poisson), 0, least, 0, poisson.params)}
     # So far beyond the counts, the cost is nearly a parabola in 1/θ. A million times further, it is rounding.
     large, quick = 20 * max(cubes / squares, 1.0), replace(search, needs_information=False)
@@ -114,7 +114,7 @@ def _with_theta(f: Objective, search: Search, start: np.ndarray, free: np.ndarra
         if theta not in points:
             nearest = min(points, key=lambda other: abs(math.log(other / theta)))
             optimum = _fit(f, theta, quick, points[nearest].params, free)
-            cost, slope, least, least_slope = _totals(_at_theta, optimum)
+            cost, slope, least, least_slope = map(float, optimum.f.reduce(_totals, terms=_at_theta, w=optimum.params))
             cost += _penalty(search, optimum)
             points[theta] = _Point(theta, cost, slope, least, least_slope, optimum.params)
         return points[theta]
@@ -169,12 +169,8 @@ def _penalty(search: Search, optimum: Optimum) -> float:
     return float(optimum.f.ridge(w) @ w**2 / 2)
 
 
-def _totals(terms: rows.RowFunction, optimum: Optimum) -> list[float]:
-    return optimum.f.reduce(_block_totals, terms=terms, w=optimum.params).tolist()
-
-
-def _block_totals(f: Objective, *, terms: rows.RowFunction, w: Array) -> Array:
-    return f.design.namespace.stack([column.sum() for column in f.row_terms(terms, w)])
+def _totals(f: Objective, *, terms: rows.RowFunction, w: Array) -> list[Array]:
+    return [column.sum() for column in f.row_terms(terms, w)]
 
 
 def _costs(family: Family, eta: Array, y: Array) -> tuple[Array, Array]:

@@ -162,16 +162,15 @@ def _together(typical: Setup, outputs: Outputs, some: slice) -> Array | None:
     if outputs.numbers is not None:
         with suppress(InputError):
             values = beside(problem.design, outputs.numbers[:, some], "Y")
-            values = values if problem.complete is None else values[problem.complete]
+            if problem.design.on_host:  # each check is several times faster on adjacent values
+                values = values.copy() if problem.complete is None else values[problem.complete]
             if np.isfinite(extent(values)).all():
                 return response_for(replace(problem, response=values), typical.f.family, typical.classes).y
     return None
 
 
 def _means(y: Array, weights: Array | None) -> Array:
-    if weights is None:
-        return y.mean(axis=0)
-    return (per_row(weights, y) * y).sum(axis=0) / weights.sum(axis=0)
+    return y.mean(axis=0) if weights is None else (per_row(weights, y) * y).sum(axis=0) / weights.sum(axis=0)
 
 
 def _is_degenerate(problem: Problem, family: Family) -> bool:
@@ -191,9 +190,8 @@ def _is_degenerate(problem: Problem, family: Family) -> bool:
 
 def _aliased(common: Setup, spared: np.ndarray) -> np.ndarray:
     """The unpenalised columns that repeat earlier ones, whatever the response."""
-    problem, f = common.problem, common.f
-    require_finite(problem.design, problem.encoder.terms)
-    aliased = np.zeros(len(common.shift), bool)
+    require_finite(common.problem.design, common.problem.encoder.terms)
+    f, aliased = common.f, np.zeros(len(common.shift), bool)
     if len(spared):
         require_room_for_hessian(len(spared))
         design = on_columns(f, spared).design
