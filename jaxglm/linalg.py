@@ -1,13 +1,11 @@
 """Factorisations of small symmetric matrices, on NumPy or JAX arrays."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from scipy.linalg import lapack
 
-Array = Any
+from jaxglm.arrays import Array, namespace
 
 
 def cholesky(matrix: Array) -> Array:
@@ -23,7 +21,7 @@ def cholesky(matrix: Array) -> Array:
 
 def is_safe(factor: Array, matrix: Array) -> Array:
     """Whether a Cholesky factor exists, with no pivot that is only rounding."""
-    return (factor.diagonal() ** 2 > 64 * float(jnp.finfo(matrix.dtype).eps) * matrix.diagonal()).all()
+    return (factor.diagonal() ** 2 > 64 * float(namespace(matrix).finfo(matrix.dtype).eps) * matrix.diagonal()).all()
 
 
 def cholesky_solve(factor: Array, right: Array) -> Array:

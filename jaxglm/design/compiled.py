@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 # XLA shares a NumPy buffer only if it starts on such a boundary, and copies any other.
 _ALIGNMENT = 64
-_BLOCKS_PER_WINDOW = 32
+_WINDOW_BLOCK_ENTRIES = 2**14  # XLA would hand a larger product to other threads, which are busy with windows
+_BLOCKS_PER_WINDOW = 256
 _FUSED_ENTRIES = 2**25  # below this, the compiled loop saves too little to repay a second of compilation
 _MOST_CACHED_ROWS = 8192
 
@@ -46,8 +47,8 @@ def over_blocks(task: Pass, block_of: Partial, values: Array, row_arrays: Sequen
     def widened(x: Array) -> Array:
         return x.astype(jnp.float64) if task.in_float64 else x
 
-    large = devices.has_accelerator()
-    size = _rows_within(devices.block_entries(), width) if large else _cached_rows(width)
+    large, size = devices.has_accelerator(), _rows_within(devices.block_entries(), width)
+    size = size if large else min(size, _MOST_CACHED_ROWS)
     if n < (2 if large else 4) * size:
         return task(block_of(widened(values)), *row_arrays)
 
@@ -69,7 +70,7 @@ def is_worth_fusing(task: Pass, values: np.ndarray) -> bool:
     if not (task.fuse and task.combine is add and values.size >= _FUSED_ENTRIES):
         return False
     plain = values.dtype in (np.float64, np.float32) and values.flags.c_contiguous and values.flags.aligned
-    return plain and len(values) >= 2 * _BLOCKS_PER_WINDOW * _cached_rows(max(values.shape[1], task.width))
+    return plain and len(values) >= 2 * _BLOCKS_PER_WINDOW * _rows_within(_WINDOW_BLOCK_ENTRIES, values.shape[1])
 
 
 def sum_in_place(
@@ -80,7 +81,7 @@ def sum_in_place(
     XLA sees the array through windows of one fixed size, so the number of rows causes no compilation.
     """
     (n, p), flat = values.shape, values.reshape(-1)
-    size, slack = _cached_rows(max(p, task.width)), _ALIGNMENT // values.itemsize
+    size, slack = _rows_within(_WINDOW_BLOCK_ENTRIES, p), _ALIGNMENT // values.itemsize
     # A window starts up to `slack` entries early, so the first and last rows cannot be in one.
     margin = -(-slack // p)
     n_blocks = (n - 2 * margin) // size
@@ -115,10 +116,6 @@ def _sum_window(
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, first))
     return jax.lax.fori_loop(first, _BLOCKS_PER_WINDOW, lambda index, total: add(total, part(index)), zeros)
-
-
-def _cached_rows(width: int) -> int:
-    return min(_MOST_CACHED_ROWS, _rows_within(devices.CACHED_ENTRIES, width))
 
 
 def _rows_within(entries: int, width: int) -> int:

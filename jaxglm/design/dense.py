@@ -117,8 +117,12 @@ class Dense(Design):
         x = self.values
         if h is None:
             return tall_product(x, x)
-        if namespace(x, h) is not np or x.size < _GRAM_ENTRIES // 2:
-            return tall_product(x * h[:, None], x)
+        if namespace(x, h) is not np:
+            if devices.has_accelerator():
+                return tall_product(x * h[:, None], x)
+            return matmul(jax.lax.optimization_barrier(x.T * h[None]), x)  # XLA's product is slow to transpose
+        if x.size < _GRAM_ENTRIES // 2:
+            return matmul(x.T * h, x)
         # NumPy calls the symmetric product, at half the work, when both factors are the same array.
         sign = 1 if h.min(initial=0) >= 0 else -1 if h.max() <= 0 else 0
         factor = np.sqrt(abs(h)) if sign else h

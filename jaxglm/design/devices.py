@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxglm.arrays import Array
 
-CACHED_ENTRIES = 2**17  # a block this size stays in a core's own cache
+_CACHED_ENTRIES = 2**17  # a block this size stays in a core's own cache
 _ACCELERATOR_ENTRIES = 2**27  # an accelerator wants large blocks, but each makes a weighted copy of itself
 
 
@@ -18,7 +18,7 @@ def has_accelerator() -> bool:
 
 def block_entries() -> int:
     """How many numbers compiled code should work on at a time."""
-    return _ACCELERATOR_ENTRIES if has_accelerator() else CACHED_ENTRIES
+    return _ACCELERATOR_ENTRIES if has_accelerator() else _CACHED_ENTRIES
 
 
 @cache

@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxglm
-from jaxglm.design import compiled, devices
+from jaxglm.design import compiled
 from jaxglm.design.dense import Dense
 from tests import accelerator
 from tests.problems import problem
@@ -130,7 +130,8 @@ def test_a_tall_product_goes_in_batches(rng, monkeypatch, x64):
 @pytest.mark.parametrize("family", ["binomial", "multinomial"])
 def test_numpy_data_stay_on_the_cpu_beside_an_accelerator(family, monkeypatch):
     monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
-    monkeypatch.setattr(devices, "CACHED_ENTRIES", 256)
+    monkeypatch.setattr(compiled, "_WINDOW_BLOCK_ENTRIES", 256)
+    monkeypatch.setattr(compiled, "_BLOCKS_PER_WINDOW", 32)
     X, y = problem(family, 30_000, 3)
     with jax.default_device(accelerator.device()), accelerator.watched() as record:
         jaxglm.fit(X, y, family=family, covariance="HC1").predict(X)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
 import jaxglm
-from jaxglm.design import compiled, devices
+from jaxglm.design import compiled
 from tests.problems import irls, problem, response
 
 G = np.array([0, 0, 0, 0, 1, 1, 1, 1])
@@ -234,7 +234,8 @@ def test_a_model_can_be_pickled(options):
 @pytest.mark.parametrize(("dtype", "skipped"), [(np.float64, 0), (np.float32, 3)])
 def test_the_fused_pass_covers_every_row_at_any_alignment(dtype, skipped, monkeypatch):
     monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
-    monkeypatch.setattr(devices, "CACHED_ENTRIES", 256)
+    monkeypatch.setattr(compiled, "_WINDOW_BLOCK_ENTRIES", 256)
+    monkeypatch.setattr(compiled, "_BLOCKS_PER_WINDOW", 32)
     X, y = problem("poisson", 30_000, 3)
     X, y = X.astype(dtype)[skipped:], y[skipped:]
     with mock.patch.object(compiled, "sum_in_place", wraps=compiled.sum_in_place) as fused:
