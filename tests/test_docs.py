@@ -1,11 +1,13 @@
 """Every example in the manual runs, and every link leads somewhere."""
 
+import ast
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import jax
 import pytest
@@ -42,6 +44,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#\s]+\.\w+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_type_checkers_see_the_names_that_load_lazily():
+    tree = ast.parse((ROOT / "jaxglm/__init__.py").read_text(encoding="utf-8"))
+    (block,) = (node.body for node in tree.body if isinstance(node, ast.If))
+    declared = {alias.name: node.module for node in block for alias in node.names}
+    assert sorted(declared) == dir(jaxglm)
+    assert [
+        name for name, home in declared.items() if getattr(jaxglm, name) is not resolve_name(f"{home}.{name}")
+    ] == []
 
 
 def test_the_reference_names_everything_public():
