@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from jaxglm import estimators as estimators
     from jaxglm import features as features
     from jaxglm import margins as margins
+    from jaxglm import penalties as penalties
     from jaxglm import plots as plots
     from jaxglm.analysis.convexity import check_convexity as check_convexity
     from jaxglm.analysis.definiteness import is_psd as is_psd
