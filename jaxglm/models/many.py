@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxglm.arrays import Array, even_slices, per_row
+from jaxglm.design.threads import single_threaded_blas
 from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.estimation.aliasing import dependencies
@@ -188,6 +189,7 @@ def _is_degenerate(problem: Problem, family: Family) -> bool:
     return bool(low == high) and not (family.is_binomial and 0 < low < 1)
 
 
+@single_threaded_blas()  # or its idle threads would spin beside the workers
 def _aliased(common: Setup, spared: np.ndarray) -> np.ndarray:
     """The unpenalised columns that repeat earlier ones, whatever the response."""
     require_finite(common.problem.design, common.problem.encoder.terms)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxglm.design import devices
 from jaxglm.design.base import as_array
 from jaxglm.design.dense import Dense
-from jaxglm.design.threads import in_parallel
+from jaxglm.design.threads import in_parallel, single_threaded_blas
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.estimation.aliasing import Dependencies, settle
 from jaxglm.estimation.estimate import Options, default_start, estimate
@@ -131,6 +131,7 @@ def batch_size(setup: Setup) -> int:
     return min(64, max(8, 1 << (_BATCH_ENTRIES // entries).bit_length() >> 1))
 
 
+@single_threaded_blas()  # or its idle threads would spin beside the workers
 def _shared(setup: Setup, options: Options, aliased: np.ndarray, start: np.ndarray) -> Shared | None:
     """None if these fits need something that only `estimate` does, or X is too large to copy."""
     f, (n, p) = setup.f, setup.f.design.shape
