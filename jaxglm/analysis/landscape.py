@@ -17,7 +17,6 @@ from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function
-from jaxglm.solvers.gradient_descent import remaining_decrease
 
 # Up to this many parameters a Hessian is formed; beyond, only its products with vectors.
 MOST_DENSE = 1024
@@ -114,10 +113,6 @@ class Landscape:
     def gradients(self, points: np.ndarray) -> np.ndarray:
         return self._in_batches(_gradients, points)
 
-    def left_to_gain(self, points: np.ndarray) -> np.ndarray:
-        """An estimate of how far f could still fall near each point."""
-        return self._in_batches(_left_to_gain, points)
-
     def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """The values at a few points, under the rounding errors that a vector of signs picks."""
         return self._run(_shaken_values, points, signs)
@@ -165,10 +160,6 @@ def _shaken_values(f: Function, points: Array, signs: Array) -> Array:
 
 def _gradients(f: Function, points: Array) -> Array:
     return jax.vmap(jax.grad(f))(points)
-
-
-def _left_to_gain(f: Function, points: Array) -> Array:
-    return jax.vmap(partial(remaining_decrease, f))(points)
 
 
 def hessian_times(f: Function, point: Array, vector: Array) -> Array:

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.analysis.landscape import MOST_DENSE, Landscape
+from jaxglm.penalties import Penalty
 from jaxglm.solvers import iteration
-from jaxglm.solvers.newton import exact_provider
+from jaxglm.solvers.newton import exact_provider, newton
 from jaxglm.solvers.solution import Status
 
 
@@ -16,15 +18,16 @@ class Minimum(NamedTuple):
     value: float
     attained: bool  # False if the search gave up, or followed f towards infinity
     size: float  # of the terms that were summed for the value
-    newton_losses: np.ndarray | None  # None where the Hessian is too large to form
+    newton_losses: np.ndarray | None = None  # None where the Hessian is too large to form
+    recedes: bool = False  # whether f goes on falling towards infinity
 
 
-def find_minimum(landscape: Landscape, start: np.ndarray) -> Minimum:
-    if landscape.size > MOST_DENSE:
-        found = quasi_newton(landscape, start, max_steps=1000)
-        # If f is no higher twice as far away, the search stopped on its way to infinity.
-        beyond = landscape.values(2 * found.point[None] - start)[0]
-        return found._replace(attained=found.attained and not (beyond <= found.value and any(found.point != start)))
+def find_minimum(landscape: Landscape, start: np.ndarray, evaluations: float = np.inf) -> Minimum:
+    """By Newton's method, unless its Hessians would be too large or cost far more than so many `evaluations`."""
+    if landscape.size > min(MOST_DENSE, max(evaluations / 2, 2**22 / landscape.width)):
+        found = quasi_newton(landscape, start, max_steps=int(min(evaluations, 1000)))
+        recedes = _falls_beyond(landscape, found, found.point - start)
+        return found._replace(attained=found.attained and not recedes, recedes=recedes)
     # The provider takes its tolerances from this dtype.
     rounded = start.astype(np.float64 if landscape.eps < jnp.finfo(np.float32).eps else np.float32)
     sizes = []
@@ -35,10 +38,27 @@ def find_minimum(landscape: Landscape, start: np.ndarray) -> Minimum:
         return *derivatives, size
 
     provider = exact_provider(evaluate, rounded)
-    last = iteration.run(provider, provider(start, None), 100, record=lambda s: [*s.log, s.at.value], log=[])
-    losses = np.array(last.log)
-    attained = last.status == Status.CONVERGED
-    return Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
+    last = iteration.run(provider, provider(start, None), 100, record=lambda s: [*s.log, s.at], log=[])
+    losses, attained = np.array([at.value for at in last.log]), bool(last.status == Status.CONVERGED)
+    found = Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
+    if attained:
+        return found
+    before = next((at.params for at in last.log[::-1] if (at.params != found.point).any()), start)
+    is_stride = np.linalg.norm(found.point - before) > 1e-3 * np.linalg.norm(found.point - start)
+    return found._replace(recedes=bool(is_stride) and _falls_beyond(landscape, found, 8 * (found.point - before)))
+
+
+def _falls_beyond(landscape: Landscape, found: Minimum, move: np.ndarray) -> bool:
+    beyond = landscape.values(found.point[None] + move)[0]
+    level = beyond <= found.value + 16 * landscape.eps * abs(found.value)
+    return bool(level and move.any() and landscape.gradients(found.point[None]).any())
+
+
+def penalised_minimum(landscape: Landscape, start: np.ndarray, penalty: Penalty) -> Minimum:
+    found = jax.device_get(newton(landscape.f, landscape.unflatten(start), penalty=penalty, history=True))
+    point, value = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(found.params)]), float(found.value)
+    losses = found.history.values[: found.steps + 1].astype(np.float64)
+    return Minimum(point.astype(np.float64), value, bool(found.converged), abs(value), losses)
 
 
 def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds: Any = None) -> Minimum:
@@ -58,4 +78,4 @@ def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds
 
     options = {"maxfun": max_steps, "maxiter": max_steps, "ftol": landscape.eps, "gtol": 0}
     result = minimize(evaluate, start, jac=True, method="L-BFGS-B", bounds=bounds and Bounds(*bounds), options=options)
-    return Minimum(np.asarray(best[1]), float(best[0]), result.status != 1, abs(float(best[0])), None)
+    return Minimum(np.asarray(best[1]), float(best[0]), result.status != 1, abs(float(best[0])))

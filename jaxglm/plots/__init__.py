@@ -2,7 +2,7 @@
 
 from jaxglm.plots.boundaries import decision_boundary
 from jaxglm.plots.curvature import spectral_density, spectrum, witness
-from jaxglm.plots.descent import final_losses, loss_curves, solver_paths
+from jaxglm.plots.descent import final_losses, loss_curves, solver_paths, step_size_map
 
 __all__ = [
     "decision_boundary",
@@ -11,5 +11,6 @@ __all__ = [
     "solver_paths",
     "spectral_density",
     "spectrum",
+    "step_size_map",
     "witness",
 ]

@@ -12,39 +12,66 @@ from jaxglm.plots.axes import Axes, axis, literal
 # A line style, a marker and a colour for each outcome, so that none depends on colour alone.
 _STYLES = {
     "converged": ("-", "o", "tab:green"),
-    "slow": ("--", "s", "tab:blue"),
-    "oscillating": ("-.", "D", "tab:orange"),
+    "slow": ("-", "s", "tab:blue"),
+    "stuck": ("--", "X", "tab:purple"),
+    "oscillating": ("-", "D", "tab:orange"),
     "diverged": (":", "^", "tab:red"),
 }
 _EXCESS = "loss − minimum"
-_HEADROOM = 100  # times the starting loss; a diverged run would otherwise squash all the others
+_BESIDE = {"fontsize": "small", "loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+_STAR = {"marker": "*", "s": 170, "color": "gold", "edgecolors": "k", "linewidths": 0.7, "zorder": 5, "label": "best"}
+_DEPTH = 1e-10  # of the start; what happens further down would squash the rest
 
 
 def loss_curves(
-    steps: Any, excess: Any, step_sizes: Any, outcomes: Any, *, newton: Any = None, ax: Axes | None = None
+    steps: Any,
+    excess: Any,
+    step_sizes: Any,
+    outcomes: Any,
+    *,
+    newton: Any = None,
+    best: int | None = None,
+    name: str = _EXCESS,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The loss above its minimum, (runs, records), against `steps`. Colour is the step size, and style the outcome.
+    """A curve against `steps` for each step size or label, from (curves, records) or (curves, seeds, records).
 
-    Of more than 12 runs, 12 are drawn. `newton` is the same loss after each of Newton's steps.
+    Seeds give their mean, in a band of their range. `newton` is the same loss after each of Newton's steps. The view
+    holds every spike of the runs that did not diverge.
     """
     from matplotlib import colormaps
 
-    ax, excess, step_sizes = axis(ax), np.asarray(excess, float), np.asarray(step_sizes)
-    order = np.argsort(step_sizes)
-    shown = order[np.unique(np.linspace(0, len(order) - 1, 12).round().astype(int))]
-    top = _HEADROOM * excess[:, 0].max()
-    for run, colour in zip(shown, colormaps["plasma"](np.linspace(0, 0.85, len(shown))), strict=True):
-        curve = np.fmin(excess[run], 1e3 * top)  # so that an overflow leaves through the top
-        label = f"{step_sizes[run]:.3g}, {outcomes[run]}"
+    ax, values = axis(ax), np.asarray(excess, float).reshape(len(outcomes), -1, len(steps))
+    start, kept = values[..., 0], values[np.asarray(outcomes) != "diverged"]
+    known = np.append(start, kept)
+    low, high = _fit_view(
+        ax, np.where(known > 0, np.maximum(known, _DEPTH * start.min()), known), len(kept) < len(values)
+    )
+    values = np.fmin(values, high + 1e3 * abs(high - low)).clip(low - 1e3 * abs(high - low))  # overflows leave the view
+    by_size = not isinstance(step_sizes[0], str)
+    colours = (
+        colormaps["viridis"](np.linspace(0, 0.9, len(values))) if by_size else [f"C{i}" for i in range(len(values))]
+    )
+    for index, (runs, size, outcome, colour) in enumerate(zip(values, step_sizes, outcomes, colours, strict=True)):
+        label = f"{size:.3g}" if by_size else literal(size)
         # A run that swings would hide the others, so it is drawn thin and beneath them.
-        weight = {"linewidth": 0.7, "zorder": 1} if outcomes[run] == "oscillating" else {"linewidth": 1.3}
-        ax.plot(steps, curve, _STYLES[outcomes[run]][0], color=colour, label=label, **weight)
+        width, layer = (0.7, 2) if outcome == "oscillating" else (1.3, 3)
+        if index == best:
+            width, layer, colour, outcome = (
+                width + 0.8,
+                layer + 0.5,
+                "crimson" if by_size else colour,
+                f"{outcome}, best",
+            )
+        style = {"linestyle": _STYLES[outcomes[index]][0], "color": colour, "linewidth": width, "zorder": layer}
+        ax.plot(steps, runs.mean(axis=0), label=f"{label}, {outcome}", **style)
+        if len(runs) > 1 and outcomes[index] != "diverged":
+            ax.fill_between(steps, runs.min(axis=0), runs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
     if newton is not None:
-        ax.plot(newton, "k.-", linewidth=1, label="Newton")
-    ax.set(xlabel="step", ylabel=_EXCESS, yscale="log", xlim=(0, steps[-1]))
-    ax.set_xscale("symlog", linthresh=1, linscale=0.3, subs=range(2, 10))
-    ax.set_ylim(_bottom(excess[shown], top), top)
-    ax.legend(title="step size", fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        ax.plot(newton, "k.-", linewidth=1, label="Newton", zorder=4)
+        ax.set_xscale("symlog", linthresh=1, linscale=0.3, subs=range(2, 10))
+    ax.set(xlabel="step", ylabel=literal(name), xlim=(0, steps[-1]))
+    ax.legend(title="step size" if by_size else "at its best step size", **_BESIDE)
     return ax
 
 
@@ -53,33 +80,79 @@ def final_losses(
     excess: Any,
     outcomes: Any,
     *,
-    start: float,
+    start: Any,
     thresholds: Mapping[str, float] | None = None,
     label: str | None = None,
+    best: float | None = None,
+    name: str = _EXCESS,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each run's last loss above the minimum against its step size, with a marker for its outcome.
+    """Each run's last value against its step size, with a marker for its outcome. A second axis holds seeds.
 
-    `start` is that loss before the first step. Runs far above it sit on the top edge. With a `label`, the runs
+    The view also holds `start`, one value or several, and diverged runs sit on its top edge. With a `label`, the runs
     share one colour, so that several sweeps can share the axis.
     """
     ax, order = axis(ax), np.argsort(step_sizes)
-    sizes, outcomes = np.asarray(step_sizes)[order], np.asarray(outcomes)[order]
-    heights = np.fmin(np.asarray(excess, float)[order], _HEADROOM * start)
-    style = {"color": "0.7"} if label is None else {"label": literal(label)}
-    [line] = ax.plot(sizes, heights, linewidth=1, **style)
+    sizes, outcomes = np.asarray(step_sizes)[order], np.asarray(outcomes)[order].reshape(len(order), -1)
+    heights = np.where(outcomes == "diverged", np.inf, np.asarray(excess, float)[order].reshape(outcomes.shape))
+    top = _fit_view(ax, np.append(start, heights), False)[1]
+    means, heights = np.fmin(heights.mean(axis=1), top), np.fmin(heights, top)
+    [line] = ax.plot(sizes, means, linewidth=1, **({"color": "0.6"} if label is None else {"label": literal(label)}))
+    ax.fill_between(sizes, heights.min(axis=1), heights.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0)
     for outcome, (_, marker, colour) in _STYLES.items():
         if (chosen := outcomes == outcome).any():
             fill, key = (colour, colour) if label is None else (line.get_color(), "0.4")
-            ax.scatter(sizes[chosen], heights[chosen], s=18, color=fill, marker=marker, zorder=3)
+            area = 18 if heights.shape[1] == 1 else 10
+            ax.scatter(
+                sizes[chosen.nonzero()[0]], heights[chosen], area, color=fill, marker=marker, zorder=3, clip_on=False
+            )
             if outcome not in ax.get_legend_handles_labels()[1]:
                 ax.scatter([], [], s=18, color=key, marker=marker, label=outcome)
-    for index, (name, value) in enumerate((thresholds or {}).items()):
+    if best is not None:
+        ax.scatter(best, means[sizes == best][0], **_STAR)
+    for index, (text, value) in enumerate((thresholds or {}).items()):
         style = {"linestyle": ("-", "--", ":")[index % 3], "color": "0.6" if index == 0 else "k"}
-        ax.axvline(value, linewidth=1, label=f"{name} = {value:.3g}", **style)
-    ax.set(xlabel="step size", ylabel=f"final {_EXCESS}", xscale="log", yscale="log")
-    entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda entry: entry[1] in _STYLES)
-    ax.legend(*zip(*entries, strict=True), fontsize="small")
+        ax.axvline(value, linewidth=1, label=f"{text} = {value:.3g}", **style)
+    ax.set(xlabel="step size", ylabel=f"final {literal(name)}", xscale="log")
+    entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda e: e[1] in [*_STYLES, "best"])
+    ax.legend(*zip(*entries, strict=True), **_BESIDE)
+    return ax
+
+
+def step_size_map(
+    rows: Mapping[Any, Mapping[float, float]],
+    *,
+    against: str,
+    name: str,
+    best: tuple[Any, float | None] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A row of cells for each key, from its values by step size. A cell that is not finite has diverged."""
+    from matplotlib import colormaps, colors
+
+    ax, every = axis(ax), np.array([value for row in rows.values() for value in row.values()])
+    every = every[np.isfinite(every)] if np.isfinite(every).any() else np.ones(1)
+    # A few wild runs would take all the colours.
+    low, high = every.min(), np.quantile(every, 0.9)
+    norm = colors.LogNorm(low, high) if 0 < 5 * low < high else colors.Normalize(low, high)
+    palette = colormaps["viridis_r"].with_extremes(bad="0.85")
+    for height, row in enumerate(rows.values()):
+        sizes, values = np.array(sorted(row.items())).T
+        logs = np.log(sizes)
+        outer = [2 * logs[0] - logs[1], 2 * logs[-1] - logs[-2]] if len(logs) > 1 else [logs[0] - 1, logs[0] + 1]
+        edges = np.exp((np.r_[outer[0], logs] + np.r_[logs, outer[1]]) / 2)
+        cells = ax.pcolormesh(
+            edges, [height - 0.5, height + 0.5], np.ma.masked_invalid([values]), norm=norm, cmap=palette
+        )
+        if (lost := sizes[~np.isfinite(values)]).size:
+            label = None if ax.get_legend_handles_labels()[1] else "diverged"
+            ax.scatter(lost, np.full(len(lost), height), s=18, color="0.4", marker="x", label=label)
+    if best is not None:
+        ax.scatter(best[1], list(rows).index(best[0]), **_STAR)
+    ax.set(xlabel="step size", ylabel=literal(against), xscale="log")
+    ax.set_yticks(range(len(rows)), [literal(f"{key:g}" if isinstance(key, float) else key) for key in rows])
+    ax.figure.colorbar(cells, ax=ax, label=literal(name), extend="max" if every.max() > high else "neither")
+    ax.legend(fontsize="small", loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)
     return ax
 
 
@@ -111,5 +184,14 @@ def solver_paths(f: Callable[[Any], Any], paths: Mapping[str, Any], *, ax: Axes 
     return ax
 
 
-def _bottom(excess: np.ndarray, top: float) -> float:
-    return excess[excess > 0].min(initial=top / _HEADROOM) / 3
+def _fit_view(ax: Axes, values: np.ndarray, headroom: bool) -> tuple[float, float]:
+    """Set a height that holds the finite values, on a logarithmic scale if they are positive and far apart."""
+    values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+    low, high = values[values > 0].min(initial=values.max()) if values.min() == 0 else values.min(), values.max()
+    if 0 < 10 * low < high or (headroom and low == high > 0):
+        margin = max((high / low) ** 0.06, 1.3)
+        ax.set(yscale="log", ylim=(low / margin, high * margin * (3 if headroom else 1)))
+    else:
+        margin = 0.08 * (np.ptp(values) or abs(high) or 1)
+        ax.set(yscale="linear", ylim=(values.min() - margin, high + margin))
+    return ax.get_ylim()

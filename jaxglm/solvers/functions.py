@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,6 @@ from jaxglm.penalties import Penalty
 from jaxglm.tracing import Traced, traced
 
 Function: TypeAlias = Callable[[PyTree], Array]
-T = TypeVar("T")
-
-
-def compiled(solver: Callable[..., T], f: Function, **static: Any) -> Callable[..., T]:
-    """`solver(f, ..., **static)` under `jit`.
-
-    An objective's data become arguments, so new data of the same shape compile nothing. Any other function is
-    compiled afresh, so it sees the present value of whatever it closes over, and no cache keeps that alive.
-    """
-    if isinstance(f, Objective):
-        return partial(jax.jit(solver, static_argnames=tuple(static)), f, **static)
-    return jax.jit(partial(solver, f, **static))
 
 
 def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Function:

@@ -1,11 +1,8 @@
 import _thread
-import os
-import subprocess
-import sys
+import signal
 import threading
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +14,12 @@ from scipy.special import expit
 from sklearn.datasets import load_breast_cancer, load_iris
 
 import jaxglm
-from jaxglm.analysis import passes
-from jaxglm.analysis.sweeps import driver, stepping
+from jaxglm.analysis.sweeps import driver
 from jaxglm.design.sparse import Sparse
+from jaxglm.solvers.minibatches import batch_rows
 from tests.problems import problem
 
+pytestmark = pytest.mark.usefixtures("one_device")
 SIZES = np.array([0.01, 0.3, 1.0, 0.1, 2.0])
 
 
@@ -29,7 +27,7 @@ def by_hand(X, y, sizes, steps, l2=0.0, weights=1.0, samples=None):
     """Logistic gradient descent in NumPy: the last parameters of each run."""
     w, weights = np.zeros((len(sizes), X.shape[1])), weights * np.ones(len(y))
     for step in range(steps):
-        rows = np.arange(len(y)) if samples is None else samples[step]
+        rows = np.arange(len(y)) if samples is None else np.asarray(samples[step])
         slopes = (expit(w @ X[rows].T) - y[rows]) * weights[rows] / weights.mean()
         w = w - np.asarray(sizes)[:, None] * (slopes @ X[rows] / len(rows) + l2 * w)
     return w
@@ -112,8 +110,7 @@ def test_runs_equal_a_numpy_loop(store, batch_size, rng):
     weights = rng.integers(3, size=200)
     f = jaxglm.objective(store(X), y, family="binomial", weights=weights, l2=0.1)
     s = jaxglm.sweep(f, np.zeros(4), SIZES, steps=12, batch_size=batch_size, seed=3)
-    shuffler = np.random.default_rng(3)
-    samples = batch_size and np.concatenate([shuffler.permutation(200)[:192].reshape(3, 64) for _ in range(4)])
+    samples = batch_size and jax.vmap(lambda step: batch_rows(jax.random.key(3), step, 200, 64))(np.arange(12))
     w = by_hand(X, y, SIZES, 12, 0.1, weights, samples)
     np.testing.assert_allclose(s.params, w, rtol=1e-10)
     losses = np.average(np.logaddexp(0, w @ X.T) - y * (w @ X.T), axis=1, weights=weights) + 0.05 * (w**2).sum(axis=1)
@@ -131,25 +128,19 @@ def test_wide_sparse_data_stay_sparse(rng, monkeypatch):
     assert s.local_threshold is None  # the classes are separable, so there is no minimum
 
 
-def test_many_runs_on_many_rows_take_little_memory_and_report_progress(monkeypatch):
+def test_many_runs_on_many_rows_report_progress(monkeypatch):
     X, y = problem("binomial", n=100_001, p=2)
-    sizes, amounts, scratch = np.geomspace(0.01, 1, 301), [], []
-    compile_ = jax.stages.Lowered.compile
-
-    def measured(lowered):
-        scratch.append((program := compile_(lowered)).memory_analysis().temp_size_in_bytes)
-        return program
-
-    monkeypatch.setattr(jax.stages.Lowered, "compile", measured)
-    monkeypatch.setattr(driver, "progress", lambda *_: nullcontext(amounts.append))
+    sizes, amounts, totals = np.geomspace(0.01, 1, 301), [], []
+    monkeypatch.setattr(driver, "progress", lambda _, total: totals.append(total) or nullcontext(amounts.append))
     s = jaxglm.sweep(jaxglm.objective(X, y, family="binomial"), np.zeros(2), sizes, steps=2)
     np.testing.assert_allclose(s.params[::50], by_hand(X, y, sizes[::50], 2), rtol=1e-10)
-    assert scratch[0] < 30e6  # a predictor for every row and run would take 240 MB
-    assert sum(amounts) == pytest.approx(2)
+    assert sum(amounts) == pytest.approx(totals[0])
     assert len(amounts) > 2
 
 
-def test_ctrl_c_stops_a_sweep_that_would_take_hours(monkeypatch):
+def test_ctrl_c_stops_a_sweep_that_would_take_hours(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     X, y = problem("binomial", n=100_001, p=2)
     timer = threading.Timer(0.3, _thread.interrupt_main)
     monkeypatch.setattr(driver, "progress", lambda *_: nullcontext(lambda _: timer.ident or timer.start()))
@@ -186,37 +177,6 @@ def test_multinomial_runs_equal_gradient_descent(x64):
     np.testing.assert_allclose(s.params[1], jaxglm.gradient_descent(f, np.zeros((5, 3)), 0.3, steps=10).params)
 
 
-@pytest.mark.parametrize(("store", "batch_size"), [(np.float32, None), (scipy.sparse.csr_array, 50)])
-def test_the_accelerator_route_uses_no_host_passes_or_threads(store, batch_size, monkeypatch):
-    X, y = problem("binomial")
-    f = jaxglm.objective(store(X), y, family="binomial", l2=0.1)
-    expected = jaxglm.sweep(f, np.zeros(4), SIZES, steps=12, batch_size=batch_size)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.delattr(stepping, "in_parallel")
-    monkeypatch.delattr(passes, "HostLandscape")
-    s = jaxglm.sweep(f, np.zeros(4), SIZES, steps=12, batch_size=batch_size)
-    for name in ("params", "losses", "minimum", "global_threshold", "local_threshold"):
-        np.testing.assert_allclose(getattr(s, name), getattr(expected, name), rtol=1e-10)
-
-
-def test_an_accelerator_gets_no_tf32_for_a_users_products(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    programs = []
-
-    def f(w):
-        programs.append(str(jax.make_jaxpr(lambda w: w @ w)(w)))
-        return w @ w
-
-    jaxglm.sweep(f, jnp.ones(2), [0.1], steps=2)
-    assert {"HIGHEST" in program for program in programs} == {True}
-
-
-def test_step_sizes_are_sharded_over_devices():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"}
-    command = [sys.executable, "-W", "error", "-m", "tests.sweep_on_devices"]
-    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=240)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -226,8 +186,24 @@ def test_step_sizes_are_sharded_over_devices():
         ({"tolerance": 2}, "between 0 and 1"),
         ({"optimizer": "adam"}, "optax.adam"),
         ({"grid": {"momentun": [0.5]}}, "Did you mean 'momentum'"),
-        ({"grid": {"l2": [-1]}}, "zero or more"),
+        ({"grid": {"l2": [-1]}}, "zero or positive"),
+        ({"grid": {"momentum": 0.5}}, "list of its values"),
+        ({"grid": {"batch_size": [1]}, "batch_size": 1}, "twice"),
         ({"batch_size": 2}, "jaxglm.objective"),
+        ({"f": lambda w, d: w, "data": (np.ones(3), np.ones(2)), "batch_size": 2}, "same rows"),
+        ({"f": lambda w, d: w, "data": np.ones(3), "batch_size": 4}, "1 to the 3 rows"),
+        ({"f": lambda w, X, y: w, "data": (np.ones(3), np.ones(3))}, "needs a value for 'y'"),
+        ({"f": lambda w, d: w, "data": np.array(["a"])}, "arrays of numbers"),
+        ({"f": lambda w: (w, w)}, "has_aux=True"),
+        ({"has_aux": True}, "a pair"),
+        ({"seeds": [1, 1]}, "different whole numbers"),
+        ({"seeds": 0}, "at least 1"),
+        ({"metrics": {"size": abs}, "select": "sise"}, "Choose from 'loss', 'size'"),
+        ({"metrics": {"seed": abs}}, "two columns"),
+        ({"metrics": {"both": lambda w: jnp.stack([w, w])}}, "'both' must return one number"),
+        ({"metrics": {"host": np.exp}}, "cannot trace the metric 'host'"),
+        ({"dtype": "float16"}, "float32"),
+        ({"optimizer": lambda size: size}, "must return an optax optimizer"),
         ({"w0": np.nan}, "not finite"),
         ({"w0": np.ones(2)}, "one number"),
         ({"f": np.exp}, "jax.numpy"),

@@ -29,7 +29,7 @@ def lines(ax):
 
 def test_loss_curves_survive_an_overflow(sweeps, ax):
     assert sweeps[0].plot(ax=ax) is ax
-    assert list(lines(ax)) == ["0.001, slow", "0.2, converged", "0.5, oscillating", "1e+09, diverged", "Newton"]
+    assert list(lines(ax)) == ["0.001, slow", "0.2, converged, best", "0.5, oscillating", "1e+09, diverged", "Newton"]
     np.testing.assert_allclose(ax.lines[0].get_ydata(), 2 * 0.996 ** (2 * np.arange(51)))
     assert ax.get_ylim()[1] < 1e3
 

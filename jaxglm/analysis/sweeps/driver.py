@@ -1,127 +1,153 @@
 """Run an optimizer at many step sizes at once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
-from jaxglm.analysis.landscape import Landscape, precision
-from jaxglm.analysis.minima import Minimum, find_minimum
-from jaxglm.analysis.passes import landscape_of
-from jaxglm.analysis.sweeps import outcomes, thresholds
-from jaxglm.analysis.sweeps.results import Sweep, Sweeps
-from jaxglm.analysis.sweeps.runs import Trace, minibatches, run_all
-from jaxglm.analysis.sweeps.variants import penalised, variants_of
-from jaxglm.arrays import PyTree
-from jaxglm.errors import InputError
+from jaxglm.analysis.sweeps import outcomes
+from jaxglm.analysis.sweeps.plans import Plan, Study
+from jaxglm.analysis.sweeps.results import COLUMNS, Sweep, Sweeps
+from jaxglm.analysis.sweeps.runs import Trace, recorded_steps, run_all
+from jaxglm.analysis.sweeps.theory import Theory
+from jaxglm.analysis.sweeps.variants import variants_of
+from jaxglm.arrays import Array, PyTree
+from jaxglm.design.threads import single_threaded_blas
+from jaxglm.errors import InputError, listing, unknown
 from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
+from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
-from jaxglm.solvers.functions import Function
-from jaxglm.solvers.gradient_descent import Optimizer
+from jaxglm.solvers.optimizers import Optimizer
 
 
 def sweep(
-    f: Function,
+    f: Callable[..., Any],
     w0: PyTree,
     step_sizes: Any = None,
     *,
     steps: int = 500,
     optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] = optax.sgd,
     grid: Mapping[str, Sequence[Any]] | None = None,
+    data: PyTree = None,
     batch_size: int | None = None,
+    has_aux: bool = False,
+    penalty: Penalty | None = None,
     seed: int = 0,
+    seeds: int | Sequence[int] = 1,
+    metrics: Mapping[str, Callable[[PyTree], Array]] | None = None,
+    select: str | None = None,
+    record_every: int | None = None,
     tolerance: float = 1e-6,
+    dtype: Any = None,
 ) -> Any:
-    """Take `steps` steps of w ← w − η·∇f(w) from `w0`, for every η in `step_sizes`, and judge each run.
+    """Run `gradient_descent` for every step size, seed and combination in `grid`, and judge each run.
 
-    f is any scalar function of a pytree, or an `objective`, which is evaluated in float64. Without `step_sizes`,
-    they come from f's curvature. A run has converged if it stays within `tolerance`·(f(w0) − min f) of min f.
+    f, `w0`, `optimizer`, `data`, `batch_size`, `has_aux` and `penalty` are as there. An `objective` is evaluated in
+    float64 unless `dtype` says otherwise. Without `step_sizes`, they come from f's curvature. `seeds` is a list of
+    seeds, or how many from `seed` on. `metrics` are functions of the parameters, recorded with the loss.
 
-    `optimizer` is any optax factory of a step size. `batch_size` gives every run the same minibatches of an
-    objective's rows, shuffled by `seed`. Returns a `Sweep`.
+    A run has converged if it stays within `tolerance`·(f(w0) − min f) of the best value known. The best step size
+    has the lowest mean over seeds of the final loss, or of the metric named by `select`.
 
-    A list or dictionary of optimizers, or a `grid` such as {"momentum": [0.5, 0.9]} or {"l2": [0.01, 0.1]},
-    returns `Sweeps`: a mapping with a `Sweep` for each.
+    Returns a `Sweep`. With several optimizers, or a `grid` such as {"momentum": [0.5, 0.9], "batch_size": [16, 64]},
+    it returns `Sweeps`: the same for all the runs, and a mapping with a `Sweep` for each combination.
 
     >>> s = sweep(lambda w: 2 * w**2, 1.0, [0.001, 0.2, 0.5, 0.6], steps=100)
     >>> s.outcomes.tolist(), s.best_step_size, s.local_threshold
     (['slow', 'converged', 'oscillating', 'diverged'], 0.2, 0.5)
     """
-    steps, seed = require_count("steps", steps), require_seed(seed)
+    steps, seed_list, dtype = require_count("steps", steps), _checked_seeds(seed, seeds), _checked_dtype(f, dtype)
     if not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
         raise InputError(f"tolerance={tolerance!r} must be between 0 and 1: it is a fraction of f(w0) − min f.")
+    if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
+        raise InputError("metrics= takes names with functions of the parameters, such as {'norm': optax.tree.norm}.")
     step_sizes = None if step_sizes is None else _checked_step_sizes(step_sizes)
-    _check_batch_size(f, batch_size)
-    variants = variants_of(optimizer, grid)
+    variants = variants_of(f, w0, optimizer, grid, batch_size)
 
-    @cache
-    def problem(l2: float | None) -> tuple[Landscape, Minimum, float | None]:
-        landscape = landscape_of(penalised(f, l2), w0)
-        landscape.check_start()
-        return landscape, find_minimum(landscape, landscape.start), thresholds.global_threshold(landscape.f)
+    with _precision(f, w0, dtype):
+        plans = Study(f, w0, data, has_aux, penalty, metrics or {}, seed_list, dtype).plans(variants, step_sizes)
+        names = plans[0].course.names
+        _check_names(names, select, [*variants[0].labels])
+        if record_every is None:
+            recorded = recorded_steps(plans, steps)
+        else:
+            recorded = np.append(np.arange(0, steps, require_count("record_every", record_every)), steps)
+        with progress("Sweeping", steps * len(seed_list) * sum(len(plan.descents) for plan in plans)) as advance:
+            traces = run_all(plans, seed_list, recorded, advance)
+        goals = {}
+        for theory in dict.fromkeys(plan.theory for plan in plans):
+            own = [(plan, trace) for plan, trace in zip(plans, traces, strict=True) if plan.theory is theory]
+            goals[theory] = _goal(theory, own, recorded, tolerance)
 
-    def one_sweep(factory: Optimizer, l2: float | None, advance: Callable[[float], None]) -> Sweep:
-        landscape, minimum, safe = problem(l2)
-        edge = thresholds.local_threshold(landscape, minimum.point) if minimum.attained else None
-        sizes = step_sizes
-        if sizes is None:
-            sizes = thresholds.default_step_sizes(landscape, factory, minimum, [safe, edge])
-        samples = minibatches(f.design.shape[0], batch_size, seed) if isinstance(f, Objective) and batch_size else None
-        trace = run_all(landscape, minimum, factory, sizes, steps, samples, advance)
-        lowest, goal = _goal(landscape, minimum, trace, tolerance)
-        if lowest is not minimum:
-            edge = thresholds.local_threshold(landscape, lowest.point) if lowest.attained else None
-        verdicts = outcomes.classify(trace, goal, samples is not None)
-        arrival = outcomes.steps_to_converge(trace, goal, verdicts)
-        best = outcomes.best_run(trace, verdicts, arrival, samples is not None)
-        return Sweep(
-            step_sizes=sizes,
-            params=trace.params,
-            losses=trace.losses,
-            recorded_steps=trace.steps,
-            outcomes=verdicts,
-            steps_to_converge=arrival,
-            best_step_size=None if best is None else float(sizes[best]),
-            minimum=lowest.value,
-            rounding=goal.noise,
-            newton_losses=minimum.newton_losses,
-            global_threshold=safe,
-            local_threshold=edge,
-        )
-
-    with precision(f, w0), progress("Sweeping", steps * len(variants)) as advance:
-        results = {key: one_sweep(*variant, advance) for key, variant in variants.items()}
-    return results[()] if () in results else Sweeps(results, next(iter(grid)) if grid else None)
+        results = {}
+        for variant, plan, trace in zip(variants, plans, traces, strict=True):
+            (goal, known), noisy = goals[plan.theory], plan.course.is_noisy
+            verdicts = outcomes.classify(trace, recorded, goal, noisy)
+            results[variant.key] = Sweep(
+                step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
+                seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
+                settings=variant.labels,
+                params=trace.params,
+                losses=trace.losses,
+                metrics=trace.metrics(names),
+                recorded_steps=recorded,
+                outcomes=verdicts,
+                steps_to_converge=outcomes.steps_to_converge(trace, recorded, goal, verdicts),
+                select=None if select == "loss" else select,
+                noisy=noisy,
+                minimum=goal.lowest,
+                has_minimum=goal.has_minimum,
+                rounding=float(goal.noise(trace.losses[:, 0]).max()),
+                **known,
+            )
+    return results[()] if not variants[0].labels else Sweeps(results)
 
 
-def _goal(landscape: Landscape, minimum: Minimum, trace: Trace, tolerance: float) -> tuple[Minimum, outcomes.Goal]:
-    """The lowest minimum that is known after the runs, and what each run is measured against."""
-    start, final = trace.losses[0, 0], np.where(np.isfinite(trace.losses[:, -1]), trace.losses[:, -1], np.inf)
-    if final.min() < minimum.value - tolerance * (start - minimum.value) - _rounding(landscape, minimum, start):
-        lower = find_minimum(landscape, landscape.flatten(trace.params)[final.argmin()])
-        minimum = lower if lower.attained or not minimum.attained else minimum
-    noise = _rounding(landscape, minimum, start)
-    floor = np.full(len(final), minimum.value)
-    # Without a minimum, the lowest value seen says nothing about the size of a real gain.
-    gain = start - minimum.value if minimum.attained else min(start - minimum.value, abs(start))
-    allowed = tolerance * gain + noise
-    if not isinstance(landscape.f, Objective):
-        # f may have other valleys. A run is in one if it has next to nothing left to gain where it is.
-        left = landscape.left_to_gain(landscape.flatten(trace.params))
-        settled = (left <= allowed) & (left < 1e-3 * abs(final - minimum.value)) & (final <= start)
-        floor = np.where(settled, final - left, floor)
-    elif not minimum.attained and final.min() <= minimum.value + noise and minimum.value < 0:
-        floor[:] = -np.inf  # the best run is no yardstick for itself
-    return minimum, outcomes.Goal(floor[:, None], allowed, noise, landscape.eps, minimum.attained)
+def _goal(
+    theory: Theory, own: list[tuple[Plan, Trace]], recorded: np.ndarray, tolerance: float
+) -> tuple[outcomes.Goal, dict[str, Any]]:
+    """What the runs on one function are measured against, and what theory says about it where it says anything."""
+    trace = jax.tree.map(lambda *parts: np.concatenate(parts), *(trace for _, trace in own))
+    losses = np.where(outcomes.ran_away(trace, recorded)[:, None], trace.losses[:, :1], trace.losses)
+    lowest, best = float(losses.min()), losses[:, -1].argmin()
+    eps = max(float(jax.numpy.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(trace.params))
+    if not isinstance(theory.f, Objective):
+        theory.evaluations = max(50, len(losses) * recorded[-1] / 32)
+    known: dict[str, Any] = dict.fromkeys(["newton_losses", "global_threshold", "local_threshold"])
+    if not theory.applies:
+        return outcomes.Goal(lowest, abs(lowest), eps, tolerance, None, False), known
+    end = np.concatenate([np.ravel(leaf[best]).astype(np.float64) for leaf in jax.tree.leaves(trace.params)])
+    theory.search_below(losses[best, -1], end)
+    minimum, start = theory.minimum, theory.landscape.start
+    known |= {"newton_losses": minimum.newton_losses, "global_threshold": theory.global_threshold}
+    # Of many minima, the curvature matters only at one that the runs are heading for.
+    if theory.looks_convex or np.linalg.norm(end - minimum.point) <= np.linalg.norm(start - minimum.point) / 2:
+        known["local_threshold"] = theory.local_threshold
+    has_minimum = True if minimum.attained else False if minimum.recedes else None
+    lowest = minimum.value if minimum.attained else min(minimum.value, lowest)
+    eps, size = max(eps, theory.landscape.eps), max(minimum.size, abs(lowest))
+    convex = isinstance(theory.f, Objective) and theory.f.family.is_builtin
+    return outcomes.Goal(lowest, size, eps, tolerance, has_minimum, convex), known
 
 
-def _rounding(landscape: Landscape, minimum: Minimum, start: float) -> float:
-    eps = landscape.eps
-    return 16 * eps * (minimum.size + eps * abs(start)) + np.finfo(np.float64).tiny
+@contextmanager
+def _precision(f: Callable[..., Any], w0: PyTree, dtype: np.dtype | None) -> Iterator[None]:
+    """An objective's minimum is found in float64, even for runs in float32. Those multiply as JAX does by default."""
+    dtypes = [dtype] if dtype else [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(w0)]
+    wide = isinstance(f, Objective) or any(each is not None and each == np.float64 for each in dtypes)
+    products = jax.default_matmul_precision.value or ("default" if isinstance(f, Objective) and dtype == "f4" else None)
+    with (
+        jax.enable_x64(wide or jax.enable_x64.value),
+        jax.default_matmul_precision(products),
+        np.errstate(all="ignore"),
+        single_threaded_blas() if isinstance(f, Objective) else nullcontext(),  # idle BLAS threads would slow XLA's
+    ):
+        yield
 
 
 def _checked_step_sizes(step_sizes: Any) -> np.ndarray:
@@ -133,10 +159,29 @@ def _checked_step_sizes(step_sizes: Any) -> np.ndarray:
     return sizes.astype(np.float64)
 
 
-def _check_batch_size(f: Function, batch_size: Any) -> None:
-    if batch_size is None:
-        return
-    if not isinstance(f, Objective):
-        raise InputError("batch_size= needs to know the rows of the data. Build f with jaxglm.objective.")
-    if not (isinstance(batch_size, Integral) and 1 <= int(batch_size) <= f.design.shape[0]):
-        raise InputError(f"batch_size={batch_size!r} must be a whole number from 1 to the {f.design.shape[0]:,} rows.")
+def _checked_seeds(seed: int, seeds: Any) -> np.ndarray:
+    first = require_seed(seed)
+    values = np.atleast_1d(first + np.arange(require_count("seeds", seeds)) if isinstance(seeds, Integral) else seeds)
+    valid = values.ndim == 1 and values.size and values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < 2**32
+    if not valid or len(set(values)) < len(values) or (first and not isinstance(seeds, Integral)):
+        raise InputError(
+            "Give seeds= as how many, counted from seed=, or alone as a list of different whole numbers under 2³²."
+        )
+    return values.astype(np.uint32)
+
+
+def _checked_dtype(f: Callable[..., Any], dtype: Any) -> np.dtype | None:
+    if dtype is None:
+        return np.dtype(np.float64) if isinstance(f, Objective) else None
+    for known in ("float32", "float64"):
+        if dtype == known or dtype == getattr(jax.numpy, known) or dtype == np.dtype(known):
+            return np.dtype(known)
+    raise unknown("dtype", dtype, ["float32", "float64"])
+
+
+def _check_names(names: list[str], select: str | None, labels: list[str]) -> None:
+    taken = [*COLUMNS, *labels, *names]
+    if twice := [name for name in dict.fromkeys(taken) if taken.count(name) > 1]:
+        raise InputError(f"The results would have two columns named {listing(twice)}. Rename the metric or option.")
+    if select not in (None, "loss", *names):
+        raise unknown("metric", select, ["loss", *names])

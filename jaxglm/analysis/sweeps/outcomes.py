@@ -1,76 +1,110 @@
-"""How each run of a sweep ended, judged from the second half of its trace."""
+"""How each run of a sweep ended, judged from the second half of its records."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jax.tree import leaves
 
 from jaxglm.analysis.sweeps.runs import Trace
 
-CONVERGED, SLOW, OSCILLATING, DIVERGED = "converged", "slow", "oscillating", "diverged"
+CONVERGED, SLOW, STUCK, OSCILLATING, DIVERGED = "converged", "slow", "stuck", "oscillating", "diverged"
 
 
 class Goal(NamedTuple):
     """Where the runs are meant to arrive, in the units of the loss."""
 
-    floor: np.ndarray  # (runs, 1): the minimum that each is heading for
-    allowed: float  # this far above it is close enough
-    noise: float  # a change this small may be rounding
-    eps: float  # the relative rounding of the loss and the parameters
-    attained: bool  # whether f has a minimum at all, as far as is known
+    lowest: float  # the best value known
+    size: float  # of the terms that were summed for it
+    eps: float  # the relative rounding of the loss
+    tolerance: float
+    has_minimum: bool | None  # True if `lowest` is one, False if there is none, None if that is not known
+    convex: bool
+
+    def noise(self, start: np.ndarray) -> np.ndarray:
+        """A difference this small may be rounding."""
+        return 16 * self.eps * (self.size + self.eps * abs(start)) + np.finfo(np.float64).tiny
+
+    def allowed(self, start: np.ndarray) -> np.ndarray:
+        """This far above the lowest value is close enough."""
+        return self.tolerance * np.maximum(start - self.lowest, 0) + self.noise(start)
 
 
-def classify(trace: Trace, goal: Goal, sampled: bool) -> np.ndarray:
-    losses = trace.losses
-    marks = np.searchsorted(trace.steps, trace.steps[-1] * np.arange(1, 5) // 4)
-    quarters = [slice(marks[i], marks[i + 1] + 1) for i in range(3)]  # the second, third and last
-    worst = [losses[:, quarter].max(axis=1) for quarter in quarters]
-    stride = [trace.strides[:, min(q.start + 1, q.stop - 1) : q.stop].max(axis=1) for q in quarters]
-    late = losses[:, marks[1] :]
-    changes, noise = np.diff(late, axis=1), goal.noise + 16 * goal.eps * abs(late[:, 1:])
-
-    # Momentum overshoots on its way to the minimum. That is stable if the swings die down.
-    damped = (stride[2] < 0.9 * stride[1]) & (stride[1] < 0.9 * stride[0])
-    damped &= (worst[2] < worst[1]) & (worst[1] < worst[0])
-    # Jitter, and wild swings above the starting loss, can shrink by chance.
-    worse = losses[:, -1] > losses[:, 0] + goal.allowed
-    damped &= ~worse & (not sampled)
-    # A run can hop between two points of equal loss for ever. Between two neighbouring floats, that is rest.
-    extent = np.max([abs(leaf).reshape(len(leaf), -1).max(axis=1, initial=0) for leaf in leaves(trace.params)], axis=0)
-    hopping = trace.turned_back & (stride[2] >= 0.999 * stride[1]) & (stride[2] > 256 * goal.eps * extent)
-    restless = ((changes > noise).any(axis=1) & ~damped) | hopping
-    if sampled:  # every minibatch run jitters; what matters is whether the loss still falls beneath the jitter
-        restless &= worst[2] >= losses[:, quarters[0]].min(axis=1)
-
-    close = abs(late - goal.floor) <= goal.allowed
-    converged = close.all(axis=1) | (close[:, -1] & ~restless)
-
-    exploding = (stride[2] > 4 * stride[1]) & (stride[1] > 4 * stride[0]) & (stride[0] > 0)
-    climbing = (changes > 0).all(axis=1)
-    # A run that is worse off than at the start and not even swinging was thrown far out.
-    diverged = worse & (exploding | climbing | ~restless) | (exploding & (not goal.attained))
-    diverged |= ~np.isfinite(losses + trace.strides).all(axis=1)
-    return np.select([diverged, converged, restless], [DIVERGED, CONVERGED, OSCILLATING], SLOW)
+def ran_away(trace: Trace, steps: np.ndarray) -> np.ndarray:
+    """The runs that overflowed, or whose steps grow without end, uphill or down into a bottomless pit."""
+    start, final = trace.losses[:, 0], trace.losses[:, -1]
+    second, third, last = _largest_by_quarter(trace.slopes, steps, after_mark=True)
+    exploding = (last > 16 * third) & (third > 16 * second) & (second > 0)
+    overflowed = ~np.isfinite(trace.losses + trace.slopes).all(axis=1)
+    return overflowed | (exploding & ((final > start) | (final < -100 * abs(start))))
 
 
-def steps_to_converge(trace: Trace, goal: Goal, outcomes: np.ndarray) -> np.ndarray:
+def classify(trace: Trace, steps: np.ndarray, goal: Goal, noisy: bool) -> np.ndarray:
+    losses, marks = trace.losses, _marks(steps)
+    start, final, late = losses[:, 0], losses[:, -1], losses[:, marks[1] :]
+    allowed, gap = goal.allowed(start), final - goal.lowest
+    noise = goal.noise(start) + goal.eps * (abs(start) + 16 * abs(final))
+    worst = _largest_by_quarter(losses, steps)
+    slope = _largest_by_quarter(trace.slopes, steps, after_mark=True)
+    changes, swing = np.diff(late, axis=1), np.ptp(late, axis=1)
+    worse = final > start + allowed + noise
+
+    if noisy:  # every run jitters; what matters is whether the loss still falls beneath the jitter
+        restless = worst[2] >= losses[:, marks[0] : marks[1] + 1].min(axis=1)
+        restless &= (changes > noise[:, None]).any(axis=1)
+    else:
+        # Momentum overshoots on its way to the minimum. That is stable if the swings die down.
+        damped = (
+            (slope[2] < 0.8 * slope[1]) & (slope[1] < 0.8 * slope[0]) & (worst[2] < worst[1]) & (worst[1] < worst[0])
+        )
+        # A run can hop for ever between two points of equal loss, though each step promises a fall.
+        hopping = (slope[2] >= 0.998 * slope[1]) & (slope[2] > 16 * noise) & (slope[2] > 16 * swing)
+        restless = ((changes > noise[:, None]).any(axis=1) & (worse | ~damped)) | hopping
+
+    # What is left to gain if the falls go on shrinking as they did from the third quarter to the last.
+    earlier, later = losses[:, marks[1]] - losses[:, marks[2]], losses[:, marks[2]] - final
+    left = np.where(later <= noise, 0, np.where(later < earlier, later**2 / (earlier - later), np.inf))
+    # A step too small to show in the loss is not rest.
+    unmoved = (np.ptp(losses, axis=1) <= 4 * swing + noise) & (slope[2] > 0)
+
+    close = late - goal.lowest <= allowed[:, None]
+    converged = (close.all(axis=1) & (slope[2] <= 16 * allowed)) | (close[:, -1] & ~restless)
+    if not goal.has_minimum:  # the best run is no yardstick for itself, unless it has come to rest
+        converged &= (left <= allowed) & ~unmoved & (goal.has_minimum is None)
+    if noisy:
+        stuck = (swing <= 0.2 * gap) & (restless | (left <= 0.01 * gap)) & ~unmoved
+        stuck &= gap > 0.05 * (start - goal.lowest)  # any nearer, the noise itself may be what holds it up
+    else:
+        stuck = (np.maximum(swing, slope[2]) <= 0.01 * gap) & (left <= 0.01 * gap) & ~unmoved
+    if goal.convex:  # there is no other valley, so a run is stuck only if its steps have vanished
+        stuck &= (slope[2] == 0) & (gap > allowed)
+    # Far worse off than at the start, and not even swinging, a run was thrown far out.
+    stranded = worse & (stuck | ~restless) & (gap > 2 * (start - goal.lowest))
+    diverged = (
+        ran_away(trace, steps)
+        | stranded
+        | (worse & (changes > 0).all(axis=1) & (len(late.T) > 3 or not noisy) & ~stuck)
+    )
+    return np.select([diverged, converged, stuck, restless], [DIVERGED, CONVERGED, STUCK, OSCILLATING], SLOW)
+
+
+def steps_to_converge(trace: Trace, steps: np.ndarray, goal: Goal, outcomes: np.ndarray) -> np.ndarray:
     """When each converged run came within the tolerance for good; infinity for the others.
 
     Between two records the excess loss is taken to fall geometrically, so the result is fractional.
     """
-    steps = np.where(outcomes == CONVERGED, 0, np.inf)
-    excess = np.maximum(abs(trace.losses - goal.floor), goal.noise) / goal.allowed
-    for run in np.flatnonzero((steps == 0) & (excess > 1).any(axis=1)):
+    arrival, start = np.where(outcomes == CONVERGED, 0, np.inf), trace.losses[:, :1]
+    excess = np.maximum(trace.losses - goal.lowest, goal.noise(start)) / goal.allowed(start)
+    for run in np.flatnonzero((arrival == 0) & (excess > 1).any(axis=1)):
         last = np.flatnonzero(excess[run] > 1)[-1]
-        steps[run] = np.interp(0, -np.log(excess[run, last : last + 2]), trace.steps[last : last + 2])
-    return steps
+        arrival[run] = np.interp(0, -np.log(excess[run, last : last + 2]), steps[last : last + 2])
+    return arrival
 
 
-def best_run(trace: Trace, outcomes: np.ndarray, arrival: np.ndarray, sampled: bool) -> int | None:
-    """The first to converge; or else the lowest at the end, and a stable one if there is any."""
-    if (outcomes == CONVERGED).any():
-        return int(np.lexsort((trace.losses[:, -1], arrival))[0])
-    eligible = outcomes == SLOW if (outcomes == SLOW).any() and not sampled else outcomes != DIVERGED
-    # The last loss of an oscillating run is luck, so it is judged by the worst of its last few.
-    level = np.where(outcomes == SLOW, trace.losses[:, -1], trace.losses[:, -4:].max(axis=1))
-    return int(np.where(eligible, level, np.inf).argmin()) if eligible.any() else None
+def _marks(steps: np.ndarray) -> np.ndarray:
+    """The records at which the four quarters end."""
+    return np.searchsorted(steps, steps[-1] * np.arange(1, 5) // 4)
+
+
+def _largest_by_quarter(records: np.ndarray, steps: np.ndarray, after_mark: bool = False) -> list[np.ndarray]:
+    """In the second, the third and the last."""
+    marks = _marks(steps)
+    return [records[:, min(marks[i] + after_mark, marks[i + 1]) : marks[i + 1] + 1].max(axis=1) for i in range(3)]

@@ -1,48 +1,104 @@
 """What a sweep returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from jaxglm import plots
-from jaxglm.analysis.sweeps.outcomes import CONVERGED, SLOW
+from jaxglm.analysis.sweeps import pictures
+from jaxglm.analysis.sweeps.outcomes import CONVERGED, DIVERGED, OSCILLATING, SLOW, STUCK
 from jaxglm.arrays import PyTree
-from jaxglm.errors import unknown
+from jaxglm.errors import InputError
 from jaxglm.plots.axes import Axes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = ("step_size", "seed", "outcome", "loss", "steps_to_converge")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """One run for each step size, in the order given. All arrays are NumPy's, with the runs on the first axis."""
+    """A run for each step size, in the order given, and within it for each seed. The arrays have the runs first."""
 
     step_sizes: np.ndarray
+    seeds: np.ndarray
+    settings: dict[str, Any]  # the optimizer's name and the grid's values, in a part of `Sweeps`
     params: PyTree  # after the last step
     losses: np.ndarray  # (runs, records), from the start to the last step
+    metrics: dict[str, np.ndarray]  # each like the losses
     recorded_steps: np.ndarray  # (records,): every step of a small problem, and fewer of a large one
-    outcomes: np.ndarray  # "converged", "slow", "oscillating" or "diverged"
+    outcomes: np.ndarray  # "converged", "slow", "stuck", "oscillating" or "diverged"
     steps_to_converge: np.ndarray  # infinite unless converged
-    best_step_size: float | None  # None if every run diverged
-    minimum: float  # the lowest value that Newton's method finds
+    select: str | None  # the metric that chooses the best run, or None for the loss
+    noisy: bool  # whether the steps saw minibatches or the loss's own noise
+    minimum: float  # the best value known, from the runs or from Newton's method
+    has_minimum: bool | None  # False if the loss falls for ever, and None if that is not known
     rounding: float  # differences in the loss below this mean nothing
-    newton_losses: np.ndarray | None  # from the same start; None above 1,024 parameters
+    newton_losses: np.ndarray | None  # from the same start
     global_threshold: float | None  # 2/L, where the family bounds the curvature by L
-    local_threshold: float | None  # 2/λmax at the minimum, if there is one
+    local_threshold: float | None  # 2/λmax at the minimum
 
     @property
     def stable(self) -> np.ndarray:
         return np.isin(self.outcomes, [CONVERGED, SLOW])
 
+    def by_seed(self, values: np.ndarray) -> np.ndarray:
+        """An array over the runs, as step sizes × seeds × the rest."""
+        return values.reshape(-1, len(np.unique(self.seeds)), *values.shape[1:])
+
+    def finals(self, metric: str | None = None) -> np.ndarray:
+        """Each run's last loss or metric, and infinity for one that diverged."""
+        values = (self.losses if metric is None else self.metrics[metric])[:, -1]
+        return np.where((self.outcomes == DIVERGED) | np.isnan(values), np.inf, values)
+
+    @cached_property
+    def _ranks(self) -> list[tuple[float, ...]]:
+        """For each step size. Converged runs all end alike, so the first to arrive is the best of them."""
+        arrival, score, loss = (
+            self.by_seed(values).mean(axis=1)
+            for values in (self.steps_to_converge, self.finals(self.select), self.finals())
+        )
+        return list(zip(score if self.select else arrival, arrival if self.select else score, loss, strict=True))
+
+    @cached_property
+    def best_run(self) -> int | None:
+        """Of the best step size, the seed that ends lowest. None if every step size diverged for some seed."""
+        best, scores = self._ranks.index(min(self._ranks)), self.by_seed(self.finals(self.select))
+        return None if np.isposinf(scores[best]).any() else best * scores.shape[1] + int(scores[best].argmin())
+
+    @property
+    def best_step_size(self) -> float | None:
+        return None if self.best_run is None else float(self.step_sizes[self.best_run])
+
+    @property
+    def best_params(self) -> PyTree:
+        return None if self.best_run is None else jax.tree.map(lambda leaf: leaf[self.best_run], self.params)
+
     @property
     def threshold_bracket(self) -> tuple[float, float] | None:
-        """The last stable step size from the best one upwards, and the unstable one after it."""
-        if self.best_step_size is None:
+        """The last step size that is stable for every seed, and the unstable one after it.
+
+        Noise makes every run oscillate in the end, so there only divergence counts.
+        """
+        lost = np.isin(self.outcomes, [DIVERGED] if self.noisy else [DIVERGED, OSCILLATING])
+        sizes, unstable = self.by_seed(self.step_sizes)[:, 0], self.by_seed(lost).any(axis=1)
+        stable = ~unstable & self.by_seed(self.outcomes != STUCK).any(axis=1)
+        first = sizes[self._ranks.index(min(self._ranks))] if self.has_minimum else sizes[stable].min(initial=np.inf)
+        high = sizes[unstable & (sizes >= first)].min(initial=np.inf)
+        low = sizes[stable & (sizes < high)].max(initial=0)
+        if not 0 < low < high < np.inf:
             return None
-        above = self.step_sizes[~self.stable & (self.step_sizes >= self.best_step_size)]
-        below = self.step_sizes[self.stable & (self.step_sizes < above.min(initial=np.inf))]
-        return (float(below.max()), float(above.min())) if above.size and below.size else None
+        # Kinks make a run tremble at any step size. Away from a smooth minimum, that shows no edge.
+        edge = self.losses[lost & (self.step_sizes == high)]
+        late = edge[:, self.recorded_steps >= self.recorded_steps[-1] // 2]
+        if not self.has_minimum and (late.max(axis=1) < late.min(axis=1) + 1e-3 * (edge[:, 0] - self.minimum)).all():
+            return None
+        return float(low), float(high)
 
     @property
     def observed_threshold(self) -> float | None:
@@ -50,80 +106,128 @@ class Sweep:
         bracket = self.threshold_bracket
         return None if bracket is None else (bracket[0] * bracket[1]) ** 0.5
 
-    def plot(self, kind: str = "curves", *, ax: Axes | None = None) -> Axes:
-        """The loss "curves" of all runs, or the "final" loss against the step size with the thresholds marked."""
-        if kind == "curves":
-            return plots.loss_curves(
-                self.recorded_steps,
-                self._excess(self.losses),
-                self.step_sizes,
-                self.outcomes,
-                newton=None if self.newton_losses is None else self._excess(self.newton_losses),
-                ax=ax,
-            )
-        if kind != "final":
-            raise unknown("kind of plot", kind, ["curves", "final"])
-        return self._plot_final(ax, thresholds=self._thresholds())
-
-    def _plot_final(self, ax: Axes | None, **options: Any) -> Axes:
-        start, final = float(self._excess(self.losses[0, 0])), self._excess(self.losses[:, -1])
-        return plots.final_losses(self.step_sizes, final, self.outcomes, start=start, ax=ax, **options)
-
-    def _excess(self, losses: np.ndarray) -> np.ndarray:
-        return np.maximum(losses - self.minimum, self.rounding)
-
-    def _thresholds(self) -> dict[str, float]:
+    @property
+    def thresholds(self) -> dict[str, float]:
         known = {"observed": self.observed_threshold, "2/L": self.global_threshold, "2/λmax": self.local_threshold}
         return {name: value for name, value in known.items() if value is not None}
 
-    def _best(self) -> str:
-        if self.best_step_size is None:
-            return "every run diverged"
-        run = int(np.argmax(self.step_sizes == self.best_step_size))
-        steps = self.steps_to_converge[run]
-        ending = f"converged in {np.ceil(steps):.0f} steps" if steps < np.inf else self.outcomes[run]
-        return f"best step size {self.best_step_size:.3g} ({ending}, loss {self.losses[run, -1]:.6g})"
+    @property
+    def label(self) -> str:
+        shown = {name: f"{value:g}" if isinstance(value, float) else value for name, value in self.settings.items()}
+        return ", ".join(f"{value}" if name == "optimizer" else f"{name}={value}" for name, value in shown.items())
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each run, with its last loss and the last value of each metric."""
+        return _frame([self])
+
+    def plot(self, kind: str = "curves", *, metric: str | None = None, ax: Axes | None = None) -> Axes:
+        """The "curves" over the steps, the "final" values against the step size, or their "map" against the seed.
+
+        They show the loss, or a `metric`. A metric's name alone gives its curves.
+        """
+        return pictures.draw([self], self, kind, metric, None, ax)
+
+    def summary(self) -> str:
+        run = self.best_run
+        if run is None:
+            return "every run diverged" if (self.outcomes == DIVERGED).all() else "no step size ends well for all seeds"
+        runs = self.by_seed(np.arange(len(self.seeds)))
+        own = runs[run // runs.shape[1]]
+        steps = self.steps_to_converge[own].mean()
+        parts = [f"converged in {np.ceil(steps):.0f} steps" if steps < np.inf else _verdict(self.outcomes[own])]
+        for name in dict.fromkeys([None, self.select]):
+            values = self.finals(name)[own]
+            spread = f"{values.mean():.4g} ± {values.std(ddof=1):.2g}" if len(own) > 1 else f"{values[0]:.6g}"
+            parts.append(f"{name or 'loss'} {spread}")
+        return f"best step size {self.best_step_size:.3g} ({', '.join(parts)})"
 
     def __repr__(self) -> str:
-        lines = [f"Sweep of {len(self.step_sizes)} step sizes × {self.recorded_steps[-1]} steps: {self._best()}"]
-        for outcome, group in groupby(np.argsort(self.step_sizes), key=self.outcomes.__getitem__):
-            sizes = self.step_sizes[list(group)]
-            lines.append(f"  {outcome:12} {sizes[0]:.3g}" + (f" to {sizes[-1]:.3g}" if len(sizes) > 1 else ""))
-        limits = self._thresholds()
+        sizes, outcomes = self.by_seed(self.step_sizes)[:, 0], self.by_seed(self.outcomes)
+        seeds = f" × {outcomes.shape[1]} seeds" * (outcomes.shape[1] > 1)
+        lines = [f"Sweep of {len(sizes)} step sizes{seeds} × {self.recorded_steps[-1]} steps: {self.summary()}"]
+        for verdict, group in groupby(np.argsort(sizes), key=lambda index: _verdict(outcomes[index])):
+            first, *others = sizes[list(group)]
+            lines.append(f"  {verdict:12} {first:.3g}" + (f" to {others[-1]:.3g}" if others else ""))
+        if self.has_minimum is False:
+            lines.append("  no minimum exists: the loss keeps falling as the parameters grow, as on separable classes")
+        limits = self.thresholds
         if "observed" in limits:
             lines.append(f"  stable up to {limits.pop('observed'):.3g} (observed)")
         if limits:
             theory = ", ".join(f"{name} = {value:.3g}" for name, value in limits.items())
-            lines.append(f"  in theory, for plain gradient descent: {theory}")
+            lines.append(f"  in theory, for plain gradient descent on all the rows: {theory}")
         return "\n".join(lines)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweeps(Mapping[Any, Sweep]):
-    """A `Sweep` for each optimizer's name, each value of the grid, or each pair of the two."""
+class Sweeps(Mapping[Hashable, Sweep]):
+    """A `Sweep` for each optimizer's name and values of the grid. Its arrays hold their runs one after another."""
 
-    by_key: dict[Any, Sweep]
-    option: str | None  # what the grid varies
+    by_key: dict[Hashable, Sweep]
 
-    def __getitem__(self, key: Any) -> Sweep:
+    def __getitem__(self, key: Hashable) -> Sweep:
         return self.by_key[key]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self.by_key)
 
     def __len__(self) -> int:
         return len(self.by_key)
 
-    def plot(self, *, ax: Axes | None = None) -> Axes:
-        """The final loss against the step size, with a line for each sweep."""
-        for key, each in self.items():
-            ax = each._plot_final(ax, label=self._label(key))
-        return ax
+    def _joined(self, name: str) -> PyTree:
+        try:
+            return jax.tree.map(lambda *parts: np.concatenate(parts), *(getattr(each, name) for each in self.values()))
+        except ValueError as error:
+            raise InputError("The grid changes the parameters' shapes. Read them from each of its sweeps.") from error
 
-    def _label(self, key: Any) -> str:
-        if self.option is None:
-            return str(key)
-        return f"{key[0]}, {self.option}={key[1]}" if isinstance(key, tuple) else f"{self.option}={key}"
+    step_sizes = property(lambda self: self._joined("step_sizes"))
+    seeds = property(lambda self: self._joined("seeds"))
+    params = property(lambda self: self._joined("params"))
+    losses = property(lambda self: self._joined("losses"))
+    metrics = property(lambda self: self._joined("metrics"))
+    outcomes = property(lambda self: self._joined("outcomes"))
+    steps_to_converge = property(lambda self: self._joined("steps_to_converge"))
+    recorded_steps = property(lambda self: self.best.recorded_steps)
+    best_step_size = property(lambda self: self.best.best_step_size)
+    best_params = property(lambda self: self.best.best_params)
+
+    @cached_property
+    def best(self) -> Sweep:
+        """The sweep that holds the best step size. Its `settings` say which that is."""
+        # A quick arrival counts only among sweeps that arrive at the same minimum.
+        alike = len({each.minimum for each in self.values()}) == 1
+        return min(self.values(), key=lambda each: min(each._ranks)[0 if alike or each.select else 1 :])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each run, with its settings, its last loss and the last value of each metric."""
+        return _frame(list(self.values()))
+
+    def plot(
+        self, kind: str = "final", *, metric: str | None = None, against: str | None = None, ax: Axes | None = None
+    ) -> Axes:
+        """Each sweep's "final" values against the step size, its best step size's "curves", or a "map".
+
+        They show the loss, or a `metric`. The map is of step size `against` a key of the grid, by default the first,
+        with the best of the other keys' values in each cell.
+        """
+        return pictures.draw(list(self.values()), self.best, kind, metric, against, ax)
 
     def __repr__(self) -> str:
-        return "\n".join(f"{self._label(key)}: {each._best()}" for key, each in self.items())
+        chosen = self.best if len(self) > 1 and self.best.best_run is not None else None
+        return "\n".join(f"{each.label}: {each.summary()}" + "  ← best" * (each is chosen) for each in self.values())
+
+
+def _verdict(outcomes: np.ndarray) -> str:
+    """Over the seeds."""
+    return " or ".join(sorted(set(outcomes.tolist())))
+
+
+def _frame(sweeps: list[Sweep]) -> "pd.DataFrame":
+    import pandas as pd
+
+    def columns(s: Sweep) -> dict[str, Any]:
+        settings = {name: [value] * len(s.seeds) for name, value in s.settings.items()}
+        ends = {"outcome": s.outcomes, "loss": s.losses[:, -1]} | {name: m[:, -1] for name, m in s.metrics.items()}
+        return {"step_size": s.step_sizes, "seed": s.seeds} | settings | ends | {COLUMNS[-1]: s.steps_to_converge}
+
+    return pd.concat([pd.DataFrame(columns(each)) for each in sweeps], ignore_index=True)

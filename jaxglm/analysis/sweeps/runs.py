@@ -1,118 +1,246 @@
-"""Many runs of one optimizer, in lockstep. Every array of the batch has the runs on its one leading axis."""
+"""Take the steps of every run, a group at a time, and record what happens."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape
-from jaxglm.analysis.minima import Minimum
-from jaxglm.analysis.passes import HostLandscape
-from jaxglm.analysis.sweeps.stepping import Samples, Stretch, by_passes, compiled, searches_lines
-from jaxglm.analysis.traced import in_float64, is_traceable, storage
-from jaxglm.arrays import Array, PyTree, matmul
-from jaxglm.design.dense import Dense
+from jaxglm.analysis.sweeps import groups
+from jaxglm.analysis.sweeps.plans import Course, Plan, scalars_of
+from jaxglm.arrays import Array, PyTree
+from jaxglm.design.threads import in_parallel
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
-from jaxglm.solvers.functions import Function
-from jaxglm.solvers.gradient_descent import Optimizer
+from jaxglm.solvers.gradient_descent import Descent
+from jaxglm.solvers.losses import Loss
+from jaxglm.solvers.minibatches import batch_rows, on_rows
+from jaxglm.solvers.optimizers import Run, value_dtype
+from jaxglm.tracing import Traced, jitted
 
-# A loss costs more than a step, so the recorded ones get only this many entries in all.
-_RECORDED_ENTRIES = 2**24
-# Compiled steps are faster than passes in NumPy, but need a copy of X.
-_MOST_COPIED = 2**27
+_PATIENCE = 0.1  # seconds of compiled steps before Python gets a turn, to show progress and notice Ctrl-C
+_MOST_STEPS, _FIRST_WORK = 256, 2**26  # in one call, and the numbers that the first may compute
+_SMALL_WORK, _MOST_RECORDED = 2**24, 2**22  # numbers that the records may always cost, and losses that are kept
+_SLOPE, _LOSS = range(2)  # the columns of a log; the metrics follow
 
 
 class Trace(NamedTuple):
-    """What happened in a batch of runs, as NumPy arrays."""
+    """What happened in some runs, as NumPy arrays with the runs first."""
 
-    steps: np.ndarray  # (records,): after how many steps each loss was recorded
-    losses: np.ndarray  # (runs, records)
-    strides: np.ndarray  # (runs, records): the longest step since the record before
-    turned_back: np.ndarray  # (runs,)
+    log: np.ndarray  # (runs, records, columns)
     params: PyTree
+
+    @property
+    def losses(self) -> np.ndarray:
+        return self.log[..., _LOSS]
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """The largest change that a step since the last record promised, to first order."""
+        return self.log[..., _SLOPE]
+
+    def metrics(self, names: list[str]) -> dict[str, np.ndarray]:
+        return dict(zip(names, np.moveaxis(self.log[..., _LOSS + 1 :], -1, 0), strict=True))
+
+
+def recorded_steps(plans: list[Plan], steps: int) -> np.ndarray:
+    """Every step if that is cheap. Otherwise as many as a tenth of the work buys, for linear and logarithmic axes."""
+    runs = sum(len(plan.descents) * len(plan.course.starts) for plan in plans)
+    count = max(_MOST_RECORDED // runs, 2000)
+    for course, plan in {plan.course: plan for plan in plans}.items():
+        if course.names or not _is_free(course, plan.descents[0]):
+            work = groups.work_of(course)
+            if work.record > steps * work.step:  # one look at all the rows costs as much as the minibatches
+                return np.unique(steps * np.arange(5) // 4)
+            count = min(count, 2000, max(_SMALL_WORK // runs, steps * work.step // 8) // work.record)
+    if steps <= count:
+        return np.arange(steps + 1)
+    early = np.geomspace(1, steps, max(count // 2, 8)).round().astype(int)
+    parts = 8 * max(count // 16, 1)
+    return np.unique(np.r_[early, steps * np.arange(parts + 1) // parts, max(steps - 3, 0) : steps])
 
 
 def run_all(
-    landscape: Landscape,
-    minimum: Minimum,
-    optimizer: Optimizer,
-    step_sizes: np.ndarray,
-    steps: int,
-    samples: Samples | None,
-    advance: Callable[[float], None],
-) -> Trace:
-    """Take `steps` steps at each step size, on all rows or on each of the `samples` of rows in turn."""
-    needs_values = searches_lines(optimizer, landscape.w0)
-    if samples and needs_values:
-        raise InputError("This optimizer needs exact values of f, which a minibatch cannot give. Remove batch_size=.")
-    quadratic = None if samples else _as_quadratic(landscape, minimum)
-    recorded = _recorded_steps(steps, len(step_sizes) * (landscape.size if quadratic else landscape.width))
-    wanted, sizes = np.isin(np.arange(1, steps + 1), recorded), step_sizes.astype(landscape.dtype)
-    stretches: Iterator[Stretch]
-    if not quadratic and isinstance(landscape, HostLandscape) and not (needs_values or _is_worth_copying(landscape.f)):
-        stretches = by_passes(landscape, optimizer, sizes, wanted, samples or itertools.repeat(None), advance)
+    plans: list[Plan], seeds: np.ndarray, recorded: np.ndarray, advance: Callable[[float], None]
+) -> list[Trace]:
+    """A trace for each plan, whose runs go by step size and then by seed. `advance` is told of every run's steps."""
+    alike: list[tuple[Any, list[Descent]]] = []
+    places = []
+    for plan in plans:
+        for descent in plan.descents:
+            kind = plan.course, jax.tree.structure(descent)
+            index = next((index for index, (other, _) in enumerate(alike) if other == kind), len(alike))
+            if index == len(alike):
+                alike.append((kind, []))
+            places.append((index, len(alike[index][1])))
+            alike[index][1].append(descent)
+    stacks = [_Stack(course, descents, seeds, recorded) for (course, _), descents in alike]
+    # Each stack's first group comes early, so that their programs compile side by side.
+    turns = itertools.zip_longest(*([stack.run(*group) for group in stack.groups] for stack in stacks))
+    jobs = [job for turn in turns for job in turn if job]
+    if all(stack.layout.cores > 1 for stack in stacks):
+        _on_all_cores(jobs, advance)
     else:
-        f = quadratic or (in_float64(landscape.f) if isinstance(landscape.f, Objective) else landscape.scalar)
-        stretches = compiled(f, landscape, optimizer, sizes, wanted, samples, advance)
-    losses, strides = np.zeros((2, len(recorded), len(step_sizes)))
-    losses[0], done = landscape.values(landscape.start[None]), 0
-    for stretch in stretches:
-        taken = done + 1 + np.arange(stretch.losses.shape[1])
-        records, kept = np.searchsorted(recorded, taken), wanted[taken - 1]
-        losses[records[kept]] = stretch.losses.T[kept]
-        np.maximum.at(strides, records, stretch.lengths.T)
-        done += len(taken)
-    ends = [jax.device_get((group.turned_back, group.params)) for group in stretch.groups]
-    return Trace(
-        recorded, losses.T, strides.T, *jax.tree.map(lambda *parts: np.concatenate(parts)[: len(sizes)], *ends)
-    )
+        for amount in itertools.chain(*jobs):
+            advance(amount)
+    traces = []
+    for plan in plans:
+        mine, places = places[: len(plan.descents)], places[len(plan.descents) :]
+        each = [stacks[index].traces[setting, seed] for index, setting in mine for seed in range(len(seeds))]
+        traces.append(jax.tree.map(lambda *runs: np.stack(runs), *each))
+    return traces
 
 
-def minibatches(n: int, size: int, seed: int) -> Samples:
-    """Row numbers, shuffled anew for each epoch. The rows that do not fill a batch sit that epoch out."""
-    rng = np.random.default_rng(seed)
-    while True:
-        yield from rng.permutation(n)[: n - n % size].reshape(-1, size)
+def _on_all_cores(jobs: list[Iterator[float]], advance: Callable[[float], None]) -> None:
+    wide, products = jax.enable_x64.value, jax.default_matmul_precision.value
+
+    def resume(job: Iterator[float]) -> float | None:
+        with jax.enable_x64(wide), jax.default_matmul_precision(products):  # each thread has its own settings
+            return next(job, None)
+
+    while jobs:
+        resumed, jobs = jobs, []
+        for job, amount in zip(resumed, in_parallel(resume, resumed), strict=True):
+            if amount is not None:
+                advance(amount)
+                jobs.append(job)
 
 
-def _recorded_steps(steps: int, work: int) -> np.ndarray:
-    """Every step if that is cheap. Otherwise enough for a logarithmic axis, each eighth, and the last few."""
-    count = min(max(_RECORDED_ENTRIES // work, 12), 2000)
-    if steps <= count:
-        return np.arange(steps + 1)
-    spread = np.geomspace(1, steps, count).round().astype(int)
-    return np.unique(np.r_[spread, steps * np.arange(9) // 8, steps - 3 : steps])
+class _Stack:
+    """Descents that one compiled program serves."""
+
+    def __init__(self, course: Course, descents: list[Descent], seeds: np.ndarray, recorded: np.ndarray) -> None:
+        self.course, self.seeds, self.recorded = course, seeds, recorded
+        self.layout, self.structure = groups.layout_of(course), jax.tree.structure(descents[0])
+        self.groups, self.work = groups.grouped(course, self.layout, len(descents)), groups.work_of(course).step
+        self.share = len(descents) * len(seeds) / len(self.groups)
+        self.leaves, self.axes = groups.stacked(descents)
+        self.traces: dict[tuple[int, int], Trace] = {}
+        shared = jax.tree.map(self.layout.place, (course.loss, course.metrics))
+        free, columns = _is_free(course, descents[0]), len(course.names)
+        self.advance = jitted(_advance, *shared, axes=self.axes, free=free, columns=columns)
+
+    def run(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[float]:
+        """Run one group of seeds × settings. After each stretch of steps, yield how much of the work that was."""
+        steps, host = self.recorded[-1], self.course.on_host
+        leaves = (leaf if axis is None else leaf[columns] for leaf, axis in zip(self.leaves, self.axes, strict=True))
+        descents, seeds = self.structure.unflatten(leaves), self.seeds[rows]
+        starts = jax.tree.map(groups.stack, *(self.course.starts[row] for row in rows))
+        runs = _start(descents, starts, self.axes)
+        kept = np.zeros((len(self.recorded), len(rows), len(columns), 2 + len(self.course.names)))
+        done, count = 0, _FIRST_WORK // (self.work * len(rows) * len(columns))
+        while True:
+            count = 1 if host else max(1, min(count, _MOST_STEPS, steps - done))
+            taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
+            records = np.searchsorted(self.recorded, taken).clip(max=len(kept) - 1)
+            wanted = self.recorded[records] == taken
+            runs = jax.device_put(runs, self.layout.spread) if not done or self.layout.devices > 1 else runs
+            gradients = host and _host_gradients(host, self.course.host_batch_size, runs, seeds[0], done)
+            runs, params, log = self.advance(descents, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
+            _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
+            if host and wanted[0]:  # the compiled code saw only the penalty
+                points = np.asarray(params, np.float64)[0]
+                kept[records[0], 0, :, _LOSS] += host.at_points(points, gradients=False).value
+            _check_start(kept[0, ..., _LOSS])
+            if done == steps:  # that was a step too many, taken for its record of where it began
+                break
+            seconds = time.monotonic() - began
+            yield self.share * count
+            done, count = done + count, int(count * _PATIENCE / (seconds + 1e-9))
+        trace = Trace(np.moveaxis(kept, 0, 2), jax.device_get(params))
+        for place in np.ndindex(len(rows), len(columns)):
+            self.traces[columns[place[1]], rows[place[0]]] = jax.tree.map(itemgetter(place), trace)
 
 
-def _is_worth_copying(f: Objective) -> bool:
-    """On one CPU device, SciPy multiplies a sparse matrix faster than XLA does."""
-    stored = storage(f)
-    if is_traceable(f) and jax.local_device_count() > 1:
-        return True
-    return isinstance(stored, Dense) and stored.values.size <= _MOST_COPIED
+def _keep(kept: np.ndarray, log: np.ndarray, records: np.ndarray, wanted: np.ndarray) -> None:
+    """Thin a log of every step. Each step belongs to the next record, and is `wanted` if it is that record."""
+    kept[records[wanted], ..., _LOSS:] = log[wanted, ..., _LOSS:]
+    firsts = np.flatnonzero(np.diff(records, prepend=-1))
+    slopes = np.maximum.reduceat(abs(log[..., _SLOPE]), firsts)
+    kept[records[firsts], ..., _SLOPE] = np.maximum(kept[records[firsts], ..., _SLOPE], slopes)
 
 
-def _as_quadratic(landscape: Landscape, minimum: Minimum) -> Function | None:
-    """Least squares in terms of XᵀX, whose steps cost the same for any number of rows; None for any other f.
-
-    It is expanded about the minimum, so that nothing cancels where the runs end up.
-    """
-    f = landscape.f
-    if not (isinstance(f, Objective) and f.family.is_least_squares):
-        return None
-    if landscape.size > min(MOST_DENSE, f.design.shape[0]):
-        return None
-    value, gradient, hessian, _ = landscape.derivatives(minimum.point)
-    way = landscape.start - minimum.point
-    # With nearly collinear columns, the loss on the way there is a small difference of huge terms.
-    if not abs(way) @ abs(hessian) @ abs(way) <= 1e4 * (way @ hessian @ way):
-        return None
-    return Partial(_quadratic, minimum.point, value, gradient, hessian)
+def _is_free(course: Course, descent: Descent) -> bool:
+    """Whether each step gives the loss for nothing. An objective's takes a pass of its own."""
+    return course.objective is None and descent.steps_show_the_loss(course.loss)
 
 
-def _quadratic(centre: Array, value: Array, gradient: Array, hessian: Array, w: Array) -> Array:
-    return value + matmul(w - centre, gradient + matmul(hessian, w - centre) / 2)
+def _check_start(losses: np.ndarray) -> None:
+    if not np.isfinite(losses).all():
+        raise InputError(
+            f"f(w0) is {losses[~np.isfinite(losses)][0]}. Start inside f's domain, and check the data for NaN."
+        )
+
+
+def _host_gradients(f: Objective, batch_size: int | None, runs: Run, seed: int, step: int) -> np.ndarray:
+    if batch_size is not None:
+        f = on_rows(f, np.sort(_batch_rows(jax.random.key(seed), step, f.design.shape[0], batch_size)))
+    points = np.asarray(runs.training)
+    return f.at_points(points[0].astype(np.float64), values=False).gradient.reshape(points.shape).astype(points.dtype)
+
+
+_batch_rows = jax.jit(batch_rows, static_argnums=(2, 3))
+
+
+def _over_runs(function: Callable[..., PyTree], descents: Descent, axes: tuple[int | None, ...], *by_run: int) -> Any:
+    """Of (descent, something of its seed, *arrays of seeds × settings)."""
+    structure, leaves = jax.tree.structure(descents), jax.tree.leaves(descents)
+
+    def one(leaves: list[Array], *arguments: PyTree) -> PyTree:
+        return function(structure.unflatten(leaves), *arguments)
+
+    size = next((len(leaf) for leaf, axis in zip(leaves, axes, strict=True) if axis == 0), 1)
+    return partial(jax.vmap(jax.vmap(one, (list(axes), None, *by_run), axis_size=size), (None, 0, *by_run)), leaves)
+
+
+@partial(jax.jit, static_argnums=2)
+def _start(descents: Descent, starts: PyTree, axes: tuple[int | None, ...]) -> Run:
+    # No weak types: a compiled program must take its own results as arguments.
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), _over_runs(Descent.start, descents, axes)(starts))
+
+
+def _advance(
+    loss: Loss,
+    metrics: dict[str, Traced],
+    descents: Descent,
+    seeds: Array,
+    runs: Run,
+    gradients: Array | None,
+    wanted: Array,
+    first: Array,
+    count: Array,
+    *,
+    axes: tuple[int | None, ...],
+    free: bool,
+    columns: int,
+) -> tuple[Run, PyTree, Array]:
+    """`count` steps. Returns the runs after them, the parameters before them, and a log of what each began with."""
+    dtype = value_dtype(runs.training)
+
+    def measure(descent: Descent, params: PyTree) -> Array:
+        value, aux = descent.evaluate(loss, params)
+        values = [0 if free else value, *(metric(params) for metric in metrics.values()), *scalars_of(aux).values()]
+        return jnp.stack([jnp.asarray(value, dtype) for value in values])
+
+    def step(index: Array, descent: Descent, seed: Array, run: Run, gradient: Array | None) -> tuple[Run, Array]:
+        stepping = descent if gradient is None else descent._replace(options={"gradient": gradient})
+        moved, value, slope = stepping.step(loss, jax.random.key(seed), first + index, run)
+        if free and not columns:
+            return moved, jnp.stack([slope, value])
+        zeros = jnp.zeros(1 + columns, dtype)
+        measured = jax.lax.cond(wanted[index], lambda: measure(descent, run.result), lambda: zeros)
+        return moved, jnp.append(slope, measured.at[0].set(value) if free else measured)
+
+    def advance(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+        runs, entry = _over_runs(partial(step, index), descents, axes, 0, 0)(seeds, carry[0], gradients)
+        return runs, jax.lax.dynamic_update_index_in_dim(carry[1], entry, index, 0)
+
+    params = _over_runs(lambda descent, seed, run: run.result, descents, axes, 0)(seeds, runs)
+    log = jnp.zeros((len(wanted), *jax.tree.leaves(params)[0].shape[:2], 2 + columns), dtype)
+    runs, log = jax.lax.fori_loop(np.int32(0), count, advance, (runs, log))
+    return runs, params, log

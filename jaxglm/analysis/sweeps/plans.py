@@ -1,0 +1,223 @@
+"""From a call's variants to the descents that run. Variants share whatever they have in common."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxglm import penalties
+from jaxglm.analysis.sweeps import objectives
+from jaxglm.analysis.sweeps.programs import has_layers
+from jaxglm.analysis.sweeps.theory import Theory
+from jaxglm.analysis.sweeps.variants import Options, Variant, floats_apart
+from jaxglm.arrays import Array, PyTree
+from jaxglm.design import devices
+from jaxglm.errors import InputError
+from jaxglm.objectives.objective import Objective
+from jaxglm.penalties import Penalty
+from jaxglm.solvers.functions import penalty_for, starting_point
+from jaxglm.solvers.gradient_descent import Descent, descents_of, draws_a_start
+from jaxglm.solvers.losses import UNTRACEABLE, Loss, loss_of, on_device, one_number
+from jaxglm.solvers.minibatches import checked_batch_size, is_dense
+from jaxglm.solvers.optimizers import has_kinks, needs_values, value_dtype
+from jaxglm.tracing import Traced, traced
+
+_MOST_COPIED = 2**27  # compiled steps are faster than passes in NumPy, but need a copy of X
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    """What the runs under one `vmap` have in common."""
+
+    loss: Loss
+    starts: list[PyTree]  # one for each seed
+    metrics: dict[str, Traced]
+    on_host: Objective | None = None  # if its passes run in NumPy, between the compiled steps
+    host_batch_size: int | None = None
+    aux_names: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """Of what is recorded beside the loss."""
+        return [*sorted(self.metrics), *self.aux_names]
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.loss.is_noisy or self.host_batch_size is not None
+
+    @property
+    def objective(self) -> Objective | None:
+        return self.loss.data if isinstance(self.loss.data, Objective) else self.on_host
+
+
+class Plan(NamedTuple):
+    course: Course
+    theory: Theory
+    options: dict[str, Array]  # of the loss
+    penalty: Penalty | None
+    step_sizes: Any = None
+    descents: Any = None  # one for each step size
+
+
+Planner: TypeAlias = Callable[[Variant], Plan]
+
+
+@dataclass(frozen=True)
+class Study:
+    """The arguments of a sweep that all its variants share."""
+
+    f: Callable[..., Any]
+    w0: PyTree
+    data: PyTree
+    has_aux: bool
+    penalty: Penalty | None
+    metrics: Mapping[str, Callable[[PyTree], Array]]
+    seeds: np.ndarray
+    dtype: np.dtype | None
+
+    def plans(self, variants: list[Variant], step_sizes: np.ndarray | None) -> list[Plan]:
+        planner = self._of_objective(self.f) if isinstance(self.f, Objective) else self._of_function()
+        plans, alike = [], dict[Any, list[tuple[Plan, dict[str, float]]]]()
+        for variant in variants:
+            plan, (floats, fixed) = planner(variant), floats_apart(variant.of_optimizer)
+            sizes = plan.theory.step_sizes(variant.rule) if step_sizes is None else step_sizes
+            plans.append(plan._replace(step_sizes=sizes, descents=[]))
+            alike.setdefault((plan.course, variant.optimizer, fixed), []).append((plans[-1], floats))
+        # An optimizer is traced once for all the variants that differ only in floats.
+        for (course, optimizer, fixed), members in alike.items():
+            settings = [(size, floats) for plan, floats in members for size in plan.step_sizes.tolist()]
+            first, factory = members[0][0], partial(optimizer, **dict(fixed))
+            made = iter(descents_of(course.loss, factory, settings, course.starts[0], first.options, first.penalty))
+            for plan, _ in members:
+                plan.descents.extend(Descent(next(made).rule, plan.options, plan.penalty) for _ in plan.step_sizes)
+        return plans
+
+    def _of_function(self) -> Planner:
+        data, starts = on_device(self.data), cache(self._starts)
+        data = data if self.dtype is None else objectives.in_dtype(data, self.dtype)
+        metrics, theories = cache(lambda of_start: self._metrics(starts(of_start)[0])), {}
+
+        @cache
+        def course(floats: tuple[str, ...], fixed: Options, of_start: Options, batch_size: int | None) -> Course:
+            w0 = starts(of_start)[0]
+            options = dict.fromkeys(floats, np.zeros((), value_dtype(w0)))
+            f = partial(self.f, **dict(fixed)) if fixed else self.f
+            loss = loss_of(f, w0, data, batch_size, self.has_aux, options)
+            aux = jax.eval_shape(loss.whole, options, w0)[1] if self.has_aux else None
+            return Course(loss, starts(of_start), metrics(of_start), aux_names=tuple(scalars_of(aux)))
+
+        def plan(variant: Variant) -> Plan:
+            floats, fixed = floats_apart(variant.of_loss)
+            try:
+                found = course(tuple(floats), fixed, variant.of_start, variant.batch_size)
+            except (TypeError, ValueError):  # f may look at an option in Python
+                floats, found = {}, course((), variant.of_loss, variant.of_start, variant.batch_size)
+            w0 = found.starts[0]
+            options = {name: np.asarray(value, value_dtype(w0)) for name, value in floats.items()}
+            penalty = self._penalty(w0, variant.penalties)
+            smooth, kinked = (None, penalty) if penalty and has_kinks(penalty) else (penalty, None)
+            theory = Theory(Partial(_value, found.loss, options, smooth), w0, kinked, _has_layers(found))
+            theory = theories.setdefault((variant.of_loss, variant.of_start, variant.penalties), theory)
+            return Plan(found, theory, options, penalty)
+
+        return plan
+
+    def _of_objective(self, whole: Objective) -> Planner:
+        if self.data is not None or self.has_aux:
+            raise InputError("An objective holds its data and returns only its value. Remove data= and has_aux=.")
+        starts = self._starts(())
+        w0 = starts[0]
+        compiled = cache(lambda: objectives.compiled_loss(whole, w0))
+        metrics = cache(lambda: self._metrics(w0))
+
+        @cache
+        def theory(of_penalties: Options) -> Theory:
+            others = tuple(pair for pair in of_penalties if pair[0] != "l2")
+            f = replace(whole, l2=dict(of_penalties).get("l2", whole.l2))
+            return Theory(f, w0, self._penalty(w0, others))
+
+        @cache
+        def course(theory: Theory, batch_size: int | None, on_host: bool) -> Course:
+            f, point = theory.landscape.f, theory.minimum.point
+            if batch_size is None and (quadratic := objectives.quadratic_loss(theory.landscape, point, w0.dtype)):
+                return Course(quadratic, starts, metrics())
+            if on_host:
+                return Course(objectives.linear_loss(), starts, metrics(), f, batch_size)
+            loss = replace(compiled(), data=replace(compiled().data, l2=f.l2), batch_size=batch_size)
+            return Course(loss, starts, metrics())
+
+        def plan(variant: Variant) -> Plan:
+            known = theory(variant.penalties)
+            on_host = _stays_on_host(whole) and not needs_values(variant.rule, w0)
+            if not (on_host or objectives.is_traceable(whole)):
+                raise InputError("This optimizer needs values of f inside compiled code, so X must be an array.")
+            found = course(known, checked_batch_size(variant.batch_size, whole), on_host)
+            return Plan(found, known, {} if found.on_host is None else {"gradient": 0 * w0}, known.penalty)
+
+        return plan
+
+    def _starts(self, options: Options) -> list[PyTree]:
+        def start(w0: PyTree) -> PyTree:
+            w0 = np.asarray(w0, self.dtype) if isinstance(self.f, Objective) else starting_point(self.f, w0)
+            w0 = jax.tree.map(partial(np.asarray, dtype=self.dtype), w0)
+            if not any(leaf.size for leaf in jax.tree.leaves(w0)) or not jax.tree.all(jax.tree.map(_is_finite, w0)):
+                raise InputError("w0 is empty or not finite. Pass the parameters to start from, such as zeros.")
+            return w0
+
+        if not draws_a_start(self.w0):
+            return [start(self.w0)] * len(self.seeds)
+        return [start(self.w0(jax.random.key(seed), **dict(options))) for seed in self.seeds.tolist()]
+
+    def _metrics(self, w0: PyTree) -> dict[str, Traced]:
+        def one(name: str, metric: Callable[[PyTree], Array]) -> Traced:
+            try:
+                return traced(lambda w: one_number(metric(w), f"The metric {name!r}", "Take a mean."), w0)
+            except UNTRACEABLE as error:
+                raise InputError(f"JAX cannot trace the metric {name!r}. Write it with jax.numpy.") from error
+
+        return {name: one(name, metric) for name, metric in self.metrics.items()}
+
+    def _penalty(self, w0: PyTree, options: Options) -> Penalty | None:
+        if self.penalty is None and not options:
+            return None
+        added = [getattr(penalties, name)(strength) for name, strength in options]
+        return jax.device_get(
+            sum((penalty_for(self.f, w0, term) for term in added), penalty_for(self.f, w0, self.penalty))
+        )
+
+
+def scalars_of(aux: PyTree) -> dict[str, Array]:
+    """The single numbers among what a loss returns beside its value, by name."""
+    named = jax.tree.leaves_with_path(aux)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named]
+    return {
+        name if name and not name[0].isdigit() else f"aux{name}": leaf
+        for name, (_, leaf) in zip(names, named, strict=True)
+        if not np.shape(leaf)
+    }
+
+
+def _has_layers(course: Course) -> bool:
+    sources = [frozenset([index]) for index, _ in enumerate(jax.tree.leaves(course.starts[0]))]
+    return isinstance(course.loss.on_all, Traced) and has_layers(course.loss.on_all.program.jaxpr, sources)
+
+
+def _is_finite(leaf: np.ndarray) -> bool:
+    return bool(np.isfinite(leaf).all())
+
+
+def _value(loss: Loss, options: dict[str, Array], penalty: Penalty | None, w: PyTree) -> Array:
+    return loss.whole(options, w)[0] + (0 if penalty is None else penalty.smooth(w))
+
+
+def _stays_on_host(f: Objective) -> bool:
+    """On one CPU device, SciPy multiplies a sparse matrix faster than XLA does."""
+    if not objectives.is_traceable(f):
+        return True
+    if not f.design.on_host or devices.has_accelerator() or jax.local_device_count() > 1:
+        return False
+    return not is_dense(f) or np.prod(f.design.shape) > _MOST_COPIED

@@ -1,0 +1,192 @@
+"""Any optax optimizer, as a pair of pure functions whose step size and options can vary under `vmap`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxglm.arrays import Array, PyTree
+from jaxglm.errors import InputError
+from jaxglm.penalties import Penalty
+from jaxglm.solvers.functions import Function
+from jaxglm.tracing import Traced, traced
+
+Optimizer: TypeAlias = Callable[..., optax.GradientTransformation]
+Setting: TypeAlias = tuple[Any, Mapping[str, Any]]  # a step size or a schedule, and the optimizer's other options
+
+
+class Run(NamedTuple):
+    params: PyTree  # as the optimizer wants them
+    state: PyTree
+
+    @property
+    def training(self) -> PyTree:
+        """Where the gradient is taken."""
+        return self.params.fast if isinstance(self.params, optax.LookaheadParams) else self.params
+
+    @property
+    def result(self) -> PyTree:
+        """The parameters to evaluate and to keep."""
+        params = self.params.slow if isinstance(self.params, optax.LookaheadParams) else self.params
+        for state in _parts(self.state, optax.contrib.ScheduleFreeState):
+            return optax.tree.cast_like(optax.contrib.schedule_free_eval_params(state, params), params)
+        return params
+
+    @property
+    def averages(self) -> bool:
+        """Whether the result is an average of the points that the run has visited."""
+        return bool(_parts(self.state, optax.contrib.ScheduleFreeState | optax.LookaheadState))
+
+
+class Rule(NamedTuple):
+    """An optimizer at one setting. Rules of the same pytree structure can be stacked."""
+
+    setting: Setting | None  # None where it is inside the two functions
+    init: Traced  # (setting, params) -> run
+    update: Traced  # (setting, run, step, value, gradient, the loss of this step, penalty) -> (run, its move)
+
+    @property
+    def averages(self) -> bool:
+        structure = self.init.program.outputs
+        return structure.unflatten([0] * structure.num_leaves).averages
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not callable(optimizer):
+        raise InputError(
+            "optimizer= takes a function of the step size: pass optax.adam, not optax.adam(0.1) or a name."
+        )
+
+
+def made_by(optimizer: Optimizer, step_size: Any, options: Mapping[str, Any]) -> optax.GradientTransformation:
+    rule = optimizer(step_size, **options)
+    if not hasattr(rule, "update"):
+        raise InputError(f"optimizer(step_size) must return an optax optimizer, not a {type(rule).__name__}.")
+    return rule
+
+
+def rules_of(
+    optimizer: Optimizer, settings: Sequence[Setting], w0: PyTree, f: Function, penalty: Penalty | None
+) -> list[Rule]:
+    """A rule for each setting, as the optimizer computes now. `w0`, `f` and `penalty` are examples for `update`."""
+    dtype = jnp.promote_types(min((leaf.dtype for leaf in jax.tree.leaves(w0)), key=lambda t: t.itemsize), np.float32)
+    trace = partial(_traced_rule, w0=w0, f=f, penalty=penalty)
+
+    def cast(to: Callable[..., Array], setting: Setting) -> Setting:
+        return jax.tree.map(lambda x: x.astype(dtype) if isinstance(x, jax.Array) else to(x, dtype), setting)
+
+    def built(setting: Setting) -> tuple[Any, optax.GradientTransformation]:
+        return setting[0], made_by(optimizer, *setting)
+
+    def by_value(setting: Setting) -> Rule:
+        made = built(setting)
+        return trace(lambda _: made, None)
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # which parts of optax need
+        if callable(settings[0][0]):
+            return [by_value(setting) for setting in settings]
+        with suppress(TypeError, ValueError):
+            rule = trace(built, cast(np.asarray, settings[0]))
+            return [rule._replace(setting=cast(np.asarray, setting)) for setting in settings]
+        # Some schedules look at the step size in Python. As an array it becomes an argument of their program.
+        with suppress(TypeError, ValueError):
+            return [by_value(cast(jnp.asarray, setting)) for setting in settings]
+        try:
+            return [by_value(setting) for setting in settings]
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                "This optimizer needs its step size as a plain number, and got a traced one. Multiply a schedule "
+                "instead: lambda size: optax.sgd(lambda step: size * schedule(step))."
+            ) from error
+
+
+def needs_values(rule: optax.GradientTransformation, w0: PyTree) -> bool:
+    """Whether the optimizer cannot do with the gradient alone, as a line search cannot."""
+
+    def update(w: PyTree) -> PyTree:
+        params, state = started(rule, w)
+        return rule.update(w, state, params)
+
+    try:
+        jax.eval_shape(update, w0)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _traced_rule(
+    build: Callable[[Any], tuple[Any, optax.GradientTransformation]],
+    setting: Setting | None,
+    *,
+    w0: PyTree,
+    f: Function,
+    penalty: Penalty | None,
+) -> Rule:
+    def update(
+        setting: Setting, run: Run, step: Array, value: Array, gradient: PyTree, f: Function, penalty: Penalty | None
+    ) -> tuple[Run, PyTree]:
+        size, rule = build(setting)
+        if penalty is not None and has_kinks(penalty):
+            return _proximal_update(rule, run, gradient, penalty, size(step) if callable(size) else size)
+        extra = {"value": value, "grad": gradient, "value_fn": f}
+        extra |= {"obj_fn": f} if _parts(run.state, optax.contrib.HutchinsonState) else {}
+        moves, state = optax.with_extra_args_support(rule).update(gradient, run.state, run.params, **extra)
+        moved = Run(optax.apply_updates(run.params, moves), optax.tree.cast_like(state, run.state))
+        return moved, Run(moves, None).training
+
+    init = traced(lambda setting, w: started(build(setting)[1], w), setting, w0)
+    run = jax.tree.unflatten(init.program.outputs, [_like(atom.aval) for atom in init.program.jaxpr.outvars])
+    value = jax.ShapeDtypeStruct((), value_dtype(w0))
+    return Rule(setting, init, traced(update, setting, run, np.int32(0), value, w0, f, penalty))
+
+
+def has_kinks(penalty: Penalty) -> bool:
+    return any(term is not None for term in (penalty.l1, penalty.groups, penalty.lower))
+
+
+def value_dtype(params: PyTree) -> np.dtype:
+    """Wide enough for every parameter."""
+    return np.dtype(np.float64 if any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(params)) else np.float32)
+
+
+def started(rule: optax.GradientTransformation, w: PyTree) -> Run:
+    with suppress(Exception):  # an optimizer may refuse the pairs of parameters that only lookahead wants
+        pair = optax.LookaheadParams.init_synced(w)
+        if _parts(state := rule.init(pair), optax.LookaheadState):
+            return Run(pair, jax.tree.map(jnp.asarray, state))
+    return Run(w, jax.tree.map(jnp.asarray, rule.init(w)))
+
+
+def _proximal_update(
+    rule: optax.GradientTransformation, run: Run, gradient: PyTree, penalty: Penalty, size: Array
+) -> tuple[Run, PyTree]:
+    """The optimizer follows (w − target)/size, where a plain proximal step would reach the target.
+
+    That is zero just at the penalised minimum. A prox after the optimizer's own step would find another point,
+    because momentum and Adam rescale the gradient and not the penalty.
+    """
+    if run.averages or needs_values(rule, run.params):
+        raise InputError("This optimizer averages or searches, so it cannot take proximal steps. Use sgd or adam.")
+    (w, unravel), slope = ravel_pytree(run.params), ravel_pytree(gradient)[0]
+    target = penalty.prox(w - size * slope, size)
+    slope = jnp.where(size > 0, (w - target) / jnp.where(size > 0, size, 1), 0)
+    moves, state = rule.update(unravel(slope.astype(w.dtype)), run.state, run.params)
+    move = ravel_pytree(moves)[0]
+    # An entry that belongs on zero or on a bound goes exactly there, once that is no leap.
+    arrives = ~penalty.is_free(target) & (abs(target - w) <= jnp.maximum(2 * abs(move), size))
+    moved = penalty.clip(jnp.where(arrives, target, w + move)).astype(w.dtype)
+    return Run(unravel(moved), optax.tree.cast_like(state, run.state)), unravel(moved - w)
+
+
+def _parts(state: PyTree, kind: Any) -> list[Any]:
+    return [part for part in jax.tree.leaves(state, lambda node: isinstance(node, kind)) if isinstance(part, kind)]
+
+
+def _like(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)

@@ -1,0 +1,250 @@
+"""Sweeps of any model: data, seeds, grids, metrics, penalties and honest verdicts."""
+
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.sparse
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris
+from sklearn.linear_model import Lasso
+
+import jaxglm
+from jaxglm.analysis.sweeps import theory
+from jaxglm.penalties import box, l1
+from tests.problems import problem
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+IRIS = load_iris(return_X_y=True)
+TRAINING, HELD_OUT = ([part[first::2] for part in IRIS] for first in (0, 1))
+
+
+def standardised(X):
+    return (X - X.mean(axis=0)) / X.std(axis=0)
+
+
+def init(key, width=8):
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    shapes = {"W1": (4, width), "b1": (width,), "W2": (width, 3), "b2": (3,)}
+    return {
+        name: np.float32(rng.normal(size=shape) / shape[0] ** 0.5 * ("W" in name)) for name, shape in shapes.items()
+    }
+
+
+def network(w, data, activation=jax.nn.relu):
+    logits = activation(data[0] @ w["W1"] + w["b1"]) @ w["W2"] + w["b2"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, data[1]).mean()
+
+
+@pytest.fixture
+def compilations():
+    """How many programs were compiled, or fetched from a cache on disk, since the last call."""
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event == "/jax/core/compile/backend_compile_duration")
+
+    def since():
+        count = sum(events)
+        events.clear()
+        return count
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield since
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_dead_network_is_stuck_and_never_the_best(monkeypatch):
+    monkeypatch.delattr(theory, "landscape_of")  # nor does a network pay for a search or a curvature
+    s = jaxglm.sweep(network, init, [0.001, 0.01, 0.1, 3], data=IRIS)
+    assert s.losses[-1, -1] == pytest.approx(np.log(3))
+    assert (s.outcomes[0], s.outcomes[-1]) == ("slow", "stuck")
+    assert "converged" not in s.outcomes
+    assert (s.best_step_size, s.best_run) == (0.1, s.losses[:, -1].argmin())
+    assert network(s.best_params, IRIS) == pytest.approx(s.losses[2, -1], rel=1e-4)
+    assert len(s.recorded_steps) == 501  # so no spike is missed
+
+
+def test_theory_is_left_out_for_a_network():
+    data = standardised(IRIS[0]), IRIS[1]
+    s = jaxglm.sweep(partial(network, activation=jnp.tanh), init, data=data, steps=200)
+    assert (s.local_threshold, s.global_threshold, s.has_minimum) == (None, None, None)
+    assert "theory" not in str(s)
+    assert s.outcomes[0] == "slow"
+    assert s.losses[s.best_run, -1] < 0.05
+    assert 0.5 < s.observed_threshold < 10
+
+
+def test_a_rough_run_that_ends_far_lower_beats_a_smooth_one():
+    X, y = map(standardised, load_diabetes(return_X_y=True))
+
+    def f(w):
+        return ((X @ w - y) ** 2).mean() / 2 + 0.05 * abs(w).sum()
+
+    s = jaxglm.sweep(f, np.zeros(10), [1e-4, 0.001, 0.01, 0.1, 0.3, 1], steps=1000)
+    assert s.best_step_size == 0.01
+    assert 0 < f(s.best_params) - f(Lasso(0.05, tol=1e-12).fit(X, y).coef_) < 1e-4
+    assert s.observed_threshold is None
+
+
+def test_a_noise_floor_is_not_instability():
+    X, y = load_breast_cancer(return_X_y=True)
+    f = jaxglm.objective(standardised(X), y, family="binomial", intercept=True, l2=0.01)
+    squares = jaxglm.objective(standardised(X), y, family="gaussian", intercept=True)
+    sizes = np.geomspace(0.003, 30, 9)
+    for steps in (200, 5000):
+        assert jaxglm.sweep(f, np.zeros(31), sizes, batch_size=16, steps=steps).observed_threshold is None
+        edge = jaxglm.sweep(squares, np.zeros(31), sizes, batch_size=16, steps=steps).threshold_bracket
+        assert edge == pytest.approx((0.0949, 0.3), rel=0.01)  # 2/λmax is 0.15
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_separable_classes_have_no_minimum(as_function):
+    X, y = standardised(IRIS[0]), 1.0 * (IRIS[1] == 0)
+    f = jaxglm.objective(X, y, family="binomial")
+    s = jaxglm.sweep((lambda w: optax.sigmoid_binary_cross_entropy(X @ w, y).mean()) if as_function else f, np.zeros(4))
+    assert s.has_minimum is False
+    assert "no minimum" in str(s)
+    assert "converged" not in str(s)
+
+
+def test_a_run_at_rest_in_a_higher_valley_is_stuck():
+    s = jaxglm.sweep(lambda w: (w**2 - 1) ** 2 + 0.3 * w, np.array(1.5), [1e-30, 0.05, 0.2], steps=300)
+    roots = np.sort(np.roots([4, 0, -4, 0.3]))
+    np.testing.assert_allclose(s.params, [1.5, roots[2], roots[0]])
+    assert (s.outcomes.tolist(), s.best_step_size) == (["slow", "stuck", "converged"], 0.2)
+
+
+def test_seeds_a_grid_and_a_metric_in_one_call(compilations):
+    def run(data, sizes):
+        return jaxglm.sweep(
+            network,
+            init,
+            sizes,
+            data=data,
+            steps=40,
+            seeds=2,
+            optimizer=optax.adam,
+            grid={"batch_size": [16, None], "b2": [0.9, 0.999]},
+            metrics={"held_out": lambda w: network(w, HELD_OUT)},
+            select="held_out",
+        )
+
+    s = run(TRAINING, [0.001, 0.03, 1])
+    assert 2 <= compilations() <= 4  # a start and a loop for each batch size
+    frame = s.to_frame()
+    assert list(frame)[:7] == ["step_size", "seed", "batch_size", "b2", "outcome", "loss", "held_out"]
+    assert list(s) == [(16, 0.9), (16, 0.999), (None, 0.9), (None, 0.999)]
+    assert s.metrics["held_out"].shape == s.losses.shape == (24, len(s.recorded_steps))
+    np.testing.assert_array_equal(frame["held_out"], s.metrics["held_out"][:, -1])
+    means = frame.groupby(["step_size", "batch_size", "b2"], dropna=False, sort=False)["held_out"].mean()
+    assert s.best.finals("held_out")[s.best.step_sizes == s.best_step_size].mean() == pytest.approx(means.min())
+    assert pickle.loads(pickle.dumps(s)).best.settings == s.best.settings
+
+    run(HELD_OUT, [0.002, 0.02, 0.2])
+    assert compilations() == 0
+
+    # Any one run is that of `gradient_descent`.
+    adam = partial(optax.adam, b2=0.9)
+    alone = jaxglm.gradient_descent(network, init, 0.03, data=TRAINING, steps=40, optimizer=adam, batch_size=16, seed=1)
+    np.testing.assert_allclose(s[16, 0.9].params["W2"][3], alone.params["W2"], atol=1e-4)
+    assert s[16, 0.9].losses[3, -1] == pytest.approx(network(alone.params, TRAINING), rel=1e-3)
+    assert s[16, 0.9].metrics["held_out"][3, -1] == pytest.approx(network(alone.params, HELD_OUT), rel=1e-3)
+    assert network(s.best_params, HELD_OUT) == pytest.approx(s.best.finals("held_out")[s.best.best_run], rel=1e-4)
+
+
+def test_the_best_goes_by_the_mean_over_seeds():
+    # From 1, one step of 0.25 lands on the minimum. From 2, it leaps far past it.
+    def start(key):
+        return 1.0 + int(jax.random.key_data(key)[-1])
+
+    s = jaxglm.sweep(lambda w: w**4, start, [0.05, 0.25], steps=1, seeds=2)
+    np.testing.assert_allclose(s.params, [0.8, 0.4, 0, -6], atol=1e-6)
+    assert s.best_step_size == 0.05
+    assert s.best_params == pytest.approx(0.4)
+
+
+def test_options_of_the_loss_and_of_the_start_with_noise_and_aux():
+    def f(w, key, spread=0.0, centre=0):
+        target = centre + spread * jax.random.normal(key, w.shape)
+        return ((w - target) ** 2).mean() * len(w) / 2, {"mean": w.mean(), "all": w}
+
+    grid = {"size": [3, 2000], "spread": [0, 0.5], "centre": [7]}
+    s = jaxglm.sweep(f, lambda key, size: jnp.zeros(size), [0.5], steps=30, seeds=[4, 9], grid=grid, has_aux=True)
+    np.testing.assert_allclose(s[3, 0, 7].params, 7)
+    assert list(s.metrics) == ["mean"]
+    np.testing.assert_allclose(s[3, 0, 7].metrics["mean"][0], 7 - 7 * 0.5**s.recorded_steps, atol=1e-5)
+    # New noise at each step and for each seed leaves w with a variance of η/(2 − η) times its own.
+    noisy = s[2000, 0.5, 7].params
+    np.testing.assert_allclose(noisy.var(axis=1), 0.25 / 3, rtol=0.15)
+    assert abs(np.corrcoef(noisy)[0, 1]) < 0.1
+
+
+def test_sharpness_as_a_metric():
+    def f(w):
+        return (w**4).sum()
+
+    s = jaxglm.sweep(f, jnp.ones(2), [0.1], steps=5, record_every=2, metrics={"top": partial(jaxglm.sharpness, f)})
+    assert s.recorded_steps.tolist() == [0, 2, 4, 5]
+    np.testing.assert_allclose(s.metrics["top"], 12 * (s.losses / 2) ** 0.5, rtol=1e-5)
+
+
+def test_a_warm_up_is_vectorised(compilations):
+    def schedule(size):
+        return optax.warmup_cosine_decay_schedule(0, size, 3, 10, end_value=0.01)
+
+    sizes, run = np.geomspace(0.1, 1, 6), partial(jaxglm.sweep, lambda w: w**2 / 2, np.ones(()), steps=10)
+    s = run(sizes, optimizer=lambda size: optax.sgd(schedule(size)))
+    compilations()
+    run(sizes / 2, optimizer=lambda size: optax.sgd(schedule(size)))
+    assert compilations() == 0
+    np.testing.assert_allclose(s.params, [np.prod(1 - schedule(size)(np.arange(10))) for size in sizes], atol=1e-6)
+
+
+def test_each_call_sees_the_loss_the_optimizer_and_the_metrics_as_they_are_now():
+    now = {}
+
+    def row_loss(eta, y):
+        return (eta - y - now["shift"]) ** 2 / 2
+
+    def optimizer(size):
+        return optax.sgd(size * now["pace"])
+
+    def f(w):
+        return row_loss(w[0], 1.0)
+
+    metrics = {"scaled": lambda w: now["unit"] * w[0]}
+    for now["shift"], now["pace"], now["unit"] in [(0.0, 1.0, 1.0), (3.0, 0.5, 10.0)]:
+        for loss in (f, jaxglm.objective(np.ones((2, 1)), [1.0, 1.0], family=row_loss)):
+            s = jaxglm.sweep(loss, np.zeros(1), [0.5], steps=1, optimizer=optimizer, metrics=metrics)
+            expected = 0.5 * now["pace"] * (1 + now["shift"])
+            assert (s.params[0, 0], s.metrics["scaled"][0, -1]) == pytest.approx((expected, now["unit"] * expected))
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "function"])
+def test_proximal_steps_reach_the_lasso_with_exact_zeros(kind):
+    X, y = problem("gaussian")
+    f = jaxglm.objective(scipy.sparse.csr_array(X) if kind == "sparse" else X, y, family="gaussian", intercept=True)
+    penalty = l1(0.4)
+    if kind == "function":
+        f, penalty = lambda w: ((X @ w[1:] + w[0] - y) ** 2).mean() / 2, l1([0, 0.4, 0.4, 0.4, 0.4])
+    s = jaxglm.sweep(f, np.zeros(5), [1e-4, 0.3], steps=150, penalty=penalty, grid={"momentum": [0, 0.5]})
+    lasso = Lasso(0.4, tol=1e-14).fit(X, y)
+    assert 0 < np.count_nonzero(lasso.coef_) < 4
+    least = ((lasso.predict(X) - y) ** 2).mean() / 2 + 0.4 * abs(lasso.coef_).sum()
+    for each in s.values():
+        assert each.outcomes.tolist() == ["slow", "converged"]
+        np.testing.assert_allclose(each.best_params, [lasso.intercept_, *lasso.coef_], rtol=1e-8)
+        assert [each.minimum, each.losses[1, -1]] == pytest.approx([least, least])
+
+
+def test_a_grid_of_strengths_within_bounds():
+    target = np.array([3, 0.5, -2])
+    s = jaxglm.sweep(
+        lambda w: ((w - target) ** 2).sum() / 2, np.full(3, -5.0), [0.5], penalty=box(0, 2.5), grid={"l1": [0.25, 1]}
+    )
+    np.testing.assert_allclose(s.params, [[2.5, 0.25, 0], [2, 0, 0]])
