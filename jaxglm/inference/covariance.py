@@ -94,7 +94,7 @@ def sandwich(
         slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
         scatter, information = np.asarray(sizes.sum(axis=0))
         meats = _cluster_meats(design, slopes, inner, clusterings, weights)
-        meat = sum(meats)
+        meat = sum(meats[1:], meats[0])
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
         grams, (scatter, information) = f.reduce(_meats, w=w, basis=basis, bread=inner, power=power, width=width)
@@ -109,8 +109,9 @@ def sandwich(
         for part, codes in itertools.zip_longest(nulls, clusterings)
         if part.size and not np.any(f.l2)  # a penalty keeps residuals from cancelling
     ]
-    # Other null directions only matter to a combination that lies wholly within them.
-    blind = np.hstack([*confined, 1e-9 * null]) * np.sqrt(typical)
+    if sum(part.shape[1] for part in confined) < null.shape[1]:
+        confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
+    blind = np.hstack([null[:, :0], *confined]) * np.sqrt(typical)
     return Covariance(bread @ root, *(bread @ part if part.size else None for part in (deficit, blind)))
 
 

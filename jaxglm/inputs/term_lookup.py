@@ -40,7 +40,7 @@ def term_positions(encoder: Encoder, intercept: bool, name: str) -> range:
         return known[name]
     typed, variables = _bare(str(name)), getattr(encoder, "variables", ())
     plain = {variable.name for variable in variables if variable.is_column}
-    spellings = {}  # each variable's name in the terms, and the one that `name` has for it
+    spellings: dict[str, str] = {}  # each variable's name in the terms, and the one that `name` has for it
     for variable in variables:
         own = [_bare(spelling) for spelling in (variable.name, variable.short_name) if spelling]
         column = (

@@ -121,7 +121,7 @@ class GLM:
         """Of `coef.ravel()`."""
         if (parts := self.covariance_parts) is None:
             return None
-        unknown = 0 * np.reshape(self.std_errors, (-1, 1))
+        unknown = 0 * np.asarray(self.std_errors).reshape(-1, 1)
         total, deficit, _ = parts._replace(blind=None).map(lambda part: part @ part.T)
         return total - (0 if deficit is None else deficit) + unknown + unknown.T
 
@@ -292,7 +292,7 @@ class GLM:
         """`function(block, offset, predictor, **shared)` for every row, and the cause of any NaN."""
         design, offset = self.design_of(encoded), total_offset(encoded.columns)
         shared.setdefault("width", self.finite_coef[0].size)
-        values = np.require(design.map(function, offset, predictor=self.predictor, **shared), None, "CW")
+        values = np.require(design.map(function, offset, predictor=self.predictor, **shared), None, ("C", "W"))
         if math.isnan(values.min(initial=0)) and (count := self.count_undetermined(encoded)):
             warn(f"{count:,} of {len(values):,} rows cannot be estimated, and get NaN. {self.why_undetermined()}")
         return values
@@ -313,7 +313,7 @@ class GLM:
         return self.over_rows(predictions.linear, encoded)
 
     def mean_of(self, eta: np.ndarray) -> np.ndarray:
-        return np.require(predictions.mean_of(self.family, eta), None, "CW")
+        return np.require(predictions.mean_of(self.family, eta), None, ("C", "W"))
 
     def _require_classes(self) -> np.ndarray:
         if self.classes is None:

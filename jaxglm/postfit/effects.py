@@ -112,7 +112,7 @@ def plot_effects(
         elif (numbers := sample.numbers(name)) is not None:
             shown = np.unique(numbers := np.asarray(numbers))
             if len(shown) > _CURVE_POINTS:
-                shown = np.linspace(*np.quantile(numbers, [0.005, 0.995]), _CURVE_POINTS)
+                shown = np.linspace(np.quantile(numbers, 0.005), np.quantile(numbers, 0.995), _CURVE_POINTS)
             values = shown.tolist()
         else:
             continue

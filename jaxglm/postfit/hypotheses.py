@@ -64,7 +64,7 @@ def wald_statistic(model: "GLM", matrix: np.ndarray, target: Any = 0.0) -> tuple
     factor, deficit, blind = model.require_inference().map(matrix.__matmul__)
     if not np.isfinite(factor).all():
         return math.nan, "The model has no standard errors."
-    triangle = np.linalg.qr(factor.T, mode="r")
+    triangle: Any = np.linalg.qr(factor.T, mode="r")
     if len(triangle) == len(matrix) and triangle.diagonal().all():
         gap = matrix @ model.finite_coef.ravel() - target
         gap, deficit, blind = (

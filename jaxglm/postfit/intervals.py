@@ -12,7 +12,7 @@ from jaxglm.design.base import Design
 from jaxglm.errors import InputError, warn
 from jaxglm.families import rows
 from jaxglm.families.base import Family
-from jaxglm.families.builtin import predictor_domain
+from jaxglm.families.builtin import predictor_domain, reaches_edge
 from jaxglm.inference.covariance import Covariance, row_squares, squared_norms
 from jaxglm.inputs.problem import Rows
 from jaxglm.postfit.cautions import why_no_error
@@ -112,7 +112,7 @@ def _mean_bounds(
 
 def _means(family: Family, eta: Array) -> Array:
     if domain := predictor_domain(family):
-        eta = eta.clip(domain[0] + 1e-100, domain[1])
+        eta = eta.clip(domain[0] if reaches_edge(family) else 1e-100, domain[1])
     return mean_of(family, eta.ravel()).reshape(eta.shape)
 
 

@@ -92,7 +92,7 @@ def _spans(large: "GLM", large_data: Any, small: "GLM", small_data: Any, y: Any,
     target = inner.f.design.map(_predictor, inner.f.offset, f.offset, coef=coef.reshape(len(coef), -1).sum(axis=1))
     gram = f.design.reduce(base.gram, f.weights)
     basis = orthonormaliser(f.design, f.weights, outer.setup.shift, np.ones(len(gram), bool), gram)
-    coef, squares = np.zeros(len(gram)), []
+    coef, squares = np.zeros(len(gram)), list[float]()
     for _ in range(3):
         square, products = f.design.reduce(_misfit, target, f.weights, coef=coef)
         coef, squares = coef + basis @ (products @ basis), [*squares, square]

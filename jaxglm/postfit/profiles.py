@@ -55,7 +55,7 @@ def _end(model: "GLM", training: Observed, index: int, side: int, critical: floa
     from scipy.optimize import brentq
 
     estimate, best = model.coef.flat[index], model.finite_coef.ravel()
-    setup, cells, separated = training.setup, None, None
+    setup, cells, separated = training.setup, None, np.zeros(0, bool)
     if model.limit is not None:
         cells, eta = Cells(setup.f, setup.shape), training.f.design.map(linear, None, predictor=model.predictor)
         separated = cells.counted & (abs(eta) == np.inf).reshape(len(eta), -1)

@@ -39,7 +39,7 @@ def score(model: "GLM", X: Any, y: Any = None, *, unseen: str = "error", **optio
             found["mean_loss"] = observed.loss / null.weight
         else:
             statistics = null.statistics(family, observed.loss, math.nan, 0)
-            deviance = statistics.deviance if math.isfinite(observed.loss) else observed.loss
+            deviance: Any = statistics.deviance if math.isfinite(observed.loss) else observed.loss
             found["mean_deviance"] = np.divide(deviance, null.weight)
             found["deviance_explained"] = 1 - np.divide(deviance, statistics.null_deviance or math.nan)
         total = f.reduce(_hits if model.classes is not None else _squares, predictor=model.predictor) / null.weight

@@ -87,6 +87,6 @@ def _by_likelihood(model: "GLM", training: Observed, dropped: np.ndarray) -> tup
         else:
             f = replace(setup.f, design=setup.f.design.take_columns(kept))
             optimum = estimate(replace(setup, f=f, shift=setup.shift[kept]), Options())
-            loss, rank = optimum.loss, len(kept) - np.count_nonzero(optimum.aliased)
-        lost = len(dropped) - len(model.aliased) - int(rank)
-        return np.divide(2 * (loss - training.loss), model.dispersion), lost * model.rank // (lost + int(rank)), ""
+            loss, rank = optimum.loss, len(kept) - (0 if optimum.aliased is None else int(optimum.aliased.sum()))
+        lost = len(dropped) - len(model.aliased) - rank
+        return np.divide(2 * (loss - training.loss), model.dispersion), lost * model.rank // (lost + rank), ""
