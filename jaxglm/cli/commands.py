@@ -140,12 +140,11 @@ def fit(
     jaxglm fit penguins.csv 'sex ~ body_mass_g + species' --family binomial
     """
     require_output(save, data)
-    start()
-    source = Source(data, decimal, encoding, text, save)
+    opened = start(source := Source(data, decimal, encoding, text, save))
     options = _for_library(context, "exponentiate", "term_tests")
     options |= {"covariance": None if covariance.lower() == "none" else covariance, "cluster": cluster or None}
     with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
-        model = jaxglm.fit(formula, source.open(), **options)
+        model = jaxglm.fit(formula, opened(), **options)
     _finish(model, save, json=json, exponentiate=exponentiate, term_tests=term_tests)
 
 
@@ -195,8 +194,7 @@ def path(
     jaxglm path penguins.csv 'body_mass_g ~ .' --family gaussian --standardize
     """
     require_output(save, data)
-    start()
-    table = Source(data, decimal, encoding, text, save).open()
+    table = start(Source(data, decimal, encoding, text, save))()
     result = jaxglm.fit_path(formula, table, **_for_library(context, "one_se"))
     _finish(result.one_se if one_se else result.best, save, json=json, path=result)
 

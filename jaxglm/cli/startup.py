@@ -5,20 +5,31 @@ import importlib
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from jaxglm.cli.files import Source
 
 
-def start() -> None:
+def start(source: Source | None = None) -> Callable[[], Any]:
+    """Returns what opens `source`. A file is parsed meanwhile, since imports use only one core."""
+    opened: Any = source and source.open
     # Once JAX is loaded the command is a guest in another program, whose settings are its own.
     if "jax" in sys.modules:
-        return
+        return opened
     use_compile_cache()
     # Imports make many objects and no garbage. Frozen, they are not searched for it again, not even at exit.
     gc.disable()
-    for module in ("jaxglm.cli.output", "jaxglm.inputs.files.reading", "jaxglm.inputs.formulas.encoder"):
+    importlib.import_module("jaxglm.inputs.files.reading")
+    if source and source.path.is_file() and not source.is_parquet:
+        opened = ThreadPoolExecutor(1).submit(source.open).result
+    for module in ("jaxglm.cli.output", "jaxglm.inputs.formulas.encoder"):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+    return opened
 
 
 def use_compile_cache() -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import logit
 
 import jaxglm
 from jaxglm.errors import InputError
@@ -100,3 +101,24 @@ def test_an_unseen_level_is_missing_or_the_weighted_average_of_the_levels(data, 
             encoded = encoder.encode(new, {}, unseen)
         assert np.flatnonzero(encoded.complete).tolist() == kept
         assert_allclose(encoded.design.map(lambda block: block.to_array()), rows, atol=1e-12)
+
+
+@pytest.mark.parametrize("rare", ["a", "z"])
+def test_a_separated_level_has_no_share_in_the_average(rare):
+    data = {"g": ["b", "b", "b", "c", rare], "y": [1, 2, 3, 32, 0]}
+    with pytest.warns(jaxglm.FitWarning):
+        model = jaxglm.fit("y ~ g", data, family="poisson")
+        assert_allclose(model.predict({"g": ["new", rare]}, unseen="average"), [2**0.75 * 32**0.25, 0])
+
+
+@pytest.mark.filterwarnings("ignore:1 of 3 rows")
+@pytest.mark.parametrize("fit", [jaxglm.naive_bayes, jaxglm.nearest_neighbors])
+def test_classifiers_take_unseen_levels(data, fit):
+    model, new = fit("h ~ g + x", data), pd.DataFrame({"g": ["a", "new", "d"], "x": 0.3})
+    known = model.predict(new[::2])
+    assert_allclose(model.predict(new, unseen="nan"), np.insert(known, 1, np.nan))
+    averaged = model.predict(new, unseen="average")
+    assert_allclose(averaged[::2], known)
+    if fit is jaxglm.naive_bayes:
+        shares = data.g.value_counts(normalize=True)
+        assert_allclose(logit(averaged[1]), shares @ logit(model.predict({"g": shares.index, "x": 0.3})))

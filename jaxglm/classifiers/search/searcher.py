@@ -42,7 +42,7 @@ class Searcher:
         if queries.shape[0] == 0:
             return summarise(Matches(1.0 * none, none, None, none), np.arange(0))
         pending, copies = _distinct(queries, kinds)
-        count, attempt, settled, results = k + self.index.spare, 0, [], []
+        count, attempt, settled, results = k + self.index.spare, 0, list[np.ndarray](), []
         with progress("Searching", len(pending)) as advance:
             while len(pending):
                 count = min(count, self.points.shape[0])

@@ -250,7 +250,7 @@ def evaluate(
 
 def _require_narrow(text: str, sizes: Sequence[Any]) -> None:
     """Each size is a transform's degree, its degrees of freedom or its knots."""
-    width = max(size if isinstance(size, Integral) else np.size(size) for size in sizes)
+    width = max(int(size) if isinstance(size, Integral) else np.size(size) for size in sizes)
     if width > _MOST_BASIS_COLUMNS:
         raise InputError(f"{text} asks for {width:,} columns, and the limit is {_MOST_BASIS_COLUMNS:,}. Use fewer.")
 

@@ -1,8 +1,9 @@
 """From a table to a problem: what its encoder learns, from all of its columns at once or from one at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ from jaxglm.inputs.term_lookup import innermost
 
 _MOST_COLUMNS = 10_000_000  # of one interaction; their names alone take a gigabyte
 
+# From the variables and the response, as learnt, and each column's type and levels.
+_Finish = Callable[[Sequence[Variable], Variable | None, Mapping[str, Column]], TableEncoder]
+_Learnt = tuple[TableEncoder, Selection, Design]
+
 
 def table_problem(
     X: Any, y: Any, options: Mapping[str, Any], intercept: bool, every_level: Any, fitted: Encoder | None, unseen: str
@@ -33,10 +38,10 @@ def table_problem(
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
     fitted = fitted and innermost(fitted)
-    fitted = fitted if isinstance(fitted, TableEncoder) else None
+    fitted = fitted if isinstance(fitted, TableEncoder) and (fitted.response or not isinstance(X, str)) else None
     if isinstance(X, str) and "~" not in X:
         parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
-    frame = as_frame(y if isinstance(X, str) else X, fitted and fitted.text)
+    frame = as_frame(y if isinstance(X, str) else X, fitted.text if fitted else None)
     if not isinstance(X, str) and not isinstance(y, str):
         options = {**options, "y": () if y is None else y}
     if fitted is None:
@@ -45,9 +50,10 @@ def table_problem(
         variables = [variable_of(factor, frame) for factor in formula.factors]
         response = None if formula.response is None else variable_of(formula.response, frame)
         learn = _learn_in_batches if is_large(frame, columns_of(variables)) else _learn_at_once
-        encoder, rows, design = learn(formula, frame, variables, response, options, every_level)
+        encoder, rows, design = learn(frame, variables, response, options, partial(_encoder, formula, every_level))
     else:
-        encoder, response = fitted, _fitted_response(X, y, fitted)
+        encoder, named = fitted, Variable(y, True, (y,)) if isinstance(y, str) else None
+        response = fitted.response if isinstance(X, str) else named
         frame = frame.spelled_as([*encoder.columns, *(response.columns if response else ()), *sources.values()])
         rows, design = encoder.read(frame, options, unseen, response)
         _require_rows(rows)
@@ -68,14 +74,6 @@ def table_problem(
     return Problem(
         design, encoder, values, columns, encoder.intercept, column.name, classes, sources, rows.complete, rows.places
     )
-
-
-def _fitted_response(X: Any, y: Any, fitted: TableEncoder) -> Variable | None:
-    if not isinstance(X, str):
-        return Variable(y, True, (y,)) if isinstance(y, str) else None
-    if fitted.response is None:
-        raise InputError("The model was not fitted with a formula. Pass its table and its response instead.")
-    return fitted.response
 
 
 def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Frame, Formula]:
@@ -104,13 +102,8 @@ def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Fram
 
 
 def _learn_at_once(
-    formula: Formula,
-    frame: Frame,
-    variables: list[Variable],
-    response: Variable | None,
-    options: Mapping[str, Any],
-    every_level: Any,
-) -> tuple[TableEncoder, Selection, Design]:
+    frame: Frame, variables: list[Variable], response: Variable | None, options: Mapping[str, Any], finish: _Finish
+) -> _Learnt:
     """Transforms learn from the rows without a missing cell, and levels from those that then have every value."""
     rows = Selection(frame, columns_of([*variables, response] if response else variables), options)
     _require_rows(rows)
@@ -122,7 +115,7 @@ def _learn_at_once(
     _require_rows(rows)
     weights = rows.weights()
     variables = [_with_levels(v, parts, rows, weights) for v, parts in zip(variables, rows.computed, strict=False)]
-    encoder = _encoder(formula, variables, response, _emptied(rows), every_level)
+    encoder = finish(variables, response, _emptied(rows))
     return encoder, rows, encoder.design(rows)
 
 
@@ -136,13 +129,8 @@ def _name_dropped_words(frame: Frame, variables: Sequence[Variable], rows: Selec
 
 
 def _learn_in_batches(
-    formula: Formula,
-    frame: Frame,
-    variables: list[Variable],
-    response: Variable | None,
-    options: Mapping[str, Any],
-    every_level: Any,
-) -> tuple[TableEncoder, Selection, Design]:
+    frame: Frame, variables: list[Variable], response: Variable | None, options: Mapping[str, Any], finish: _Finish
+) -> _Learnt:
     """The same steps. A variable with a state or levels gets its own columns whole, so it learns exactly the same."""
     rows = Selection(frame, response.columns if response else (), options)
     batches = Batches(frame, columns_of(variables), rows)
@@ -168,7 +156,7 @@ def _learn_in_batches(
             variables[index] = _with_levels(variable, variable.compute(whole.data, whole.places), whole, rows.weights())
             kinds |= _emptied(whole)
             del whole
-    encoder = _encoder(formula, variables, response, kinds, every_level)
+    encoder = finish(variables, response, kinds)
     return encoder, rows, batches.design(sizes, encoder.encode_batch)
 
 
@@ -205,10 +193,10 @@ def _emptied(rows: Selection) -> dict[str, Column]:
 
 def _encoder(
     formula: Formula,
+    every_level: Any,
     variables: Sequence[Variable],
     response: Variable | None,
     kinds: Mapping[str, Column],
-    every_level: Any,
 ) -> TableEncoder:
     if formula.intercept and any(variable.name == INTERCEPT and variable.levels is None for variable in variables):
         raise InputError(f"The data have a column {INTERCEPT!r}, which the model adds itself. Pass intercept=False.")

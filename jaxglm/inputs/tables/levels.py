@@ -38,7 +38,8 @@ class Levels:
 
     def positions(self, column: Column) -> np.ndarray:
         """Where each level of a column from `as_categories` is among these, or −1."""
-        return np.array([self._find(level) for level in column.levels or ()], np.intp)
+        known = self._positions
+        return np.array([known[x] if x in known else self._find(x) for x in column.levels or ()], np.intp)
 
     def codes(self, column: Column, places: Places) -> np.ndarray:
         """Each row's index into the levels."""
