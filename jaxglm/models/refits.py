@@ -17,6 +17,7 @@ from jaxglm.design.threads import in_parallel, single_threaded_blas
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.estimation.aliasing import Dependencies, settle
 from jaxglm.estimation.estimate import Options, default_start, estimate
+from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
@@ -97,6 +98,7 @@ def refit(
             coefs[number], status = alone(variations.one(number), options, aliased)
             statuses[number] = _WORDS.get(status, "not converged")
             advance(1)
+    settle_levels(coefs, typical, options)
     if typical.f.family.is_multinomial and options.penalised:
         centre_spared(coefs, typical, options)
     return coefs, statuses

@@ -186,6 +186,12 @@ def test_a_penalised_factor_keeps_every_level():
     assert_allclose(bootstrap("y ~ g", data, l2=1 / 3, draws=1, **options).model.predict(data)[::2], [6, 8.5, 15.5])
 
 
+@pytest.mark.parametrize("names", ["aaabb", "bbbaa"])
+def test_a_lasso_leaves_the_commoner_of_two_levels_at_zero(names):
+    fits = fit_many("y ~ g", {"g": list(names), "y": [1, 2, 3, 11, 13]}, family="gaussian", l1=0.24)
+    assert_allclose(fits.to_frame()[["Intercept", f"g[{names[0]}]", f"g[{names[-1]}]"]], [[2.4, 0, 9]], atol=1e-8)
+
+
 def test_refusals():
     X, y = problem("poisson")
     frame = pd.DataFrame(X).add_prefix("x")
