@@ -51,6 +51,8 @@ def test_the_classifier_matches_logistic_regression(family, form, options, rng):
     (X, y), weights = problem(family), rng.random(200)
     labels = np.array(["no", "maybe", "yes"])[y.astype(int)]
     ours = GLMClassifier(l2=1 / weights.sum(), **options).fit(form(X), labels, sample_weight=weights)
+    if "class_weight" in options:  # scikit-learn 1.6 balances the rows, and not their weights
+        options = {"class_weight": {c: weights.sum() / len(set(labels)) / weights[labels == c].sum() for c in labels}}
     theirs = linear_model.LogisticRegression(C=1, **TIGHT, **options).fit(X, labels, sample_weight=weights)
     assert_allclose(ours.coef_, theirs.coef_, atol=1e-7, strict=True)
     assert_allclose(ours.intercept_, theirs.intercept_, atol=1e-7, strict=True)

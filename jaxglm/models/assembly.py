@@ -6,6 +6,7 @@ from jaxglm.arrays import Array
 from jaxglm.errors import warn
 from jaxglm.estimation.aliasing import settle
 from jaxglm.estimation.estimate import Options
+from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
@@ -28,6 +29,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         coef = refined if options.solver == "newton" else coef
         optimum = optimum._replace(loss=loss, pearson=2 * loss)
     coef = coef.reshape(setup.shape)
+    settle_levels(coef, setup, options)
     if family.is_multinomial and options.penalised:
         centre_spared(coef, setup, options)
     aliased = np.zeros(len(coef), bool) if optimum.aliased is None else optimum.aliased

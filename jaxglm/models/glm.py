@@ -70,9 +70,9 @@ class GLM:
     column_marks: np.ndarray | None = None  # a checksum for each column of an array, which has no names to go by
 
     def __post_init__(self) -> None:
-        for array in (self.finite_coef, self.classes, self.aliased_columns, self.covariance_factor):
-            if array is not None:
-                array.flags.writeable = False
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
 
     @property
     def terms(self) -> np.ndarray:
