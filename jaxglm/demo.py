@@ -1,4 +1,4 @@
-"""A tour of the library on the Palmer penguins: two solvers, a step-size sweep and a convexity check."""
+"""A tour of the library on the Palmer penguins: two solvers, a step-size sweep, a proof and a refutation."""
 
 from importlib.resources import files
 

@@ -2,79 +2,92 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 from jaxglm.analysis.rounding import shaken
 from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.design import devices
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
-from jaxglm.solvers.functions import Function
+from jaxglm.solvers.functions import Function, prepared, starting_point
+from jaxglm.tracing import jitted, traced
 
-# Up to this many parameters a Hessian is formed; beyond, only its products with vectors.
-MOST_DENSE = 1024
-# How many entries one intermediate array may have, over all the points of a batch.
-_HOST_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
-
-
-def gaussian_noise(*shape: int, seed: int = 0) -> np.ndarray:
-    """A common seed could reproduce the user's own simulated data, which is no random probe."""
-    return np.random.default_rng(0x9E3779B97F4A7C15 + seed).standard_normal(shape)
-
-
-def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+MOST_DENSE = 1024  # up to this many parameters a Hessian is formed; beyond, only its products with vectors
+_MOST_POINTS = 128  # at a time; more would not make the matrix products any more efficient
 
 
 @contextmanager
-def precision(f: Function, w0: PyTree) -> Iterator[None]:
+def precision(f: Callable[..., Array], w0: PyTree) -> Iterator[None]:
     """Where an instrument runs: in float64 for an objective or a float64 start, and never in a GPU's TF32."""
     wide = isinstance(f, Objective) or any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(w0))
     with (
         jax.enable_x64(wide or jax.enable_x64.value),
-        jax.default_matmul_precision("highest" if on_accelerator() else jax.default_matmul_precision.value),
-        nullcontext() if on_accelerator() else single_threaded_blas(),  # idle BLAS threads would slow XLA's
+        jax.default_matmul_precision("highest"),
+        single_threaded_blas(),  # idle BLAS threads would slow XLA's
         np.errstate(all="ignore"),
     ):
         yield
 
 
+def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "Landscape":
+    """Of f as it computes now."""
+    if not callable(f):
+        raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
+    if isinstance(f, Objective):
+        w0 = np.asarray(w0, np.float64)
+        columns, classes = f.design.shape[1], f.family.is_multinomial
+        if w0.ndim != 1 + classes or len(w0) != columns:
+            raise InputError(
+                f"w0 has shape {w0.shape}, and must be ({columns},{' classes' * classes}): "
+                "a row for each column of X, after one for the intercept if there is one."
+            )
+        return ObjectiveLandscape(prepared(f, w0, data), w0)
+    w0, data = starting_point(f, w0), jax.tree.map(jnp.asarray, data)
+    try:
+        result = jax.eval_shape(lambda *arguments: f(*arguments), *((w0,) if data is None else (w0, data)))
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
+    if getattr(result, "shape", None) != ():
+        raise InputError(f"f must return one number, not {result}. Sum or average the losses.")
+    return Landscape(prepared(f, w0, data), w0, result.dtype)
+
+
 class Landscape:
     """f near w0. Points are rows of a float64 array, and so are the results, whatever precision f computes in."""
 
-    def __init__(self, f: Function, w0: PyTree) -> None:
-        self.f = f
-        self.w0 = jax.tree.map(lambda leaf: jnp.asarray(leaf, as_float(leaf).dtype), w0)  # no weak types
-        flat, self._unravel = ravel_pytree(self.w0)
-        self.start, self.size, self._flat_dtype = np.asarray(flat, np.float64), flat.size, flat.dtype
-        if not self.size or not np.isfinite(self.start).all():
+    def __init__(self, f: Function, w0: PyTree, result_dtype: Any = np.float64) -> None:
+        self.f, self.w0, dtypes = f, w0, [leaf.dtype for leaf in jax.tree.leaves(w0)]
+        self.start = self.flatten(w0) if dtypes else np.empty(0)
+        if not self.start.size or not np.isfinite(self.start).all():
             raise InputError("w0 is empty or not finite. Pass the parameters to start from, such as zeros.")
-        self.dtype = min((leaf.dtype for leaf in jax.tree.leaves(self.w0)), key=lambda dtype: dtype.itemsize)
-        result_dtype, self.width = self._inspect()
-        self.eps = float(max(jnp.finfo(self.dtype).eps, jnp.finfo(result_dtype).eps))
+        self.size, self._flat_dtype = self.start.size, jnp.result_type(*dtypes)
+        self.dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
+        self.eps = max(float(jnp.finfo(d).eps) for d in (self.dtype, result_dtype) if jnp.issubdtype(d, jnp.floating))
         self.rounding = 16 * self.size**0.5 * self.eps  # of an eigenvalue, relative to the largest
-        self.batch = max(1, (_ACCELERATOR_ENTRIES if on_accelerator() else _HOST_ENTRIES) // self.width)
-        self._programs: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._flat, self._programs = Partial(_at_flat, f, w0), dict[Callable[..., PyTree], Callable[..., PyTree]]()
 
-    def _inspect(self) -> tuple[Any, int]:
-        """The dtype of f's value, and the entries of the largest array that one evaluation makes."""
-        try:
-            result = jax.eval_shape(lambda w: self.f(w), self.w0)
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
-        if getattr(result, "shape", None) != ():
-            raise InputError(f"f must return one number, not {result}. Sum or average the losses.")
+    @cached_property
+    def width(self) -> int:
+        """The entries of the largest array that one evaluation makes."""
         # Among so many points, an array that all of them share counts for nothing.
         many = jax.ShapeDtypeStruct((2**20, self.size), self._flat_dtype)
-        width = _largest_array(jax.make_jaxpr(jax.vmap(self._flat))(many)) // len(many)
-        return result.dtype if jnp.issubdtype(result.dtype, jnp.floating) else self.dtype, max(self.size, width)
+        return max(self.size, _largest_array(jax.make_jaxpr(_values)(self._flat, many).jaxpr) // len(many))
+
+    @property
+    def units(self) -> np.ndarray:
+        """A change in each parameter that is neither large nor small."""
+        return np.ones(self.size)
 
     def check_start(self) -> None:
         value = self.values(self.start[None])[0]
@@ -84,13 +97,8 @@ class Landscape:
                 "and for a response outside the family's range."
             )
 
-    def scalar(self, w: PyTree) -> Array:
-        """f(w) as a float, even if f counts."""
-        return jnp.asarray(self.f(w)).astype(self._flat_dtype)
-
     def flatten(self, tree: PyTree) -> np.ndarray:
-        """The points of a pytree whose leaves have one leading axis."""
-        return np.hstack([np.asarray(leaf, np.float64).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
+        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
 
     def unflatten(self, point: np.ndarray) -> PyTree:
         """A point, or a row of points, as NumPy arrays in the structure and dtypes of w0."""
@@ -99,19 +107,15 @@ class Landscape:
         return structure.unflatten(part.reshape(point.shape[:-1] + w.shape).astype(w.dtype) for part, w in parts)
 
     def noise(self, count: int, seed: int) -> Array:
-        """Random directions, as `hessian_times` takes them."""
-        return jnp.asarray(gaussian_noise(count, self.size, seed=seed), jnp.promote_types(self._flat_dtype, np.float32))
-
-    @property
-    def units(self) -> np.ndarray:
-        """A change in each parameter that is neither large nor small."""
-        return np.ones(self.size)
+        """Random directions. A common seed could reproduce the user's own simulated data, which is no random probe."""
+        normal = np.random.default_rng(0x9E3779B97F4A7C15 + seed).standard_normal((count, self.size))
+        return jnp.asarray(normal, jnp.promote_types(self._flat_dtype, np.float32))
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(_values, points)
+        return self._in_batches(partial(self._run, _values), points)
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(_gradients, points)
+        return self._in_batches(partial(self._run, _gradients), points)
 
     def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """The values at a few points, under the rounding errors that a vector of signs picks."""
@@ -119,35 +123,97 @@ class Landscape:
 
     def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
         """The Hessian's product with each row. Both stay on the device."""
-        return self._program(_hessian_products)(point.astype(self._flat_dtype), vectors)
+        groups = -(-len(vectors) // self._batch)
+        program = jitted(_hessian_products, self._flat, batch=-(-len(vectors) // groups))
+        return program(point.astype(self._flat_dtype), vectors)
 
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """The value, gradient and Hessian, and the size of the terms that were summed for the value."""
-        groups = -(-self.size // self.batch)
+        groups = -(-self.size // self._batch)
         axes = np.resize(np.eye(self.size), (groups, -(-self.size // groups), self.size))
         value, gradient, hessian = self._run(_derivatives, point, axes)
         return value[()], gradient, hessian, abs(value)
 
-    def _in_batches(self, function: Callable[..., Array], points: np.ndarray) -> np.ndarray:
-        size = min(self.batch, 128)  # always the same, so that one shape is compiled
+    @property
+    def _batch(self) -> int:
+        return min(max(1, max(2**22, devices.block_entries()) // self.width), _MOST_POINTS)
+
+    def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], points: np.ndarray) -> np.ndarray:
+        size = 1 if len(points) == 1 else self._batch  # so that two shapes are compiled
         batches = np.resize(points, (math.ceil(len(points) / size), size, self.size))
-        return np.concatenate([self._run(function, batch) for batch in batches])[: len(points)]
+        return np.concatenate([function(batch) for batch in batches])[: len(points)]
 
     def _run(self, function: Callable[..., PyTree], *arrays: np.ndarray) -> PyTree:
-        result = self._program(function)(*(array.astype(self._flat_dtype) for array in arrays))
+        if function not in self._programs:
+            self._programs[function] = jitted(function, self._flat)
+        result = self._programs[function](*(array.astype(self._flat_dtype) for array in arrays))
         return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
 
-    def _program(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        if function not in self._programs:
-            self._programs[function] = self._bind(function)
-        return self._programs[function]
 
-    def _bind(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        """`function`, compiled, with f of a flat point as its first argument."""
-        return jax.jit(partial(function, self._flat))
+class ObjectiveLandscape(Landscape):
+    """Many points share one pass over the data, wherever and however those are stored."""
 
-    def _flat(self, point: Array) -> Array:
-        return self.scalar(self._unravel(point))
+    f: Objective
+
+    @cached_property
+    def width(self) -> int:
+        return max(self.size, self.f.design.shape[0] * self.size // len(self.w0))
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """What moves the linear predictor by about 1."""
+        spread = np.sqrt(self.f.reduce(_column_squares) / self.f.design.shape[0])
+        return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
+
+    def values(self, points: np.ndarray) -> np.ndarray:
+        return self._in_passes(lambda batch: self.f.at_points(batch, gradients=False).value, points)
+
+    def gradients(self, points: np.ndarray) -> np.ndarray:
+        return self._in_passes(lambda batch: self.f.at_points(batch, values=False).gradient, points)
+
+    def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
+        family = self.f.family
+        loss = traced(lambda eta, y, signs: shaken(family.row_loss, signs, eta, y), self.w0[0], np.ones(()), signs)
+        return type(self)(replace(self.f, family=replace(family, loss=loss, parameter=signs)), self.w0).values(points)
+
+    def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
+        return self.f.hessian_times(point.reshape(self.w0.shape), np.asarray(vectors))
+
+    def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+        value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
+        return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
+
+    def _in_passes(self, function: Callable[[np.ndarray], Array], points: np.ndarray) -> np.ndarray:
+        results = []
+        for batch in np.split(points, range(_MOST_POINTS, len(points), _MOST_POINTS)):
+            count = 1 if len(points) == 1 else self.f.design.padded(len(batch), _MOST_POINTS)
+            results.append(function(np.resize(batch, (count, *self.w0.shape)))[: len(batch)])
+        return np.concatenate(results)
+
+
+def _column_squares(f: Objective) -> Array:
+    return f.design.squares(f.design.namespace.ones(len(f.y)))
+
+
+def _at_flat(f: Function, like: PyTree, point: Array) -> Array:
+    """As a float, even if f counts."""
+    return as_float(f(ravel_pytree(like)[1](point))).astype(point.dtype)
+
+
+def _gradient(f: Function, point: Array) -> Array:
+    try:
+        return jax.grad(f)(point)
+    except ValueError:  # reverse mode cannot run a while loop backwards
+        try:
+            return jax.jacfwd(f)(point)
+        except ValueError as error:
+            raise InputError(
+                f"JAX cannot differentiate f. Give that part a jax.custom_jvp. Its reason: {error}"
+            ) from error
+
+
+def hessian_times(f: Function, point: Array, vector: Array) -> Array:
+    return jax.jvp(partial(_gradient, f), (point,), (vector.astype(point.dtype),))[1].astype(vector.dtype)
 
 
 def _values(f: Function, points: Array) -> Array:
@@ -155,24 +221,20 @@ def _values(f: Function, points: Array) -> Array:
 
 
 def _shaken_values(f: Function, points: Array, signs: Array) -> Array:
-    return jax.lax.map(lambda point: shaken(f, point, signs), points)
+    return jax.lax.map(partial(shaken, f, signs), points)
 
 
 def _gradients(f: Function, points: Array) -> Array:
-    return jax.vmap(jax.grad(f))(points)
+    return jax.vmap(partial(_gradient, f))(points)
 
 
-def hessian_times(f: Function, point: Array, vector: Array) -> Array:
-    return jax.jvp(jax.grad(f), (point,), (vector.astype(point.dtype),))[1].astype(vector.dtype)
-
-
-def _hessian_products(f: Function, point: Array, vectors: Array) -> Array:
-    return jax.vmap(partial(hessian_times, f, point))(vectors)
+def _hessian_products(f: Function, point: Array, vectors: Array, *, batch: int) -> Array:
+    return jax.lax.map(partial(hessian_times, f, point), vectors, batch_size=batch)
 
 
 def _derivatives(f: Function, point: Array, axes: Array) -> tuple[Array, ...]:
     """`axes` holds the unit vectors, in groups that fit in memory."""
-    gradient, times = jax.linearize(jax.grad(f), point)
+    gradient, times = jax.linearize(partial(_gradient, f), point)
     return f(point), gradient, jax.lax.map(jax.vmap(times), axes).reshape(-1, point.size)[: point.size]
 
 
@@ -180,5 +242,5 @@ def _largest_array(program: Any) -> int:
     sizes = [1]
     for equation in program.eqns:
         sizes += [math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars]
-        sizes += [_largest_array(inner) for inner in jax.tree.leaves(equation.params) if hasattr(inner, "eqns")]
+        sizes += map(_largest_array, jaxprs_in_params(equation.params))
     return max(sizes)

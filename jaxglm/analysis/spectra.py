@@ -1,5 +1,6 @@
 """Eigenvalues of a Hessian: all of them where it is small, and estimates from its products where it is not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +11,13 @@ from jax.flatten_util import ravel_pytree
 
 from jaxglm import plots
 from jaxglm.analysis import lanczos
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape, hessian_times, precision
-from jaxglm.analysis.passes import landscape_of
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, hessian_times, landscape_of, precision
 from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.errors import InputError
 from jaxglm.options import require_count, require_seed
 from jaxglm.plots.axes import Axes
-from jaxglm.solvers.functions import Function, starting_point
+from jaxglm.solvers.functions import Function, prepared, starting_point
+from jaxglm.tracing import jitted
 
 _QUADRATURE_STEPS = 48
 _MOST_TRACED_DENSE = 64
@@ -67,7 +68,7 @@ class Spectrum:
 
 
 def spectrum(
-    f: Function, w: PyTree, *, k: int = 5, data: PyTree = None, products: int | None = None, seed: int = 0
+    f: Callable[..., Array], w: PyTree, *, k: int = 5, data: PyTree = None, products: int | None = None, seed: int = 0
 ) -> Spectrum:
     """The k largest and k smallest eigenvalues of f's Hessian at w, their vectors, its trace and spectral density.
 
@@ -155,7 +156,7 @@ def largest_eigenvalue(landscape: Landscape, point: np.ndarray) -> float | None:
     return float(largest) if largest > 0 else None
 
 
-def sharpness(f: Function, w: PyTree, *, data: PyTree = None) -> Array:
+def sharpness(f: Callable[..., Array], w: PyTree, *, data: PyTree = None) -> Array:
     """The largest eigenvalue of f's Hessian at w. Gradient descent is stable there with steps below 2/sharpness.
 
     It is pure: it works under `jit`, `vmap` and `grad`, and as a metric of `sweep`. Up to 64 parameters it is exact,
@@ -164,8 +165,7 @@ def sharpness(f: Function, w: PyTree, *, data: PyTree = None) -> Array:
     >>> float(sharpness(lambda w: w[0] ** 2 - 5 * w[1] ** 2, jnp.zeros(2)))
     2.0
     """
-    g = f if data is None else lambda w: f(w, data)  # type: ignore[call-arg]
-    return jax.jit(partial(_sharpness, g))(starting_point(g, w))
+    return jitted(_sharpness, prepared(f, w, data))(starting_point(f, w))
 
 
 def _sharpness(f: Function, w: PyTree) -> Array:

@@ -2,7 +2,8 @@
 
 Losses are written in log μ and log(1 − μ). These are arranged so that their first and second derivatives, as
 JAX takes them, stay accurate in both tails. A branch that is not taken gets a harmless argument, because
-`where` masks a value but not its NaN derivative.
+`where` masks a value but not its NaN derivative. Those that sum a series are jitted, so that a proof of convexity
+finds each as one call.
 """
 
 import functools
@@ -47,10 +48,12 @@ def _logistic_tail(z: Array) -> Array:
     return _log1p_of_fraction(jnp.exp(jnp.where(z > 0, -z, z)))
 
 
+@jax.jit
 def log_sigmoid(z: Array) -> Array:
     return jnp.where(z > 0, 0, z) - _logistic_tail(z)
 
 
+@jax.jit
 def softplus(z: Array) -> Array:
     return jnp.where(z > 0, z, 0) + _logistic_tail(z)
 
@@ -59,7 +62,8 @@ def softplus(z: Array) -> Array:
 _MILLS_SERIES = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in reversed(range(15))]
 
 
-def _log_normal_cdf(z: Array) -> Array:
+@jax.jit
+def log_normal_cdf(z: Array) -> Array:
     far, upper = z < -8, z > 0
     near_z, far_z = jnp.where(far, 0, z), jnp.where(far, -z, 8)
     tail = jax.scipy.special.erfc(jnp.where(upper, near_z, -near_z) / math.sqrt(2)) / 2
@@ -77,12 +81,19 @@ def _normal_quantile(p: Array) -> Array:
     return ndtri(p)
 
 
-def _log_gumbel_cdf(z: Array) -> Array:
+@jax.jit
+def log_gumbel_cdf(z: Array) -> Array:
     """log(1 − exp(−eᶻ))."""
     low = z < -4
     t = jnp.exp(jnp.where(z > 7, 7, z))  # beyond 7 the result has underflowed to 0
     series = z - t / 2 + t**2 / 24 - t**4 / 2880 + t**6 / 181440
     return jnp.where(low, series, jnp.log1p(-jnp.exp(-jnp.where(low, 1, t))))
+
+
+def _log_gumbel_survival(z: Array) -> Array:
+    """−eᶻ, continued by its tangent before it overflows, so that a row with y = 1 can multiply it by zero."""
+    cap = math.floor(0.8 * math.log(jnp.finfo(jnp.result_type(z)).max))
+    return -jnp.where(z > cap, math.exp(cap) * (1 + (z - cap)), jnp.exp(jnp.where(z > cap, 0, z)))
 
 
 def _log_one_minus_exp(z: Array) -> Array:
@@ -96,12 +107,11 @@ LINKS = {
     "inverse": Link(lambda eta: 1 / eta, lambda mu: 1 / mu, lambda eta: -jnp.log(eta)),
     "inverse_squared": Link(lambda eta: eta**-0.5, lambda mu: mu**-2.0, lambda eta: -jnp.log(eta) / 2),
     "logit": Link(jax.nn.sigmoid, lambda p: np.log(p / (1 - p)), log_sigmoid, lambda eta: -softplus(eta)),
-    "probit": Link(jax.scipy.special.ndtr, _normal_quantile, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta)),
+    "probit": Link(jax.scipy.special.ndtr, _normal_quantile, log_normal_cdf, lambda eta: log_normal_cdf(-eta)),
     "cloglog": Link(
         lambda eta: -jnp.expm1(-jnp.exp(eta)),
         lambda p: np.log(-np.log1p(-p)),
-        _log_gumbel_cdf,
-        # Finite beyond overflow, so that a row with y = 1 can multiply it by zero.
-        lambda eta: -jnp.exp(jnp.minimum(eta, 0.99 * math.log(jnp.finfo(jnp.result_type(eta)).max))),
+        log_gumbel_cdf,
+        _log_gumbel_survival,
     ),
 }

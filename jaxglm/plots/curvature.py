@@ -35,7 +35,8 @@ def spectral_density(eigenvalues: Any, counts: Any, extremes: Any = (), *, ax: A
     width = (np.ptp(values) if np.ptp(values) > 1e-3 * abs(values).max() else abs(values).max() or 1) / 40
     places, bars = np.unique(np.round(values / width), return_inverse=True)
     heights = np.bincount(bars, counts)
-    ax.bar(width * places, heights, width, color=np.where(places < 0, "tab:red", "tab:blue"), alpha=0.6, log=True)
+    colours = np.select([places < 0, places > 0], ["tab:red", "tab:blue"], "tab:gray")
+    ax.bar(width * places, heights, width, color=colours, alpha=0.6, log=True)
     if len(extremes):
         ax.plot(extremes, np.ones(len(extremes)), "k|", markersize=14, label="the extremes, found one by one")
         ax.legend(fontsize="small")

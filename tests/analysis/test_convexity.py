@@ -1,12 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from sklearn.datasets import load_breast_cancer
 
 import jaxglm
 from jaxglm import margins
 from jaxglm.analysis.landscape import Landscape
+from jaxglm.analysis.rounding import shaken
+from tests.accelerator import put, watched
 from tests.problems import problem
 
 X, Y = load_breast_cancer(return_X_y=True)
@@ -53,15 +56,16 @@ NOT_CONVEX = {
 
 @pytest.mark.parametrize("name", CONVEX)
 def test_no_false_alarm(name):
-    check = jaxglm.check_convexity(*CONVEX[name])
+    check = jaxglm.check_convexity(*CONVEX[name], samples=128)
     assert (check.refuted, check.witness) == (False, None)
-    assert "not a proof" in str(check)
+    assert ("not a proof" in str(check)) != check.proved
 
 
 @pytest.mark.parametrize("name", NOT_CONVEX)
 def test_the_witness_can_be_checked(name):
     f, w0 = NOT_CONVEX[name]
     check = jaxglm.check_convexity(f, w0)
+    assert (check.verdict, check.proved, check.smoothness) == ("refuted", False, None)
     start, middle, end = check.witness
     jax.tree.map(np.testing.assert_array_equal, middle, jax.tree.map(lambda a, b: (a + b) / 2, start, end))
     at_start, at_middle, at_end = map(jax.jit(lambda w: f(w)), check.witness)
@@ -105,13 +109,73 @@ def test_ten_thousand_parameters_need_no_matrix(rng, monkeypatch):
     check = jaxglm.check_convexity(lambda w: w @ w - 1.1 * (axis @ w) ** 2, np.zeros(10_000), samples=4)
     assert check.hessian.confirmed
     assert [check.min_eigenvalue, check.max_eigenvalue] == pytest.approx([-0.2, 2])
+    assert "estimated" in check.plot("spectrum").get_title()
 
 
-def test_the_accelerator_route(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    f, w0 = NOT_CONVEX["an objective"]
-    start, middle, end = ((1 / (1 + np.exp(-X[:, :4] @ w)) - Y) ** 2 for w in jaxglm.check_convexity(f, w0).witness)
-    assert middle.mean() > (start + end).mean() / 2
+def cancelling(w):
+    return (w + 1e4) ** 2 - 2e4 * w - 1e8
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        cancelling,
+        lambda w: jnp.stack([(w + 1e4) ** 2, -2e4 * w, -1e8]).sum(),
+        lambda w: jax.lax.cond(w < 99, cancelling, abs, w),
+        lambda w: jax.lax.scan(lambda w, _: (cancelling(w), None), w, length=1)[0],
+        lambda w: jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, cancelling(s[1])), (0, w))[1],
+    ],
+)
+def test_the_noise_of_cancellation_is_seen_wherever_it_happens(f, rng):
+    """A float32 near 1e8 is rounded to a multiple of 8, in whatever order a device adds."""
+    values = jax.jit(jax.vmap(lambda signs: shaken(f, signs, jnp.float32(0.3))))(rng.choice([-1.0, 1.0], (8, 61)))
+    assert 16 <= np.ptp(values) <= 200
+
+
+def test_a_while_loop_is_searched_in_forward_mode():
+    def halved(w):
+        return jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] / 2), (0, w))[1]
+
+    check = jaxglm.check_convexity(lambda w: halved(w) ** 2, 1.0, samples=4)
+    assert (check.verdict, check.max_eigenvalue) == ("undecided", 1 / 8)
+    assert f"no rule for while (test_convexity.py:{halved.__code__.co_firstlineno + 1})" in str(check)
+
+
+def test_a_function_is_seen_as_it_is_now_and_compiled_once():
+    sign = 1.0
+
+    def f(w, data):
+        return sign * ((data @ w) ** 2).sum()
+
+    def both(rows):
+        check = jaxglm.check_convexity(f, jnp.ones(2), data=put(rows), samples=2)
+        return check.verdict, jaxglm.spectrum(f, jnp.ones(2), data=put(rows)).trace
+
+    assert both(np.eye(2, dtype="f")) == ("proved", 4)
+    with watched() as record:
+        assert both(2 * np.eye(2, dtype="f")) == ("proved", 16)
+    assert record.compilations == 0
+    sign = -1.0
+    assert both(np.eye(2, dtype="f")) == ("refuted", -4)
+
+
+@pytest.mark.parametrize("kind", ["built-in", "not convex", "function"])
+def test_no_rows_leave_the_device(kind, rng):
+    def softmax_loss(w, data):
+        return optax.softmax_cross_entropy_with_integer_labels(data[0] @ w, data[1]).mean() + (w**2).sum()
+
+    rows = rng.normal(size=(6000, 2)), rng.integers(2, size=6000)
+    family = "binomial" if kind == "built-in" else lambda eta, y: (jax.nn.sigmoid(eta) - y) ** 2
+    with jax.enable_x64(True):
+        f, w0, data = jaxglm.objective(*put(*rows), family=family), np.zeros(2), None
+    if kind == "function":
+        f, w0, data = softmax_loss, np.zeros((2, 2)), put(*rows)
+    with watched() as record:
+        check, found = jaxglm.check_convexity(f, w0, data=data, samples=2), jaxglm.spectrum(f, w0, data=data)
+    assert 0 < max(record.fetched) < 6000
+    assert check.verdict == ("refuted" if kind == "not convex" else "proved")
+    scale, ridge = {"built-in": (1 / 4, 0), "not convex": (1 / 8, 0), "function": (1 / 2, 2)}[kind]
+    assert found.largest[0] == pytest.approx(scale * np.linalg.norm(rows[0], 2) ** 2 / 6000 + ridge)
 
 
 def test_is_psd_eagerly_and_under_jit_and_vmap():

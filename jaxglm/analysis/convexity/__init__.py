@@ -1,4 +1,4 @@
-"""The search for a violation of convexity."""
+"""The verdict on convexity, and the search for a violation."""
 
 from jaxglm.analysis.convexity.driver import check_convexity
 from jaxglm.analysis.convexity.results import Convexity

@@ -36,6 +36,7 @@ class Search:
         self.landscape, self.low, self.high, self._advance = landscape, low, high, advance
         self.radius = (high - low) / 2
         self.evaluated = self.skipped = self.chords = 0
+        self.is_brief = False  # with no zooming and no descent
 
     def values(self, points: np.ndarray) -> np.ndarray:
         """f along the last axis, with NaN for whatever is not finite."""
@@ -61,7 +62,7 @@ class Search:
         found, size = [], max(1, _LINE_ENTRIES // (_NODES * self.landscape.size))
         for first in range(0, len(starts), size):
             line = starts[first : first + size], ends[first : first + size]
-            for _ in range(1 + _ZOOMS):
+            for _ in range(1 if self.is_brief else 1 + _ZOOMS):
                 nodes = np.linspace(*line, _NODES, axis=1)
                 values, lines = self.values(nodes), np.arange(len(nodes))
                 gaps, floors = self._gaps(*(values[:, node] for node in _TRIPLES))
@@ -83,7 +84,7 @@ class Search:
         lengths = self.lengths(chords.ends - chords.starts)[:, None] / 2
         # Sliding and turning take turns, as each needs a step size of its own.
         reach = np.stack([lengths, lengths / 2])
-        for step in range(2 * _DESCENT_STEPS):
+        for step in range(0 if self.is_brief else 2 * _DESCENT_STEPS):
             middle, half, turning = (chords.starts + chords.ends) / 2, (chords.ends - chords.starts) / 2, step % 2
             slopes = self.landscape.gradients(np.concatenate([chords.starts, middle, chords.ends]))
             at_start, at_middle, at_end = np.split(slopes, 3)

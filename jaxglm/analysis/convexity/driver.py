@@ -1,5 +1,6 @@
-"""Look for evidence that a function is not convex, by each of the three definitions."""
+"""Try to prove that a function is convex, and look for evidence that it is not, by each of the three definitions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,16 @@ from jaxglm.analysis.convexity.chords import Chords, Search, join
 from jaxglm.analysis.convexity.hessians import Curvature, curvature_at
 from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
 from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
-from jaxglm.analysis.landscape import Landscape, precision
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, landscape_of, precision
 from jaxglm.analysis.minima import quasi_newton
-from jaxglm.analysis.passes import landscape_of
-from jaxglm.arrays import PyTree
+from jaxglm.analysis.proof.objectives import prove_objective
+from jaxglm.analysis.proof.prover import Proof, prove
+from jaxglm.analysis.spectra import spectrum_at
+from jaxglm.arrays import Array, PyTree
 from jaxglm.errors import InputError
+from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
 from jaxglm.progress import progress
-from jaxglm.solvers.functions import Function
 
 _DEFAULT_RADIUS = 10
 _SCALES = 4.0 ** -np.arange(10)  # fractions of the radius
@@ -24,9 +27,17 @@ _PROFILE_POINTS = 201
 
 
 def check_convexity(
-    f: Function, w0: PyTree, *, radius: Any = None, samples: int | None = None, seed: int = 0
+    f: Callable[..., Array],
+    w0: PyTree,
+    *,
+    data: PyTree = None,
+    radius: Any = None,
+    samples: int | None = None,
+    seed: int = 0,
 ) -> Convexity:
-    """Search the box w0 ± radius for a violation of convexity. Finding none is not a proof.
+    """Prove that f is convex on the box w0 ± radius, or refute it, or say where the proof stopped.
+
+    The proof reads f's traced program. Beside it, a search tries the three definitions:
 
     Hessian: ∇²f(w) is positive semidefinite.
     Chord:   f((a + b)/2) ≤ (f(a) + f(b))/2.
@@ -34,29 +45,35 @@ def check_convexity(
 
     Only a chord refutes, and only by far more than f's measured rounding noise. The other two propose chords.
 
-    f is any scalar function of a pytree like `w0`, or an `objective`, which is evaluated in float64. `radius` is
-    a number or a pytree like `w0`. By default it is 10·max(|w0|, 1), and for an objective 1 is replaced by the
-    change that moves the linear predictor by about 1. `samples` is the number of lines to search: by default 256,
-    and down to 16 for a costly f.
+    f is any scalar function of a pytree like `w0`, called as f(w, data) if there are `data`, or an `objective`, which
+    is evaluated in float64. `radius` is a number or a pytree like `w0`. By default it is 10·max(|w0|, 1), and for an
+    objective 1 is replaced by the change that moves the linear predictor by about 1. `samples` is the number of lines
+    to search: by default 256, and down to 16 for a costly f. After a proof, the default is a glance along 16.
 
     >>> import jax.numpy as jnp
-    >>> check_convexity(jnp.abs, 0.0).refuted
-    False
+    >>> check_convexity(jnp.abs, 0.0).proved
+    True
     >>> a, middle, b = check_convexity(jnp.tanh, 0.0).witness
     >>> bool(jnp.tanh(middle) > (jnp.tanh(a) + jnp.tanh(b)) / 2)
     True
     """
+    rng = np.random.default_rng(require_seed(seed))
     if samples is not None:
         require_count("samples", samples)
     with precision(f, w0), progress("Checking convexity") as advance:
-        landscape = landscape_of(f, w0)
+        landscape = landscape_of(f, w0, data)
         reach = _radius(landscape, radius)
         search = Search(landscape, landscape.start - reach, landscape.start + reach, advance)
-        lines = samples or min(max(2**19 // landscape.width, 16), 256)
-        return _check(search, lines, np.random.default_rng(require_seed(seed)))
+        if isinstance(landscape.f, Objective):
+            proof = prove_objective(landscape.f, landscape.w0, reach)
+        else:
+            proof = prove(landscape.f, landscape.w0, search.low, search.high)
+        search.is_brief = proof.proved and samples is None
+        lines = samples or (16 if proof.proved else min(max(2**19 // landscape.width, 16), 256))
+        return _check(search, proof, lines, rng)
 
 
-def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:
+def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator) -> Convexity:
     landscape, few = search.landscape, max(2, samples // 16)
     # A flaw matters most where an optimizer starts, and where it ends.
     lowest = quasi_newton(landscape, landscape.start, 40, (search.low, search.high)).point
@@ -88,15 +105,25 @@ def _check(search: Search, samples: int, rng: np.random.Generator) -> Convexity:
     findings = {name: Finding(total, failed, bool(confirmed[name])) for name, (total, failed, _) in proposals.items()}
     best = max((each for each in confirmed.values() if each), key=lambda each: each.gap, default=None)
     profile = None if best is None else search.values(np.linspace(best.points[0], best.points[2], _PROFILE_POINTS))
-    extremes = np.array([each.eigenvalues[[0, -1]] for each in curvatures if each] or [np.full(2, np.nan)])
+    at_start = (
+        spectrum_at(landscape, landscape.start, 1, 200) if curvatures[0] and landscape.size > MOST_DENSE else None
+    )
+    extremes = np.array([each.eigenvalues[[0, -1]] for each in (*curvatures, at_start) if each] or [np.full(2, np.nan)])
+    if proof.proved and best:
+        proof = Proof(False, ["f is convex in exact arithmetic, but not as it is computed: it overflows or underflows"])
     return Convexity(
+        proved=proof.proved,
+        proof="\n".join(proof.lines),
+        strong_convexity=proof.strong_convexity,
+        smoothness=proof.smoothness,
         witness=None if best is None else Witness(*map(landscape.unflatten, best.points)),
         gap=None if best is None else best.gap,
         noise=None if best is None else best.noise,
         profile=profile,
         min_eigenvalue=float(extremes.min()),
         max_eigenvalue=float(extremes.max()),
-        eigenvalues=curvatures[0].eigenvalues if curvatures[0] else np.empty(0),
+        eigenvalues=first.eigenvalues if (first := at_start or curvatures[0]) else np.empty(0),
+        _estimate=at_start,
         evaluated=search.evaluated,
         skipped=search.skipped,
         **findings,
@@ -157,11 +184,11 @@ def _radius(landscape: Landscape, radius: Any) -> np.ndarray:
         return _DEFAULT_RADIUS * np.maximum(landscape.units, abs(landscape.start))
     try:
         leaves = jax.tree.map(
-            lambda part, subtree: jax.tree.map(lambda w: np.broadcast_to(part, (1, *w.shape)), subtree),
-            np.asarray(radius) if isinstance(landscape.w0, jax.Array) else radius,
+            lambda part, subtree: jax.tree.map(lambda w: np.broadcast_to(part, w.shape), subtree),
+            np.asarray(radius) if isinstance(landscape.w0, jax.Array | np.ndarray) else radius,
             landscape.w0,
         )
-        reach = landscape.flatten(leaves)[0]
+        reach = landscape.flatten(leaves)
     except (ValueError, TypeError) as error:
         raise InputError(f"radius={radius!r} must be one number, or have the structure and shapes of w0.") from error
     if not (np.isfinite(reach).all() and reach.min() >= 0 and reach.max() > 0):

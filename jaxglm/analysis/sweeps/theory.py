@@ -7,9 +7,8 @@ import jax
 import numpy as np
 import optax
 
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, landscape_of
 from jaxglm.analysis.minima import Minimum, find_minimum, penalised_minimum
-from jaxglm.analysis.passes import landscape_of
 from jaxglm.analysis.spectra import extremes_at, largest_eigenvalue
 from jaxglm.arrays import PyTree
 from jaxglm.families.lookup import resolve

@@ -1,0 +1,1 @@
+"""A proof of convexity from a function's traced program."""

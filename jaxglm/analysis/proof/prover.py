@@ -1,0 +1,137 @@
+"""Prove a function convex on a box: by the composition rules, and where they fail by bounds on second derivatives."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy import inf, where
+
+from jaxglm.analysis.proof import scalar, wording
+from jaxglm.analysis.proof.graph import Node, ancestors, constant, make
+from jaxglm.analysis.proof.intervals import EPS, Interval
+from jaxglm.analysis.proof.matrices import Terms, is_semidefinite
+from jaxglm.analysis.proof.reading import read
+from jaxglm.analysis.proof.rules import Facts, facts, infer
+from jaxglm.arrays import Array, PyTree
+
+_MOST_ATTEMPTS = 200  # at the costlier methods
+
+
+class Proof(NamedTuple):
+    proved: bool
+    lines: list[str]  # why, or where it stopped
+    strong_convexity: float | None = None
+    smoothness: float | None = None
+
+
+@np.errstate(all="ignore")
+def prove(f: Callable[[PyTree], Array], w0: PyTree, low: np.ndarray, high: np.ndarray) -> Proof:
+    """`low` and `high` bound the flattened parameters."""
+    inputs, start = [], 0
+    for leaf in (leaves := jax.tree.leaves(w0)):
+        box = Interval(*(end[start : start + leaf.size].reshape(leaf.shape) for end in (low, high)))
+        inputs.append(parameters(box, start) if leaf.size else leaf)
+        start += leaf.size
+    [output] = read(jax.make_jaxpr(lambda w: f(w))(w0), inputs)
+    prover = Prover(constant(output), low < high, min(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves))
+    if not prover.succeeded:
+        return Proof(False, prover.lines())
+    lower, upper, _ = prover.terms.bounds(prover.output)
+    least, most = (np.linalg.eigvalsh(side[0][:-1, :-1]) if _is_known(side) else None for side in (lower, upper))
+    return Proof(True, prover.lines(), *extremes(least, most, 0 if least is None else np.trace(lower[1][:-1, :-1])))
+
+
+def _is_known(side: tuple[Array, Array] | None) -> bool:
+    return side is not None and len(side[0]) > 1 and bool(np.isfinite(side[1][:-1, :-1]).all())
+
+
+def extremes(least: Array, most: Array, size: float) -> tuple[float | None, float | None]:
+    """The constants, from the eigenvalues of the two bounds. What rounding could explain is no strong convexity."""
+    strong = least is not None and least[0] > 16 * EPS * size
+    return float(least[0]) if strong else None, None if most is None else max(float(most[-1]), 0.0)
+
+
+def parameters(box: Interval, first: int = 0) -> Node:
+    return make("parameters", detail=(first, box), shape=box.low.shape, key=object())
+
+
+class Prover:
+    def __init__(self, output: Node, free: np.ndarray, eps: float) -> None:
+        self.output, self.eps, self.attempts = output, eps, 0
+        self.known: dict[Node, Facts] = {}
+        self.arguments: dict[Node, Node] = {}  # of the nodes that intervals have settled
+        self.definite: dict[Node, bool] = {}  # the nodes that matrices have settled, and whether they are quadratic
+        self._chains: dict[Node, list[Node]] = {}
+        self.terms = Terms(self.known, free, self.arguments.__contains__, cache(self._bend))
+        for thorough in (False, True):
+            for node in ancestors(output):
+                self.known[node] = infer(node, [self.known[operand] for operand in node.operands])
+                if thorough and node.varies:
+                    self._improve(node)
+                self._chains[node] = self._chain(node)
+            if self.succeeded:
+                break
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.known[self.output].is_convex.all())
+
+    def lines(self) -> list[str]:
+        if self.succeeded:
+            return wording.reasons(self.output, self.known, self.arguments, self.definite)
+        return [wording.obstacle(self.output, self.known)]
+
+    def _chain(self, node: Node) -> list[Node]:
+        """The nodes of which this one is an elementwise function, nearest first."""
+        chains = [[each, *self._chains[each]] for each in node.operands if each.varies and node.is_elementwise]
+        return [each for each in chains[0] if all(each in chain for chain in chains[1:])][:64] if chains else []
+
+    def _affine_argument(self, node: Node) -> Node | None:
+        return next((each for each in self._chains[node] if self.known[each].is_affine.all()), None)
+
+    def _bend(self, node: Node) -> tuple[Node, Interval] | None:
+        x = self._affine_argument(node)
+        return x and (x, scalar.curve(node, x, self.known, self.eps).bend)
+
+    def _improve(self, node: Node) -> None:
+        if self.known[node].has_curvature or node.operation in ("step", "test") or self.attempts >= _MOST_ATTEMPTS:
+            return
+        curved = [each for each in self._chains[node] if self.known[each].has_curvature]
+        for argument in [x] if (x := self._affine_argument(node)) else dict.fromkeys(curved[:1] + curved[-1:]):
+            self._by_intervals(node, argument)
+            if self.known[node].has_curvature:
+                return
+        if node.size == 1 and self.known[node].defined and node.operation in ("add", "sum", "move", "multiply"):
+            self._by_matrices(node)
+
+    def _by_intervals(self, node: Node, argument: Node) -> None:
+        self.attempts += 1
+        curve, x, known = scalar.curve(node, argument, self.known, self.eps), self.known[argument], self.known[node]
+        rises, falls = curve.slope.low >= 0, curve.slope.high <= 0
+        convex = curve.convex & (x.is_affine | (rises & x.is_convex) | (falls & x.is_concave))
+        concave = curve.concave & (x.is_affine | (rises & x.is_concave) | (falls & x.is_convex))
+        if (convex | concave).any():
+            self.arguments[node] = argument
+        self._learn(
+            node, where(convex, 1, inf), where(concave, 1, -inf), curve.value.low, known.defined | curve.defined
+        )
+
+    def _by_matrices(self, node: Node) -> None:
+        self.attempts += 1
+        lower, upper, is_quadratic = self.terms.bounds(node)
+        convex = lower is not None and is_semidefinite(lower[0][:-1, :-1], lower[1][:-1, :-1])
+        concave = upper is not None and is_semidefinite(-upper[0][:-1, :-1], upper[1][:-1, :-1])
+        is_square = lower is not None and convex and is_quadratic and is_semidefinite(*lower)  # of a norm
+        if convex or concave:
+            self.definite[node] = is_quadratic
+            grade = 0.5 if is_square else 1 if convex else inf
+            self._learn(node, grade, 1 if concave else -inf, 0 if is_square else -inf, True)
+
+    def _learn(self, node: Node, convex: Array, concave: Array, low: Array, defined: Array) -> None:
+        known = self.known[node]
+        grades = np.minimum(known.convex, convex), np.maximum(known.concave, concave)
+        range = Interval(np.maximum(known.low, low), known.high)
+        self.known[node] = facts(range, *grades, known.positive, defined, known.is_constant)

@@ -1,0 +1,255 @@
+"""From a jaxpr to a graph. What does not depend on the parameters is computed; what has no rule becomes "unknown"."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+
+from jaxglm.analysis.proof import algebra, atoms
+from jaxglm.analysis.proof.graph import Node, Site, ancestors, constant, make, move, positions, view
+from jaxglm.analysis.proof.wording import LIBRARIES
+from jaxglm.analysis.rounding import CALLS, scan_parts
+from jaxglm.arrays import Array
+from jaxglm.tracing import apply_equation
+
+_MOST_UNROLLED = 256
+_MOST_COEFFICIENTS = 2**22
+# Primitives that only copy entries, and the operands that they copy from.
+_MOVES = dict.fromkeys(
+    ["reshape", "slice", "rev", "concatenate", "pad", "split", "stack", "unstack", "tile"], slice(None)
+)
+_MOVES |= {"gather": slice(1), "dynamic_slice": slice(1), "dynamic_update_slice": slice(2), "scatter": slice(0, 3, 2)}
+# Primitives that are affine in any one of these sets of operands.
+_LINEAR = {
+    "cumsum": [{0}],
+    "reduce_window_sum": [{0}],
+    "scatter-add": [{0, 2}],
+    "conv_general_dilated": [{0}, {1}],
+    "triangular_solve": [{1}],
+}
+
+Value = Node | Any  # a node, or a concrete array
+
+
+def read(program: Any, arguments: Sequence[Value], site: Site | None = None, *, verbatim: bool = False) -> list[Value]:
+    """The program's outputs. Read `verbatim`, for comparison, nothing in it is computed or recognised."""
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *arguments], strict=True))
+
+    def get(names: list[Any]) -> list[Value]:
+        return [name.val if isinstance(name, Literal) else values[name] for name in names]
+
+    for equation in jaxpr.eqns:
+        operands = get(equation.invars)
+        if not (verbatim or equation.effects or any(isinstance(each, Node) for each in operands)):
+            values.update(zip(equation.outvars, apply_equation(equation, *operands), strict=True))
+            continue
+        # A library's program is cached, with the lines of whoever called it first.
+        _, called, path = _callee(equation)
+        inside = site or (Site(called, equation.source_info.traceback) if path.startswith(LIBRARIES) else None)
+        here = inside or Site(equation.primitive.name, equation.source_info.traceback)
+        results = _control(equation, operands, inside, verbatim) or _primitive(equation, operands)
+        for index, name in enumerate(equation.outvars):
+            shape = getattr(name.aval, "shape", ())
+            result = results[index] if results else _unknown(equation, operands, index, None if verbatim else shape)
+            for node in ancestors(result, lambda node: not node.site) if isinstance(result, Node) else ():
+                node.site = node.site or here
+            values[name] = np.zeros(shape, name.aval.dtype) if 0 in shape else result
+    return get(jaxpr.outvars)
+
+
+def _unknown(equation: JaxprEqn, operands: list[Value], index: int, shape: tuple[int, ...] | None) -> Node:
+    key = equation.primitive, index, *sorted(equation.params.items())
+    return make("unknown", *map(constant, operands), shape=shape, key=key)
+
+
+def _callee(equation: JaxprEqn) -> tuple[Any, str, str]:
+    """A call's body, the name that it claims, and its file."""
+    if equation.primitive.name not in CALLS:
+        return None, "", ""
+    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    name, _, path = (getattr(body, "jaxpr", body).debug_info.func_src_info or "").partition(" at ")
+    return body, name.lstrip("_"), path
+
+
+def _control(equation: JaxprEqn, operands: list[Value], site: Site | None, verbatim: bool) -> list[Value] | None:
+    """Calls, branches and loops. Of a function with a custom derivative, only the body gives values."""
+    kind, options = equation.primitive.name, equation.params
+    if kind in CALLS:
+        body, name, _ = _callee(equation)
+        meaning = None if verbatim else _recognised(name, body, operands, site)
+        return [meaning] if meaning else read(body, operands, site, verbatim=verbatim)
+    if kind == "cond" and not verbatim:
+        branches = [read(branch, operands[1:], site) for branch in options["branches"]]
+        return [atoms.select(*map(constant, (operands[0], *cases))) for cases in zip(*branches, strict=True)]
+    return _loop(equation, operands, site) if kind == "scan" and not verbatim else None
+
+
+def _recognised(name: str, body: Any, operands: list[Value], site: Site | None) -> Node | None:
+    """The meaning of a known function, if this body makes the very same graph of these operands."""
+    function, meaning = atoms.FUNCTIONS.get(name, (None, None))
+    given, results = (jaxpr := getattr(body, "jaxpr", body)).invars, jaxpr.outvars
+    if not meaning or len(given) != len(inspect.signature(meaning).parameters) or len(results) != 1:
+        return None
+    if any(each.aval.shape and each.aval.ndim != results[0].aval.ndim for each in given):
+        return None
+    if not jnp.issubdtype(dtype := results[0].aval.dtype, jnp.floating):
+        return None
+    try:
+        [actual] = read(body, operands, site, verbatim=True)
+        [expected] = read(_reference(function, len(given), dtype), operands, site, verbatim=True)
+    except ValueError:  # the operands do not broadcast as they stand
+        return None
+    return meaning(*map(constant, operands)) if actual is expected else None
+
+
+@cache
+def _reference(function: Callable[..., Array], count: int, dtype: np.dtype) -> Any:
+    return jax.make_jaxpr(lambda *arguments: function(*arguments))(*[np.ones((), dtype)] * count)
+
+
+def _loop(equation: JaxprEqn, operands: list[Value], site: Site | None) -> list[Value] | None:
+    """A scan without a carry is a `vmap`. A short one with a carry is unrolled."""
+    step, length = jaxpr_as_fun(equation.params["jaxpr"]), equation.params["length"]
+    shared, carried = scan_parts(equation)
+    whole = shared + carried
+
+    def unrolled(*arguments: Array) -> list[Array]:
+        fixed, carry, outputs = arguments[:shared], arguments[shared:whole], {}
+        for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            results = step(*fixed, *carry, *(rows[index] for rows in arguments[whole:]))
+            carry, outputs[index] = results[:carried], results[carried:]
+        return [*carry, *map(jnp.stack, zip(*(outputs[index] for index in range(length)), strict=True))]
+
+    if equation.effects or not length or ((carried or whole == len(operands)) and length > _MOST_UNROLLED):
+        return None
+    mapped = jax.vmap(step, [None] * whole + [0] * (len(operands) - whole))
+    function = unrolled if carried or whole == len(operands) else mapped
+    examples = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in equation.invars]
+    return read(jax.make_jaxpr(function)(*examples), operands, site)
+
+
+def _primitive(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+    if equation.effects or not operands or not equation.outvars:
+        return None
+    name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
+    nodes, first = [constant(each) for each in operands], equation.invars[0].aval
+    x, is_real = nodes[0], jnp.issubdtype(result.dtype, jnp.floating)
+    types = [each.aval.dtype for each, node in zip(equation.invars, nodes, strict=True) if node.varies]
+    if is_real and any(jnp.issubdtype(each, jnp.floating) and not np.can_cast(each, result.dtype) for each in types):
+        return None  # rounding to fewer digits makes a staircase
+    if name == "convert_element_type":
+        return [x] if is_real or first.dtype in (bool, result.dtype) else None
+    if name in ("broadcast_in_dim", "transpose", "squeeze"):
+        order = options.get("permutation") or np.delete(np.arange(first.ndim), options.get("dimensions", ()))
+        places = options.get("broadcast_dimensions", range(result.ndim))
+        return [view(x, {int(a) - first.ndim: int(b) - result.ndim for a, b in zip(order, places, strict=True)})]
+    if name in _MOVES and not options.get("update_jaxpr"):
+        return _moved(equation, operands)
+    if rule := (atoms.ORDERINGS | (atoms.ARITHMETIC if is_real else atoms.LOGIC if first.dtype == bool else {})).get(
+        name
+    ):
+        return [rule(*nodes)]
+    if not (is_real and jnp.issubdtype(first.dtype, jnp.floating)):  # whole numbers wrap around
+        return None
+    if name in ("pow", "integer_pow"):
+        return [atoms.raised(x, nodes[1] if name == "pow" else constant(options["y"]), result.dtype)]
+    if name == "dot_general":
+        return [_product(equation, *nodes)]
+    if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"):
+        return _reduced(name, x, tuple(axis - first.ndim for axis in options["axes"]), first.shape)
+    if name == "cumlogsumexp" and (sums := _linear(equation.replace(primitive=jax.lax.cumsum_p), [algebra.exp(x)])):
+        return [algebra.log(sums[0])]
+    return _linear(equation, operands) if name in _LINEAR else _ordered(equation, x)
+
+
+def _moved(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+    """Run the primitive on the entries' positions, to see where they go."""
+    copied, arguments = range(len(operands))[_MOVES[equation.primitive.name]], list(operands)
+    sources = [constant(operands[index]) for index in copied]
+    for index, source, start in zip(copied, sources, np.cumsum([0] + [s.size for s in sources]), strict=False):
+        arguments[index] = positions(source, equation.invars[index].aval.shape, start)
+    if any(isinstance(each, Node) for each in arguments):
+        return None
+    options, fill = dict(equation.params), equation.params.get("fill_value")
+    if equation.primitive.name == "slice":  # the commonest, and JAX would compile for each
+        bounds = options["start_indices"], options["limit_indices"], options["strides"] or [1] * arguments[0].ndim
+        return [move(sources, arguments[0][tuple(map(slice, *bounds))])]
+    if "fill_value" in options:
+        options["fill_value"] = sum(source.size for source in sources)
+    results = apply_equation(equation.replace(params=options), *arguments)
+    if "fill_value" in options and (results[0] == options["fill_value"]).any():
+        sources.append(constant(np.nan if fill is None else fill))
+    return [move(sources, index) for index in results]
+
+
+def _product(equation: JaxprEqn, left: Node, right: Node) -> Node:
+    """As a broadcast product with the axes [batch, left's own, right's own, contracted], and its sum."""
+    (contracted, batch), shapes = equation.params["dimension_numbers"], [each.aval.shape for each in equation.invars]
+    shape = (*equation.outvars[0].aval.shape, *(shapes[0][axis] for axis in contracted[0]))
+    factors, summed, start = [], tuple(range(-len(contracted[0]), 0)), len(batch[0])
+    for node, own, shared, inner in zip((left, right), shapes, batch, contracted, strict=True):
+        free = [axis for axis in range(len(own)) if axis not in (*shared, *inner)]
+        places = [*np.r_[: len(shared), start : start + len(free)] - len(shape), *summed]
+        factors.append(
+            view(node, {a - len(own): int(b) for a, b in zip((*shared, *free, *inner), places, strict=True)})
+        )
+        start += len(free)
+    return _reduced("reduce_sum", algebra.multiply(*factors), summed, shape)[0]
+
+
+def _reduced(name: str, x: Node, axes: tuple[int, ...], shape: tuple[int, ...]) -> list[Node]:
+    kept = [axis for axis in range(-len(shape), 0) if axis not in axes]
+    if name == "reduce_prod" or (name != "reduce_sum" and x.operation == "sorted" and axes == (-1,)):
+        index = positions(x, shape).transpose(*axes, *kept).reshape(-1, *(shape[axis] for axis in kept))
+        if name != "reduce_prod":
+            return [move([x], index[-1 if (name == "reduce_max") == x.detail[1] else 0])]
+        return [reduce(algebra.multiply, (move([x], row) for row in index))] if len(index) <= _MOST_UNROLLED else []
+    if name == "reduce_sum":
+        x = algebra.total(x, axes, shape)
+    else:
+        sign = 1 if name == "reduce_max" else -1
+        x = algebra.multiply(sign, algebra.largest(algebra.multiply(sign, x), axes))
+    return [view(x, dict(zip(kept, range(-len(kept), 0), strict=True)))]
+
+
+def _linear(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+    """As a product with the primitive's own matrix."""
+    varying = {index: equation.invars[index].aval for index, each in enumerate(operands) if isinstance(each, Node)}
+    shape = equation.outvars[0].aval.shape
+    too_large = math.prod(shape) * sum(aval.size for aval in varying.values()) > _MOST_COEFFICIENTS
+    if too_large or not any(varying.keys() <= allowed for allowed in _LINEAR[equation.primitive.name]):
+        return None
+
+    def run(given: dict[int, Array]) -> Array:
+        return apply_equation(equation, *(given.get(index, each) for index, each in enumerate(operands)))[0]
+
+    zeros = {index: jnp.zeros(aval.shape, aval.dtype) for index, aval in varying.items()}
+    result = constant(run(zeros))
+    for index, matrix in jax.jit(jax.jacfwd(run))(zeros).items():
+        product, axes = algebra.multiply(matrix, operands[index]), tuple(range(-varying[index].ndim, 0))
+        result = algebra.add(result, _reduced("reduce_sum", product, axes, matrix.shape)[0])
+    return [result]
+
+
+def _ordered(equation: JaxprEqn, x: Node) -> list[Node] | None:
+    """Sorted entries, eigenvalues or singular values. The detail says which, and whether they ascend."""
+    name, options, shape = equation.primitive.name, equation.params, equation.invars[0].aval.shape
+    results = [_unknown(equation, [x], index, each.aval.shape) for index, each in enumerate(equation.outvars)]
+    is_last = options.get("dimension", options.get("axis", -1)) in (-1, len(shape) - 1)
+    if name in ("sort", "top_k") and is_last and len(equation.invars) == 1:
+        entries = make("sorted", x, detail=("entries", name == "sort"), shape=shape)
+        results[0] = entries if name == "sort" else move([entries], positions(entries, shape)[..., : options["k"]])
+    elif name in ("eigh", "svd") and not options.get("subset_by_index") and options.get("sort_eigenvalues", True):
+        index = int(name == "eigh")
+        key, shape = (results[index], shape), equation.outvars[index].aval.shape
+        results[index] = make("sorted", x, detail=(name, name == "eigh"), shape=shape, key=key)
+    else:
+        return None
+    return results
