@@ -9,7 +9,7 @@ import scipy.sparse
 from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.dense import tall_product
-from jaxglm.design.entries import Matrix, dense, entries, is_sparse, stored_values
+from jaxglm.design.entries import Matrix, dense, entries, is_sparse, picked, stored_values
 from jaxglm.design.vectors import summarised
 
 _FEW_CLASSES = 8  # up to here, BLAS on a dense table of memberships beats a sparse one
@@ -41,8 +41,8 @@ def class_sums(block: Design, codes: Array, weights: Array, *, n_classes: int) -
 def class_moments(design: Design, codes: Array, weights: Array, sizes: np.ndarray) -> Moments:
     """Maximum-likelihood means and variances. `sizes` holds the total weight of each class."""
     # Deviations from a row of the class do not cancel as raw squares would, and are 0 in a constant column.
-    examples = design.take_rows(summarised(_heaviest_rows, codes, weights, n_classes=len(sizes)))
-    anchors, width = np.asarray(dense(entries(examples))), 1 if design.on_host else len(sizes)
+    anchors = dense(picked(design, summarised(_heaviest_rows, codes, weights, n_classes=len(sizes))))
+    width = 1 if design.on_host else len(sizes)
     first, second = design.reduce(_deviations, codes, weights, width=width, anchors=anchors) / sizes[:, None]
     return Moments(anchors + first, np.maximum(second - first**2, 0))
 

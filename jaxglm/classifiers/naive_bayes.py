@@ -14,7 +14,7 @@ from jaxglm.bayes import checked_priors, posterior
 from jaxglm.classifiers.base import Classifier, description
 from jaxglm.classifiers.class_statistics import Moments, cached_slices, class_moments, class_sums
 from jaxglm.design.base import Design
-from jaxglm.design.entries import Matrix, dense, entries, is_sparse, with_values
+from jaxglm.design.entries import Matrix, dense, entries, is_sparse, picked, with_values
 from jaxglm.design.sparse import Sparse
 from jaxglm.design.vectors import summarised, tally
 from jaxglm.errors import InputError, listing, unknown
@@ -181,7 +181,7 @@ def _counts(problem: Problem, labels: Labels) -> np.ndarray:
     _require_finite(counts, problem)
     if any_negative:
         row = np.asarray(design.map(lambda block: dense(entries(block).min(axis=1)).ravel() < 0)).argmax()
-        values = np.asarray(dense(entries(design.take_rows(np.array([row])))))[0]
+        values = dense(picked(design, np.array([row])))[0]
         raise InputError(
             f"event_model='multinomial' takes counts, but X is {values.min():g} at row {row}, column "
             f"{values.argmin()} ({problem.encoder.terms[values.argmin()]}). For measurements, use 'gaussian'."

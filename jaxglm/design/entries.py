@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 import scipy.sparse
 
@@ -30,6 +31,11 @@ def entries(design: Design) -> Matrix:
     if isinstance(design, Dense) and design.shift is None and (design.on_host or devices.is_traced(design)):
         return design.block(slice(None)).values
     return design.map(as_array)
+
+
+def picked(design: Design, rows: np.ndarray) -> Matrix:
+    """A few rows, in this order, on the host. Some designs only give rows in their own order."""
+    return jax.device_get(entries(design.take_rows(np.sort(rows))))[rows.argsort().argsort()]
 
 
 def design_of(matrix: Matrix) -> Design:

@@ -22,10 +22,12 @@ from jaxglm.design.entries import (
     Matrix,
     SparseRows,
     dense,
+    design_of,
     entries,
     in_form_of,
     is_sparse,
     kept,
+    picked,
     restored,
     row_hashes,
     squared_norms,
@@ -60,11 +62,10 @@ class Kernel(Features):
         design = problem.design
         if callable(self.function):
             require_traceable(self.function, design.shape[1], "kernel")
-        held = jax.device_get(kept(design.take_rows(self._chosen(design, problem.columns.get("weights")))))
-        landmarks = restored(held)
+        landmarks = picked(design, self._chosen(design, problem.columns.get("weights")))
         settled = self if self.gamma is not None else replace(self, gamma=self._natural_gamma(landmarks))
         gram = settled.tabulator(design.shape[1])(landmarks, landmarks)
-        return mapped(problem, KernelMap(settled, held, _whitening(gram)))
+        return mapped(problem, KernelMap(settled, kept(design_of(landmarks)), _whitening(gram)))
 
     def _chosen(self, design: Design, weights: Array) -> np.ndarray:
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""

@@ -1,6 +1,7 @@
 """With X on a device: the same answers as from NumPy, in few passes, and no rows on the host."""
 
 import pickle
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -104,3 +105,9 @@ def test_sparse_landmarks_serve_rows_on_a_device(data):
     X, y = data[0][:50], data[1][:50]
     model = jaxglm.fit(csr_array(X), y, family="gaussian", features=kernel("polynomial"), l2=0.01)
     assert_allclose(model.predict(put(X)), model.predict(X))
+
+
+def test_rows_on_several_devices(data):
+    X, y = data[0][:101], data[1][:101]
+    for fit in (jaxglm.naive_bayes, partial(jaxglm.fit, family="gaussian", l2=0.1, features=kernel(landmarks=9))):
+        assert_allclose(fit(*jaxglm.shard(X, y)).predict(X), fit(X, y).predict(X), rtol=1e-8)

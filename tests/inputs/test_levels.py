@@ -49,11 +49,21 @@ def test_a_penalised_fit_does_not_depend_on_the_levels_names(data, terms, option
     assert_allclose(a.predict(data), b.predict(renamed), atol=1e-6)
 
 
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_lassos_coefficients_do_not_depend_on_the_levels_names(data, standardize):
+    renamed = data.assign(g=data.g.map(dict(zip("abcd", "zyxw", strict=True))), h=data.h.map({"u": "q", "v": "p"}))
+    options = {"family": "gaussian", "standardize": standardize}
+    a, b = (jaxglm.fit("y ~ g + h", rows, l1=0.01, **options) for rows in (data, renamed))
+    assert_allclose(a.coef, b.coef[[0, 4, 3, 2, 1, 6, 5]], atol=1e-8)
+    assert a.coef[5 + (data.h == "v").mean().round().astype(int)] == 0  # the commoner level
+
+
 @pytest.mark.parametrize(
     ("terms", "every_level", "expected"),
     [
         ("h * x", True, "h[u] h[v] x h[u]:x h[v]:x"),
         ("h * x", {"h": 0}, "h[T.v] x h[u]:x h[v]:x"),
+        ("C(h) * x", {"h": 0, "x : C(h)": 0}, "C(h)[T.v] x C(h)[T.v]:x"),
         ("h * x", {"h[T.v]": 2}, "h[T.v] x h[T.v]:x"),
         ("h * x", pd.Series({"h[v]": 0}), "h[u] h[v] x h[u]:x h[v]:x"),
         ("C(h, Treatment) + C(h, Sum) + C(h)", True, "C(h, Treatment)[T.v] C(h, Sum)[S.u] C(h)[u] C(h)[v]"),

@@ -43,19 +43,17 @@ class Searcher:
             return summarise(Matches(1.0 * none, none, None, none), np.arange(0))
         pending, copies = _distinct(queries, kinds)
         count, attempt, settled, results = k + self.index.spare, 0, list[np.ndarray](), []
+        workers, each_of = (WORKERS, in_parallel) if self.on_host else (1, map)
         with progress("Searching", len(pending)) as advance:
             while len(pending):
                 count = min(count, self.points.shape[0])
-                index, share = (
-                    self.index.suited_to(count, attempt),
-                    -(-len(pending) // (WORKERS if self.on_host else 1)),
-                )
-                most = min(index.batch, 1 + BUDGET // (8 * count), max(_SMALLEST_BATCH, share))
+                index = self.index.suited_to(count, attempt)
+                most = min(index.batch, 1 + BUDGET // (8 * count), max(_SMALLEST_BATCH, -(-len(pending) // workers)))
                 # The first few queries show whether ties are so common that all the others should start wider.
-                n_tried = len(pending) if settled or len(pending) < 4 * WORKERS * most else WORKERS * most
+                n_tried = len(pending) if settled or len(pending) < 4 * workers * most else workers * most
                 batches, doubts = [pending[part] for part in even_slices(n_tried, most)], []
                 search = partial(self._search, index, queries, k, count, summarise)
-                for unsure, rows, result in (in_parallel if self.on_host else map)(search, batches):
+                for unsure, rows, result in each_of(search, batches):
                     doubts.append(unsure)
                     settled.append(rows)
                     results.append(result)

@@ -226,19 +226,23 @@ def _terms(formula: Formula, variables: Sequence[Variable], every_level: Any) ->
     """
     factors = dict(every_level.items()) if hasattr(every_level, "items") else {}
     keys = "".join(f":{key}" for key in factors)
+    spared = [set("".join(str(key).split()).split(":")) for key, factor in factors.items() if factor == 0]
     numbering, terms = {factor: index for index, factor in enumerate(formula.factors)}, {}
 
-    def has_baseline(variable: Variable, term: str) -> bool:
+    def has_baseline(variable: Variable, term: Sequence[Variable]) -> bool:
         if variable.levels is None or every_level is False or len(variable.levels.values) == 1:
             return variable.levels is not None
-        return variable.coding[0] is not None or f":{variable.name}[T." in keys or factors.get(term) == 0
+        is_spared = {"".join(v.name.split()) for v in term} in spared or set(columns_of(term)) in spared
+        return is_spared or variable.coding[0] is not None or f":{variable.name}[T." in keys
 
     for term in formula.terms:
         name, own = ":".join(factor.name for factor in term), {numbering[f]: variables[numbering[f]] for f in term}
         width = math.prod(len(v.labels if v.levels is None else v.levels.values) for v in own.values())
         if width > _MOST_COLUMNS and len(term) > 1:
             raise InputError(f"{name} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}. Merge rare levels.")
-        terms[f"`{name}`" if name in terms else name] = tuple((i, has_baseline(v, name)) for i, v in own.items())
+        terms[f"`{name}`" if name in terms else name] = tuple(
+            (i, has_baseline(v, [*own.values()])) for i, v in own.items()
+        )
     return terms
 
 
