@@ -34,6 +34,7 @@ _FIGURES = (
     ),
     *("dispersion", "aic", "bic", "r_squared", "theta", "firth", "steps", "aliased", "separated"),
 )
+_ABSORBED_FIGURES = ("n_levels", "n_singletons", "n_separated")
 _SPREADSHEET_FORMULA = r"^[\s\p{Z}]*[-+=@]"
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
 _ROWS_AT_ONCE = 2**16
@@ -86,6 +87,7 @@ def _description(model: GLM) -> dict[str, Any]:
         "classes": model.classes,
         "penalties": model.penalties,
         **{figure: getattr(model, figure) for figure in _FIGURES},
+        "absorbed": model.absorbed and {name: getattr(model.absorbed, name) for name in _ABSORBED_FIGURES},
         "coefficients": records(columns(model)),
     }
 

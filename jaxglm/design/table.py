@@ -17,6 +17,7 @@ from jaxglm.design.views import WithIntercept
 # Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
 _MOST_CELLS = 40_000
 _SMALLEST_BLOCK = 256  # of columns that are worth eliminating
+_WIDEST_GRAM = 2**14  # beyond this, passes make only vectors
 
 
 class Coded(NamedTuple):
@@ -44,7 +45,8 @@ class Table(Design):
     def block_rows(self) -> int:
         # Each block visits every cell and makes a whole Gram matrix, which should not cost more than its rows do.
         rows = self.numbers.block_rows
-        return max(rows if self.cells is None else 8 * min(self._n_cells, rows), rows, self.width**2 // 2)
+        by_width = self.width**2 // 2 if self.width < _WIDEST_GRAM else 2 * self.width
+        return max(rows if self.cells is None else 8 * min(self._n_cells, rows), rows, by_width)
 
     @property
     def gram_cost(self) -> float:
@@ -93,10 +95,10 @@ class Table(Design):
         w = np.concatenate([w, np.zeros((1, *w.shape[1:]))])
         product = self.numbers.dot(w[self.positions])
         if indicators := [w.take(columns, axis=0) for columns, values in self.coded if values is None]:
-            product += self._to_rows(sum(indicators[1:], indicators[0]))
+            product += self.to_rows(sum(indicators[1:], indicators[0]))
         for columns, values in self.coded:
             if values is not None:
-                product += self._to_rows(w.take(columns, axis=0)) * per_row(values, product)
+                product += self.to_rows(w.take(columns, axis=0)) * per_row(values, product)
         return product
 
     def transpose_dot(self, r: Array) -> Array:
@@ -134,7 +136,7 @@ class Table(Design):
         others = self.take_columns(np.flatnonzero(~block))
         border = np.zeros((self.width + 1, others.width + 1))
         for part in (part for part in self.coded if not outside[part.columns].all()):
-            rows, weights = self._to_rows(part.columns), h if part.values is None else h * part.values
+            rows, weights = self.to_rows(part.columns), h if part.values is None else h * part.values
             for position, column in zip(others.positions, others.numbers.values.T, strict=True):
                 border[:, position] += np.bincount(rows, weights * column, len(border))
             for columns, values in others.coded:
@@ -154,7 +156,7 @@ class Table(Design):
 
         n, numbers = self.shape[0], self.numbers.to_array()
         values = np.column_stack([numbers, *(np.ones(n) if v is None else v for _, v in self.coded)])
-        columns = [np.broadcast_to(self.positions, numbers.shape), *(self._to_rows(c) for c, _ in self.coded)]
+        columns = [np.broadcast_to(self.positions, numbers.shape), *(self.to_rows(c) for c, _ in self.coded)]
         starts = np.arange(n + 1) * values.shape[1]
         padded = scipy.sparse.csr_array((values.ravel(), np.column_stack(columns).ravel(), starts), (n, self.width + 1))
         return padded[:, :-1]
@@ -163,14 +165,14 @@ class Table(Design):
         array, rows = np.zeros((self.shape[0], self.width + 1), order="F"), np.arange(self.shape[0])
         array[:, self.positions] = self.numbers.to_array()
         for columns, values in self.coded:
-            array[rows, self._to_rows(columns)] = 1 if values is None else values
+            array[rows, self.to_rows(columns)] = 1 if values is None else values
         return array[:, :-1]
 
     @property
     def _n_cells(self) -> int:
         return len(self.coded[0].columns)
 
-    def _to_rows(self, by_cell: np.ndarray) -> np.ndarray:
+    def to_rows(self, by_cell: np.ndarray) -> np.ndarray:
         return by_cell if self.cells is None else by_cell.take(self.cells, axis=0)
 
     def _to_cells(self, by_row: np.ndarray) -> np.ndarray:
@@ -208,25 +210,26 @@ def shared_cells(codes: Sequence[np.ndarray], counts: Sequence[int]) -> tuple[np
     cells, size = codes[0].astype(np.intp), counts[0]
     for more, count in zip(codes[1:], counts[1:], strict=True):
         if size * count > 2 * n:
-            cells, size = _renumbered(cells, size)
+            cells, used = renumbered(cells, size)
+            size = len(used)
         if size * count > 8 * n:
             return None, list(codes)
         cells *= count
         cells += more
         size *= count
-    cells, size = _renumbered(cells, size)
-    if size > min(_MOST_CELLS, n // 2):
+    cells, used = renumbered(cells, size)
+    if len(used) > min(_MOST_CELLS, n // 2):
         return None, list(codes)
-    example = np.empty(size, np.intp)
+    example = np.empty(len(used), np.intp)
     example[cells] = np.arange(n)
     return cells, [factor[example] for factor in codes]
 
 
-def _renumbered(codes: np.ndarray, size: int) -> tuple[np.ndarray, int]:
-    """The codes without gaps, and how many there are."""
+def renumbered(codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The codes without gaps, and the old code of each."""
     present = np.zeros(size, bool)
     present[codes] = True
     used = np.flatnonzero(present)
     numbers = np.empty(size, np.intp)
     numbers[used] = np.arange(len(used))
-    return numbers.take(codes), len(used)
+    return numbers.take(codes), used

@@ -121,7 +121,10 @@ def _require_few_classes(setup: Setup) -> None:
 
 
 def require_room_for_hessian(n_parameters: int) -> None:
-    remedy = "Use fewer columns, or pass a penalty such as l2=0.01 and no covariance, which needs no Hessian."
+    remedy = (
+        "Absorb a factor of many levels after a bar, as in 'y ~ x | firm'; use fewer columns; or pass a penalty "
+        "such as l2=0.01 and no covariance, which needs no Hessian."
+    )
     require_memory(_HESSIAN_COPIES * 8 * n_parameters**2, f"The Hessian of {n_parameters:,} parameters", remedy)
 
 

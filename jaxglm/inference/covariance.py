@@ -76,10 +76,12 @@ def sandwich(
     kind: str,
     clusterings: Sequence[Array],
     weights: Array | None,
+    by_fewest: bool = False,
 ) -> Covariance:
     """B·M·B, where B = bread·breadᵀ is the inverse information and M the scores' own covariance.
 
     Each clustering numbers the rows' clusters from 0. `weights` say which clusters count, separated or not.
+    Each part is corrected by G/(G − 1) for its own number of clusters or, `by_fewest`, for the least of them.
     """
     if w.ndim > 1 and kind in ("HC2", "HC3"):
         raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
@@ -93,7 +95,7 @@ def sandwich(
     if clusterings:
         slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
         scatter, information = np.asarray(sizes.sum(axis=0))
-        meats = _cluster_meats(design, slopes, inner, clusterings, weights)
+        meats = _cluster_meats(design, slopes, inner, clusterings, weights, by_fewest)
         meat = sum(meats[1:], meats[0])
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
@@ -139,15 +141,20 @@ def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int
 
 
 def _cluster_meats(
-    design: Design, slopes: Array, bread: np.ndarray, clusterings: Sequence[Array], weights: Array | None
+    design: Design,
+    slopes: Array,
+    bread: np.ndarray,
+    clusterings: Sequence[Array],
+    weights: Array | None,
+    by_fewest: bool,
 ) -> list[np.ndarray]:
     """The terms of inclusion and exclusion: each clustering, less each pair's intersection, and so on."""
-    meats = []
+    meats, fewest = [], by_fewest and min(count_clusters(codes, weights) for codes in clusterings)
     for size in range(1, len(clusterings) + 1):
         for codes, *others in itertools.combinations(clusterings, size):
             for other in others:
                 codes = over_vectors(_crossed, codes, other)
-            if (count := count_clusters(codes, weights)) < 2:
+            if (count := fewest or count_clusters(codes, weights)) < 2:
                 raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
             meats.append(
                 bread.T @ gram_of_sums(design, slopes, codes) @ bread * (-1) ** (size + 1) * count / (count - 1)

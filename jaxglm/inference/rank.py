@@ -41,7 +41,7 @@ def column_basis(
     exact = np.all(np.sqrt(left) <= tolerance * (lengths @ abs(vectors)))
     if exact and variance_inflation(cholesky(gram[np.ix_(kept, kept)]), gram.diagonal()[kept]) < 1e8:
         return Basis(kept, None)
-    return _orthogonal_basis(triangular_factor(design, weights)[: design.shape[0]], allowed, tolerance * lengths)
+    return orthogonal_basis(triangular_factor(design, weights)[: design.shape[0]], allowed, tolerance * lengths)
 
 
 def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +97,7 @@ def _joint_triangle(a: Array, b: Array) -> Array:
     return xp.linalg.qr(xp.vstack([a, b]), mode="r")
 
 
-def _orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> Basis:
+def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> Basis:
     """Gram–Schmidt over R's columns, in order, passing over those whose remainder is within their noise."""
     kept = np.zeros(len(allowed), bool)
     orthonormal = np.zeros((len(triangle), len(triangle)), order="F")

@@ -151,7 +151,7 @@ class Cells:
 # Functions of a block of rows.
 
 
-def _side(f: Objective) -> Array:
+def open_side(f: Objective) -> Array:
     """For each row, the sign of the predictor that fits it perfectly, or 0."""
     xp = f.design.namespace
     if f.family.is_multinomial:
@@ -177,7 +177,7 @@ def _observed(f: Objective, n_classes: int) -> Array:
 def _counted_and_open(f: Objective, *, per_row: int) -> tuple[Array, Array]:
     counted = (f.design.namespace.ones(len(f.y), bool) if f.weights is None else f.weights > 0)[:, None]
     counted = counted & ~_observed(f, per_row) if f.family.is_multinomial else counted
-    return counted, counted & (_side(f) != 0)[:, None]
+    return counted, counted & (open_side(f) != 0)[:, None]
 
 
 def _saturated(f: Objective, *, w: Array, limit: Array) -> Array:
@@ -191,7 +191,7 @@ def _margins(f: Objective, *, directions: Array) -> Array:
     moves = f.design.dot(directions.reshape(p, -1)).reshape(n, len(directions) // p, directions.shape[1])
     if f.family.is_multinomial:
         return xp.take_along_axis(moves, f.y.astype(int)[:, None, None], axis=1) - moves
-    return moves * xp.where(_side(f) < 0, -1, 1)[:, None, None]
+    return moves * xp.where(open_side(f) < 0, -1, 1)[:, None, None]
 
 
 def _clear_margins(f: Objective, cells: Array, *, directions: Array, noise: Array) -> Array:

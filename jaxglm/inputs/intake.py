@@ -23,6 +23,7 @@ def intake(
     every_level: Any = False,
     fitted: Encoder | None = None,
     unseen: str = "error",
+    absorbs: bool = False,
     **columns: Any,
 ) -> Problem:
     """Check `(X, y)` or `(formula, data)`. `columns` are weights, offset, exposure, trials and cluster.
@@ -32,6 +33,7 @@ def intake(
 
     `every_level` is for a penalty, which would favour a baseline: True, or the user's `penalty_factors`.
     With a model's `fitted` encoder a table is read as that model reads it, and nothing is learnt.
+    Only a caller that `absorbs` takes a formula with a bar.
     """
     ways = {f"cluster[{index}]": way for index, way in enumerate(_ways(columns.get("cluster"), X))}
     if ways:
@@ -40,6 +42,11 @@ def intake(
         from jaxglm.inputs.formulas.learning import table_problem
 
         problem = table_problem(X, y, columns, intercept, every_level, fitted, unseen)
+        if problem.encoder.width > len(problem.encoder.terms) and not absorbs and fitted is None:
+            raise InputError(
+                "Absorbed effects, after the formula's |, are only for `fit` with one predictor, and without a "
+                "penalty, firth=, features=, solver= or start=. Leave that out, or write the factors as terms: C(firm)."
+            )
     else:
         problem = matrix_problem(X, y, columns, intercept)
     if problem.design.shape[0] == 0:

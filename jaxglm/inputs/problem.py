@@ -47,6 +47,11 @@ class Encoder(ABC):
         """Which of `terms` each whole term of the model has. A factor has one for each level."""
         return {term: slice(column, column + 1) for column, term in enumerate(self.terms)}
 
+    @property
+    def width(self) -> int:
+        """The columns of a design: the terms, then any absorbed levels."""
+        return len(self.terms)
+
     def recode(self, problem: "Problem") -> Design:
         """The fitted design, from the training data after a second `intake`."""
         return problem.design

@@ -36,8 +36,8 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     rank = (len(coef) - int(aliased.sum())) * (setup.shape[1] - 1 if family.is_multinomial else 1)
     if options.l1:  # the lasso's degrees of freedom
         rank = min(rank, int(np.count_nonzero(coef)))
-    statistics = _statistics(setup, optimum, options, rank)
-    clusterings = _clusterings(setup) if options.covariance == "cluster" else []
+    statistics = statistics_of(setup, optimum, options, rank)
+    clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
     covariance = _covariance(setup, optimum, options.covariance, statistics, rank, clusterings)
     factor, deficit, blind = covariance.map(setup.to_user)
     is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
@@ -90,7 +90,7 @@ def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
     coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
 
 
-def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> Statistics:
+def statistics_of(setup: Setup, optimum: Optimum, options: Options, rank: int) -> Statistics:
     family = optimum.f.family
     statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter
@@ -100,7 +100,7 @@ def _statistics(setup: Setup, optimum: Optimum, options: Options, rank: int) -> 
     return statistics
 
 
-def _clusterings(setup: Setup) -> list[Array]:
+def clusterings_of(setup: Setup) -> list[Array]:
     labels = setup.problem.columns["cluster"]
     return list(labels.T) if labels.ndim == 2 else [factorise(labels, "cluster").codes]
 

@@ -54,6 +54,8 @@ def fit(
     `coef`. `covariance` is "classical", "HC0" to "HC3" or None; "auto" clusters if `cluster` is given, gives
     none for a penalised fit and HC0 for a loss that is no likelihood, and is otherwise classical.
 
+    Factors after a bar, as in "y ~ x | firm + year", are absorbed: fitted, but not among the terms.
+
     The intercept is never penalised. `penalty_factors` multiplies both penalties for each other term: one
     number for each, or a dict from some terms' names. `standardize` penalises each coefficient times its
     column's standard deviation; `coef` stays in the given units.
@@ -72,10 +74,14 @@ def fit(
     if firth and solver != "newton":
         raise InputError(f"firth=True has its own iteration, so it does not go with solver={solver!r}. Leave that out.")
     max_steps = _MAX_STEPS[solver] if max_steps is None else max_steps
-    with prepared(fit, locals()) as (setup, options):
+    with prepared(fit, locals(), absorbs=solver == "newton" and start is None) as (setup, options):
         kind = _covariance_kind(covariance, setup, options.penalised)
         start = None if start is None else _checked_start(start, setup)
         options = replace(options, solver=solver, start=start, covariance=kind)
+        if getattr(setup.problem.encoder, "absorbed", None):
+            from jaxglm.models.absorbing import absorbed_model
+
+            return absorbed_model(setup, options)
         return model_at(setup, estimate(setup, options), options)
 
 

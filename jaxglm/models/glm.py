@@ -30,6 +30,7 @@ from jaxglm.postfit import (
     summary,
     term_tests,
 )
+from jaxglm.postfit.absorbed import Absorbed, absorbed_effects
 from jaxglm.postfit.predictions import Limit, Predictor
 
 
@@ -68,6 +69,7 @@ class GLM:
     steps: int = 0
     fingerprint: int = 0
     column_marks: np.ndarray | None = None  # a checksum for each column of an array, which has no names to go by
+    absorbed: Absorbed | None = None
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
@@ -248,6 +250,7 @@ class GLM:
         known = best == best
         return encoded._replace(complete=known).spread(classes[best[known].astype(np.intp)])
 
+    absorbed_effects = absorbed_effects
     to_frame = summary.to_frame
     cautions = cautions.cautions
     wald_test = hypotheses.wald_test
@@ -285,6 +288,8 @@ class GLM:
 
     @cached_property
     def predictor(self) -> Predictor:
+        if self.absorbed is not None:
+            return Predictor(self.family, self.absorbed.coef, self.absorbed.limit, self.absorbed.null, self.null_tie)
         null = None if self.null_space is None else self.null_space.sum(axis=1)
         return Predictor(self.family, self.finite_coef, self.limit, null, self.null_tie)
 
@@ -305,7 +310,7 @@ class GLM:
         return count
 
     def why_undetermined(self, subject: str = "They depend") -> str:
-        if not (terms := self.aliased + self.separated):
+        if not (terms := self.aliased + self.separated + list(self.absorbed.n_levels if self.absorbed else ())):
             return "The linear predictor overflows."
         return f"{subject} on {listing(terms)} in a way that the fitted rows do not determine."
 

@@ -23,7 +23,12 @@ from jaxglm.options import refuse_mistyped, require_count, require_size
 
 @contextmanager
 def prepared(
-    function: Callable[..., object], given: Mapping[str, Any], *, labels: str = "", with_response: bool = True
+    function: Callable[..., object],
+    given: Mapping[str, Any],
+    *,
+    labels: str = "",
+    with_response: bool = True,
+    absorbs: bool = False,
 ) -> Iterator[tuple[Setup, Options]]:
     """Compute in float64 on what `function` was `given`: its arguments by name, as `locals()` has them.
 
@@ -37,7 +42,8 @@ def prepared(
     if l1 and firth:
         raise InputError("l1= makes a kink at zero, so it does not go with firth=. Leave one of them out.")
     claim_runtime()
-    problem = _read(given, labels or "cluster", penalised=l1 > 0 or l2 > 0)
+    absorbs = absorbs and not (l1 or l2 or firth or family.is_multinomial) and given["features"] is None
+    problem = _read(given, labels or "cluster", penalised=l1 > 0 or l2 > 0, absorbs=absorbs)
     groups = None
     if labels and "cluster" in problem.columns:
         columns = dict(problem.columns)
@@ -59,12 +65,14 @@ def prepared(
             raise
 
 
-def _read(given: Mapping[str, Any], labels: str, penalised: bool) -> Problem:
-    columns = {name: given[name] for name in ("weights", "offset", "exposure", "trials")}
+def _read(given: Mapping[str, Any], labels: str, penalised: bool, absorbs: bool) -> Problem:
+    columns = {name: given[name] for name in ("weights", "offset", "exposure", "trials")} | {
+        "cluster": given.get(labels)
+    }
     every_level = penalised and (True if given["penalty_factors"] is None else given["penalty_factors"])
     X, y, intercept = given["X"], given["y"], given["intercept"]
     try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
-        return intake(X, y, intercept=intercept, every_level=every_level, cluster=given.get(labels), **columns)
+        return intake(X, y, intercept=intercept, every_level=every_level, absorbs=absorbs, **columns)
     except InputError as error:
         if labels == "cluster" or not str(error).startswith("cluster"):
             raise

@@ -11,6 +11,8 @@ from jaxglm.inputs.term_lookup import whole_terms
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
+_FEW_PER_EFFECT = 30
+
 
 def cautions(model: "GLM") -> list[str]:
     """Which terms are aliased, separated or without a standard error, and why."""
@@ -19,6 +21,7 @@ def cautions(model: "GLM") -> list[str]:
         partners = []
         if model.null_space is not None and model.aliased_columns is not None:
             partners = _whole_names(model, model.null_space.any(axis=1) & ~model.aliased_columns)
+        partners += list(model.absorbed.n_levels if model.absorbed else ())
         cause = f"a combination of {listing(partners, 50)}" if partners else "0 in every row"
         notes.append(
             f"Aliased: {listing(aliased)}. Each is {cause if model.null_space is not None else 'redundant'}, so it is "
@@ -28,8 +31,15 @@ def cautions(model: "GLM") -> list[str]:
     if separated := model.separated:
         firth = " or firth=True" if model.family.name in FIRTH_FAMILIES else ""
         notes.append(
-            f"Partial separation: {listing(separated)} can predict some rows perfectly and have no finite "
-            f"estimate. The other terms are unaffected. For finite values merge rare levels, or pass l2={firth}."
+            f"Partial separation: {listing(separated)} can predict some rows perfectly and have no finite estimate. "
+            "The other terms are unaffected. For finite values merge rare levels"
+            + ("." if model.absorbed else f", or pass l2={firth}.")
+        )
+    if model.absorbed and model.family.is_binomial and (size := model.absorbed.rows_per_effect) < _FEW_PER_EFFECT:
+        notes.append(
+            f"With {size:.3g} outcomes for each absorbed effect, a binomial fit is biased away from 0, by about "
+            f"{1 / max(size - 1, 1):.0%} for the logit link, however many groups there are. Absorb coarser factors, "
+            "or fit a linear probability model with family='gaussian'."
         )
     if model.covariance_blind is not None or model.covariance_deficit is not None:
         missing = (model.estimated & np.isnan(np.asarray(model.std_errors))).reshape(len(model.terms), -1).any(axis=1)

@@ -84,7 +84,7 @@ def determined(model: "GLM", matrix: np.ndarray) -> np.ndarray:
     if model.aliased_columns is not None:
         null = model.predictor.null
         known &= ~by_term[:, model.aliased_columns].any(axis=(1, 2)) | (
-            null is not None and _is_orthogonal(by_term.mT, null).all(axis=1)
+            null is not None and _is_orthogonal(by_term.mT, null[: len(model.terms)]).all(axis=1)
         )
     if (limit := model.limit) is not None:
         known &= ~matrix[:, limit.signs.ravel() != 0].any(axis=1) | (

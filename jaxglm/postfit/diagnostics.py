@@ -12,6 +12,7 @@ from jaxglm.estimation.aliasing import orthonormaliser
 from jaxglm.inference.covariance import squared_norms
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit import predictions
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.predictions import Predictor
 from jaxglm.postfit.reading import Observed, fitted, observed_rows, training_rows
 
@@ -114,6 +115,7 @@ def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
 
 
 def _leverage(model: "GLM", training: Observed) -> Array:
+    refuse_absorbed(model, "Leverage", "Use residuals")
     _require_one_predictor(model, "Leverage")
     if model.penalised or model.family.mean is None:
         raise InputError(

@@ -15,6 +15,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.builtin import predictor_domain, reaches_edge
 from jaxglm.inference.covariance import Covariance, row_squares, squared_norms
 from jaxglm.inputs.problem import Rows
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.cautions import why_no_error
 from jaxglm.postfit.predictions import Predictor, linear, mean_of
 
@@ -78,6 +79,7 @@ def prediction_intervals(
 
 def _with_errors(model: "GLM", function: Any, encoded: Rows, **shared: Any) -> np.ndarray:
     """Evaluate a function of the rows and the covariance, and say if that leaves some rows without an error."""
+    refuse_absorbed(model, "An interval for a row", "Use predict")
     covariance = model.require_inference()
     values = model.over_rows(function, encoded, covariance=covariance, **shared)
     if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():

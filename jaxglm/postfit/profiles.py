@@ -16,6 +16,7 @@ from jaxglm.estimation.optimum import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.separation import Cells
 from jaxglm.inputs.term_lookup import term_positions
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.predictions import linear
 from jaxglm.postfit.reading import Observed, training_rows
 from jaxglm.progress import progress
@@ -35,6 +36,7 @@ def profile_intervals(
     They beat Wald intervals in small samples, and give a separated term one finite end. Each end takes a few
     refits, so `terms` can choose some. Pass `(X, y)` and the row options as for `fit`, or only the data.
     """
+    refuse_absorbed(model, "A profile", "Use confidence_intervals")
     critical = model.critical_value(level)
     if model.firth or model.covariance_type != "classical":
         raise InputError("A profile needs a maximum-likelihood fit with classical errors. Use confidence_intervals.")

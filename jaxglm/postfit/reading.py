@@ -108,7 +108,7 @@ def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str)
             raise InputError("This needs the response as well: pass both X and y.")
         X, y = (encoder.formula, X) if encoder.formula else (X, encoder.response.name)
     problem = intake(X, y, intercept=model.intercept, fitted=model.encoder, unseen=unseen, **options)
-    if problem.design.shape[1] != len(encoder.terms):
+    if problem.design.shape[1] != encoder.width:
         raise InputError(
             f"These are not the data that the model reads: they have {problem.design.shape[1]} columns, and it was "
             f"fitted on {len(encoder.terms)}. Pass the same columns in the same order."

@@ -17,6 +17,7 @@ from jaxglm.inputs.tables.levels import as_categories
 from jaxglm.inputs.tables.numerals import as_numeric
 from jaxglm.inputs.term_lookup import innermost
 from jaxglm.inputs.vectors import as_vector
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import row_options, training_rows
 
 if TYPE_CHECKING:
@@ -144,6 +145,7 @@ class TableSample(Sample):
 
 def sample_of(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str = "error", by: Any = None) -> Sample:
     """With y the rows must be the fitted ones. `by` names the columns that group them, or labels each row."""
+    refuse_absorbed(model, "An average prediction or effect", "Average the values of predict")
     if y is not None:
         training_rows(model, X, y, options)
     options = row_options(model, options)

@@ -12,6 +12,7 @@ from scipy.linalg import null_space
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.estimation.estimate import Options, estimate
 from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.delta import determined, for_each_predictor
 from jaxglm.postfit.hypotheses import require_likelihood, tested, wald_statistic
 from jaxglm.postfit.reading import Observed, training_rows
@@ -78,6 +79,7 @@ def _by_wald(model: "GLM", dropped: np.ndarray) -> tuple[float, int, str]:
 
 
 def _by_likelihood(model: "GLM", training: Observed, dropped: np.ndarray) -> tuple[float, int, str]:
+    refuse_absorbed(model, "A refit without a term", "Leave the data out, for Wald tests")
     if model.dispersion is None:
         raise InputError("This model has no likelihood to compare. Leave the data out, for Wald tests.")
     setup, kept = training.setup, np.flatnonzero(~dropped)

@@ -32,6 +32,7 @@ MODELS = {
 RECORDS = MODELS | {
     "statistics": "jaxglm.inference.likelihood.Statistics",
     "separation_limit": "jaxglm.models.glm.Limit",
+    "absorbed_effects": "jaxglm.postfit.absorbed.Absorbed",
     "matrix_encoder": "jaxglm.inputs.arrays.MatrixEncoder",
     "table_encoder": "jaxglm.inputs.formulas.encoder.TableEncoder",
     "variable": "jaxglm.inputs.formulas.variables.Variable",

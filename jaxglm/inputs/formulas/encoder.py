@@ -40,6 +40,7 @@ class TableEncoder(Encoder):
     text: dict[str, tuple[str, ...]] = field(default_factory=dict)
     owners: tuple[str, ...] = ()  # the formula's term that each product is part of
     orders: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # of ordered columns in expressions
+    absorbed: dict[str, Product] = field(default_factory=dict)  # a design has their columns after those of `terms`
 
     @cached_property
     def terms(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -60,6 +61,19 @@ class TableEncoder(Encoder):
             stop += width_of(self.variables, product)
             found[owner] = slice(start, stop)
         return found
+
+    @cached_property
+    def absorbed_columns(self) -> dict[str, slice]:
+        edges = np.cumsum([len(self.terms), *(width_of(self.variables, own) for own in self.absorbed.values())])
+        return dict(zip(self.absorbed, map(slice, edges, edges[1:]), strict=True))
+
+    @property
+    def width(self) -> int:
+        return sum(width_of(self.variables, product) for product in self._all_products)
+
+    @property
+    def _all_products(self) -> tuple[Product, ...]:
+        return *self.products, *self.absorbed.values()
 
     def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
         named = [name for name in columns.values() if isinstance(name, str)]
@@ -94,7 +108,7 @@ class TableEncoder(Encoder):
     def design(self, rows: Selection, keep_codes: bool = False, average: bool = False) -> Design:
         """For rows whose variables have been computed. Unless `average`, a level that is new is an error."""
         if not rows.n_rows:
-            return Dense(np.empty((0, len(self.terms))))
+            return Dense(np.empty((0, self.width)))
         values: list[Any] = []
         for variable, parts in zip(self.variables, rows.computed, strict=False):
             if (levels := variable.levels) is None:
@@ -105,14 +119,14 @@ class TableEncoder(Encoder):
             else:
                 values.append(levels.codes(as_categories(parts[""]), rows.places))
         if average:
-            return averaged_design(self.variables, self.products, values, rows.n_rows)
-        return design_of(self.variables, self.products, values, rows.n_rows, keep_codes)
+            return averaged_design(self.variables, self._all_products, values, rows.n_rows)
+        return design_of(self.variables, self._all_products, values, rows.n_rows, keep_codes or bool(self.absorbed))
 
     def without_separated(self, direction: np.ndarray, tie: float) -> "TableEncoder":
         """With no share in the average level for those whose coefficients go to infinity along `direction`."""
-        variables, stop, direction = list(self.variables), 0, direction.reshape(len(self.terms), -1)
+        variables, stop, direction = list(self.variables), 0, direction.reshape(self.width, -1)
         direction = direction @ np.sqrt(1 + np.arange(direction.shape[1]))  # the classes' pulls must not cancel
-        for product in self.products:
+        for product in self._all_products:
             (index, reduced), start, stop = product[0], stop, stop + width_of(variables, product)
             if len(product) == 1 and (levels := variables[index].levels) and levels.sizes is not None:
                 pulls = levels.coding(reduced)[:-1] @ direction[start:stop]

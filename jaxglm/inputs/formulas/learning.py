@@ -13,7 +13,7 @@ from jaxglm.errors import InputError, warn
 from jaxglm.inputs.formulas.batches import Batches, is_large
 from jaxglm.inputs.formulas.encoder import TableEncoder
 from jaxglm.inputs.formulas.expressions import column_words, expression_of
-from jaxglm.inputs.formulas.products import Product, full_rank_products
+from jaxglm.inputs.formulas.products import Product, full_rank_products, width_of
 from jaxglm.inputs.formulas.selection import Selection
 from jaxglm.inputs.formulas.terms import Factor, Formula, parse
 from jaxglm.inputs.formulas.variables import Parts, Variable, columns_of, variable_of
@@ -46,10 +46,11 @@ def table_problem(
         options = {**options, "y": () if y is None else y}
     if fitted is None:
         frame, formula = _formula(X, y, frame, list(sources.values()))
-        formula = formula._replace(intercept=intercept and formula.intercept)
+        formula = formula._replace(intercept=bool(formula.absorbed) or (intercept and formula.intercept))
         variables = [variable_of(factor, frame) for factor in formula.factors]
         response = None if formula.response is None else variable_of(formula.response, frame)
-        learn = _learn_in_batches if is_large(frame, columns_of(variables)) else _learn_at_once
+        is_streamed = is_large(frame, columns_of(variables)) and not formula.absorbed
+        learn = _learn_in_batches if is_streamed else _learn_at_once
         encoder, rows, design = learn(frame, variables, response, options, partial(_encoder, formula, every_level))
     else:
         encoder, named = fitted, Variable(y, True, (y,)) if isinstance(y, str) else None
@@ -97,7 +98,8 @@ def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Fram
     for name in formula.named:  # or a slip in `. - id` would leave that column in
         frame.position(name)
     # formulaic does not see every column inside a response such as log(Solar.R), and a dot would include it.
-    inside = () if formula.response.is_column else expression_of(formula.response.name, frame.names).columns
+    apart = [formula.response, *(factor for _, term in formula.absorbed for factor in term)]
+    inside = [name for part in apart if not part.is_column for name in expression_of(part.name, frame.names).columns]
     return frame, parse(X, others(*inside))
 
 
@@ -201,6 +203,10 @@ def _encoder(
     if formula.intercept and any(variable.name == INTERCEPT and variable.levels is None for variable in variables):
         raise InputError(f"The data have a column {INTERCEPT!r}, which the model adds itself. Pass intercept=False.")
     terms = _terms(formula, variables, every_level)
+    absorbed = {name: tuple((formula.factors.index(f), False) for f in term) for name, term in formula.absorbed}
+    for name, product in absorbed.items():
+        if any(variables[index].levels is None for index, _ in product) or width_of(variables, product) > _MOST_COLUMNS:
+            raise InputError(f"To absorb {name}, make it one column that labels each row's group.")
     by_term = dict(zip(terms, full_rank_products(list(terms.values()), formula.intercept), strict=True))
     products = tuple(product for found in by_term.values() for product in found)
     owners = tuple(name for name, found in by_term.items() for _ in found)
@@ -214,7 +220,7 @@ def _encoder(
     computed = columns_of(variable for variable in variables if variable.is_computed)
     orders = {name: tuple(kinds[name].levels or ()) for name in computed if kinds[name].ordered}
     return TableEncoder(
-        tuple(variables), products, formula.intercept, formula.text, response, numeric, text, owners, orders
+        tuple(variables), products, formula.intercept, formula.text, response, numeric, text, owners, orders, absorbed
     )
 
 

@@ -35,7 +35,7 @@ def _cross(left: OrderedSet[Term], right: OrderedSet[Term]) -> OrderedSet[Term]:
 
 def _power(terms: OrderedSet[Term], exponent: OrderedSet[Term]) -> OrderedSet[Term]:
     if not (digits := "+".join(map(str, exponent))).isdecimal():
-        raise ValueError("the power of terms must be a positive whole number")
+        raise ValueError("the power of terms must be a positive whole number, and a:b combines two factors")
     degree, factors = min(int(digits), len(terms)), {factor for term in terms for factor in term.factors}
     _require_few(min(2 ** len(factors) - 1, sum(math.comb(len(terms), k) for k in range(1, min(degree, 20) + 1))))
     result = terms

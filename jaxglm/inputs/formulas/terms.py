@@ -23,10 +23,11 @@ class Formula(NamedTuple):
     intercept: bool = True
     text: str | None = None
     named: tuple[str, ...] = ()  # the columns that it spells out, even to remove them
+    absorbed: tuple[tuple[str, tuple[Factor, ...]], ...] = ()  # the terms after a bar, each after its name
 
     @property
     def factors(self) -> list[Factor]:
-        return list(dict.fromkeys(factor for term in self.terms for factor in term))
+        return list(dict.fromkeys(factor for term in (*self.terms, *dict(self.absorbed).values()) for factor in term))
 
 
 @lru_cache(maxsize=256)
@@ -47,19 +48,35 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
         cause = (re.split(r"\n| \(<unknown>", _restored(str(error)))[0] or type(error).__name__).rstrip(".")
         raise InputError(f"Cannot read the formula {text!r}: {cause}. {example}") from None
     sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
+    if has_bar := isinstance(sides[1], tuple) and len(sides[1]) == 2:
+        sides[1:] = sides[1]
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
-        raise InputError(f"The formula {text!r} needs one tilde with one part on each side. {example}")
+        raise InputError(f"The formula {text!r} needs one tilde, and at most one bar after it. {example}")
     tokens = list(tokenize(text))
     _refuse_idle_power(tokens)
-    left, right = ([tuple(term.factors) for term in side] for side in sides)  # type: ignore[union-attr]
+    left, right, *beyond = ([tuple(term.factors) for term in side] for side in sides)  # type: ignore[union-attr]
     if len(left) != 1 or len(left[0]) != 1:
         raise InputError(f"The formula {text!r} must have one response. For a sum or a product, write I(a + b) ~ x.")
-    terms = [term for term in right if [(f.expr, f.eval_method.value) for f in term] != [("1", "literal")]]
-    response, *factors = (tuple(_factor(factor) for factor in term) for term in left + terms)
-    if response in factors:
+    (response,), factors, absorbed = _terms(left), _terms(right), _terms(beyond[0] if has_bar else [])
+    if has_bar and not absorbed:
+        raise InputError(f"The formula {text!r} has no factor after its bar. Name some, as in 'y ~ x | firm + year'.")
+    if response in factors + absorbed:
         raise InputError(f"The response {response[0].name!r} is also a term of {text!r}. Remove it from the right.")
     named = tuple(token.token for token in tokens if token.kind is token.Kind.NAME and token.token != ".")
-    return Formula(response[0], tuple(factors), len(terms) < len(right), text, named)
+    marked = tuple((":".join(factor.name for factor in term), tuple(map(_marked, term))) for term in absorbed)
+    return Formula(response[0], tuple(factors), len(factors) < len(right), text, named, marked)
+
+
+def _terms(side: list[tuple[Any, ...]]) -> list[tuple[Factor, ...]]:
+    """Without the intercept."""
+    terms = (term for term in side if [(f.expr, f.eval_method.value) for f in term] != [("1", "literal")])
+    return [tuple(map(_factor, term)) for term in terms]
+
+
+def _marked(factor: Factor) -> Factor:
+    """An absorbed column is categorical, whatever it holds."""
+    name = f"`{factor.name}`" if factor.is_column else factor.name
+    return Factor(name if name.startswith("C(") else f"C({name})", False)
 
 
 def python_in(text: str) -> list[str]:
