@@ -104,7 +104,7 @@ class Landscape:
         """A point, or a row of points, as NumPy arrays in the structure and dtypes of w0."""
         leaves, structure = jax.tree.flatten(self.w0)
         parts = zip(np.split(point, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1), leaves, strict=True)
-        return structure.unflatten(part.reshape(point.shape[:-1] + w.shape).astype(w.dtype) for part, w in parts)
+        return jax.tree.unflatten(structure, (a.reshape(point.shape[:-1] + w.shape).astype(w.dtype) for a, w in parts))
 
     def noise(self, count: int, seed: int) -> Array:
         """Random directions. A common seed could reproduce the user's own simulated data, which is no random probe."""

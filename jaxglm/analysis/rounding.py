@@ -8,11 +8,11 @@ Every term has a sign of its own, in loops and branches too, so no order of summ
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxglm.arrays import Array
 from jaxglm.tracing import apply_equation
@@ -21,6 +21,7 @@ CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "ch
 # Where a small relative error in an operand can become a large one in the result.
 _AMPLIFIERS = {"add", "add_any", "sub", "log", "log1p", "reduce_sum", "cumsum", "dot_general"}
 
+Equation: TypeAlias = Any  # a JaxprEqn, whose annotations hide the shapes of its variables
 Term = tuple[Array, bool]  # a value, and whether it depends on the argument
 
 
@@ -31,7 +32,7 @@ def shaken(f: Callable[..., Array], signs: Array, x: Array, *fixed: Array) -> Ar
     return _evaluate(program, [(x, True), *((each, False) for each in fixed)], rotations)[0][0]
 
 
-def scan_parts(equation: JaxprEqn) -> tuple[int, int]:
+def scan_parts(equation: Equation) -> tuple[int, int]:
     """How many of a scan's operands are the same at each step, and how many after those are carried."""
     body = equation.params["jaxpr"]
     whole = sum(each.aval.ndim == inner.ndim for each, inner in zip(equation.invars, body.in_avals, strict=True))
@@ -63,7 +64,7 @@ def _evaluate(program: Any, arguments: list[Term], signs: Iterator[Array]) -> li
     return read(jaxpr.outvars)
 
 
-def _through_control(equation: JaxprEqn, terms: list[Term], signs: Iterator[Array]) -> list[Array]:
+def _through_control(equation: Equation, terms: list[Term], signs: Iterator[Array]) -> list[Array]:
     """The same branch or loop, built anew so that its body can read the signs."""
     options, values = equation.params, [value for value, _ in terms]
 

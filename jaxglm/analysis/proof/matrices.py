@@ -99,9 +99,7 @@ class Terms:
     def _bounded(self, node: Node, weight: Array, zeros: Array) -> list[Pair | None]:
         known = self.known[node].map(lambda array: np.broadcast_to(array, node.shape))
         doubt = 8 * EPS * (weight[1] - abs(weight[0]))
-        if (
-            node.operation == "largest"
-        ):  # the shift of a softmax, which is taken off in one term and put back in another
+        if node.operation == "largest":  # a softmax's shift is taken off in one term and put back in another
             doubt = where(weight[0] == 0, 0, doubt)
         scale = Interval((weight[0] - doubt).reshape(node.shape), (weight[0] + doubt).reshape(node.shape))
         if node.operation == "sorted":
@@ -149,8 +147,9 @@ class Terms:
                 columns = where(self.free[own], np.cumsum(self.free)[own] - 1, columns)
                 values = where(self.free[own], 1, node.detail[1].low.ravel())
             return (matrix := _picking(columns, self._columns, values)), abs(matrix)
-        pairs = [(link, self._jacobians[operand]) for operand, link in self._links(node)]
-        if not pairs or not all(pair for _, pair in pairs):
+        links = self._links(node)
+        pairs = [(link, pair) for operand, link in links if (pair := self._jacobians[operand])]
+        if not links or len(pairs) < len(links):
             return None
         if sum(np.diff(pair[1].indptr)[link.indices].sum() for link, pair in pairs) > 2 * _MOST_ENTRIES:
             return None
@@ -161,6 +160,7 @@ class Terms:
         operands = node.operands
         if max(each.size for each in (node, *operands)) > _MOST_ENTRIES:
             return []
+        scaled: list[tuple[Node, Array]]
         match node.operation:
             case "add" | "given":
                 scaled = [(each, 1.0) for each in operands[: 1 if node.operation == "given" else 2]]

@@ -1,17 +1,17 @@
 """An objective is convex if the loss of one row is. Only a few bounds come from the data, in one pass."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.analysis.landscape import MOST_DENSE
-from jaxglm.analysis.proof import scalar, wording
-from jaxglm.analysis.proof.graph import ancestors, constant, make
-from jaxglm.analysis.proof.intervals import WHOLE, Interval
-from jaxglm.analysis.proof.prover import Proof, Prover, extremes, parameters
+from jaxglm.analysis.proof import wording
+from jaxglm.analysis.proof.graph import constant, make
+from jaxglm.analysis.proof.intervals import EPS, Interval
+from jaxglm.analysis.proof.prover import Proof, Prover, constants, parameters
 from jaxglm.analysis.proof.reading import read
 from jaxglm.arrays import Array
 from jaxglm.design.passes import larger
+from jaxglm.families.base import Family
 from jaxglm.families.lookup import arguments_of
 from jaxglm.objectives.objective import Objective
 
@@ -25,37 +25,38 @@ def prove_objective(f: Objective, w0: np.ndarray, reach: np.ndarray) -> Proof:
     if is_faulty or not (f.divisor > 0 and (ridge >= 0).all() and np.isfinite(f.at_points(w0[None]).value).all()):
         return Proof(False, ["a weight or l2 is negative, or a row's data or its loss at w0 are not finite"])
     top, negated = bounds[:, :, bounds[0, 0] > -np.inf]
-    is_builtin = arguments_of(f.family) is not None
-    known_bound = (is_builtin and f.family.curvature_bound) or np.inf
-    if w0.ndim > 1:
-        if not (is_builtin and f.family.is_multinomial and negated[0].max() <= 0):
-            return Proof(False, ["there is no rule for a loss of several linear predictors"])
-        lines, bend = ["one row's loss is logsumexp(η) − η[y], which is convex"], WHOLE
-        known_bound *= top[0].max() if f.y.ndim > 1 else 1  # soft labels need not sum to 1
-    else:
-        eta = parameters(Interval(-negated[1], top[1]))
-        y = make("constant", detail=Interval(-negated[0], top[0]), shape=top[0].shape, key=object())
-        [loss] = map(constant, read(jax.make_jaxpr(jax.vmap(f.family.row_loss))(*top), [eta, y]))
-        prover = Prover(loss, np.zeros(0, bool), float(jnp.finfo(float).eps))
-        if not prover.succeeded:
-            return Proof(False, [f"in one row's loss, {prover.lines()[0]}"])
-        lines = [
-            f"one row's loss is convex for linear predictors {wording.span(prover.known.get(eta, prover.known[loss]))}:"
-        ]
-        lines += [f"  {line}" for line in prover.lines()]
-        is_elementwise = loss.varies and all(
-            node.is_elementwise for node in ancestors(loss) if node.varies and node is not eta
-        )
-        bend = scalar.curve(loss, eta, prover.known, prover.eps).bend if is_elementwise and loss is not eta else WHOLE
-    lines.append("the linear predictors are affine in w, and no weight or penalty is negative")
-    least = max(np.min(bend.low), 0)
-    most = min(np.max(bend.high), known_bound)
+    y, eta = map(Interval, -negated, top)
+    row = _prove_row(f.family, eta, y) if w0.ndim == 1 else _prove_classes(f, y)
+    if not row.proved:
+        return row
+    lines = [*row.lines, "the linear predictors are affine in w, and no weight or penalty is negative"]
+    least, most = row.strong_convexity or 0, np.inf if row.smoothness is None else row.smoothness
     if not is_small:
         return Proof(True, lines, float(ridge[reach > 0].min()) or None)
     gram, free = np.kron(f.reduce(_gram) / f.divisor, np.eye(w0.size // len(w0))), np.ix_(reach > 0, reach > 0)
     lower, upper = ((scale * gram + np.diag(ridge))[free] for scale in (least, most))
-    values = (np.linalg.eigvalsh(side) if np.isfinite(side).all() else None for side in (lower, upper))
-    return Proof(True, lines, *extremes(*values, np.trace(lower)))
+    return Proof(True, lines, *constants(lower, upper, np.trace(lower)))
+
+
+def _prove_row(family: Family, eta: Interval, y: Interval) -> Proof:
+    """With the constants of ℓ″. Each entry of the intervals stands for a kind of row."""
+    argument, response = parameters(eta), make("constant", detail=y, shape=y.low.shape, key=object())
+    [loss] = map(constant, read(jax.make_jaxpr(jax.vmap(family.row_loss))(eta.low, y.low), [argument, response]))
+    prover = Prover(loss, np.zeros(0, bool), EPS)
+    if not prover.succeeded:
+        return Proof(False, [f"in one row's loss, {prover.lines()[0]}"])
+    bend = prover.bend(loss, argument)
+    most = min(np.max(bend.high), (arguments_of(family) and family.curvature_bound) or np.inf)
+    heading = f"one row's loss is convex for linear predictors {wording.span(eta)}:"
+    return Proof(True, [heading, *(f"  {line}" for line in prover.lines())], max(np.min(bend.low), 0), most)
+
+
+def _prove_classes(f: Objective, y: Interval) -> Proof:
+    """For soft labels, y is their sum."""
+    if not (arguments_of(f.family) and f.family.is_multinomial and y.low.min() >= 0):
+        return Proof(False, ["there is no rule for this loss of several linear predictors"])
+    most = (f.family.curvature_bound or np.inf) * (y.high.max() if f.y.ndim > 1 else 1)
+    return Proof(True, ["one row's loss is logsumexp(η) − η[y], which is convex"], None, most)
 
 
 def _extents(f: Objective, *, w: Array, moves: Array | None) -> tuple[Array, Array]:

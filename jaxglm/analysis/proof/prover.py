@@ -1,7 +1,7 @@
 """Prove a function convex on a box: by the composition rules, and where they fail by bounds on second derivatives."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from numpy import inf, where
 
 from jaxglm.analysis.proof import scalar, wording
 from jaxglm.analysis.proof.graph import Node, ancestors, constant, make
-from jaxglm.analysis.proof.intervals import EPS, Interval
+from jaxglm.analysis.proof.intervals import EPS, WHOLE, Interval
 from jaxglm.analysis.proof.matrices import Terms, is_semidefinite
 from jaxglm.analysis.proof.reading import read
 from jaxglm.analysis.proof.rules import Facts, facts, infer
@@ -39,19 +39,21 @@ def prove(f: Callable[[PyTree], Array], w0: PyTree, low: np.ndarray, high: np.nd
     prover = Prover(constant(output), low < high, min(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves))
     if not prover.succeeded:
         return Proof(False, prover.lines())
-    lower, upper, _ = prover.terms.bounds(prover.output)
-    least, most = (np.linalg.eigvalsh(side[0][:-1, :-1]) if _is_known(side) else None for side in (lower, upper))
-    return Proof(True, prover.lines(), *extremes(least, most, 0 if least is None else np.trace(lower[1][:-1, :-1])))
+    lower, upper, _ = prover.bounds(prover.output)
+    least, most = (side and side[0][:-1, :-1] for side in (lower, upper))
+    return Proof(True, prover.lines(), *constants(least, most, np.trace(lower[1][:-1, :-1]) if lower else 0))
 
 
-def _is_known(side: tuple[Array, Array] | None) -> bool:
-    return side is not None and len(side[0]) > 1 and bool(np.isfinite(side[1][:-1, :-1]).all())
+def constants(lower: Array, upper: Array, size: float) -> tuple[float | None, float | None]:
+    """From two bounds on the Hessian, or None for each. What rounding could explain is no strong convexity."""
 
+    def eigenvalues(matrix: Array) -> np.ndarray:
+        is_known = matrix is not None and matrix.size and np.isfinite(matrix).all()
+        return np.linalg.eigvalsh(matrix) if is_known else np.full(1, np.nan)
 
-def extremes(least: Array, most: Array, size: float) -> tuple[float | None, float | None]:
-    """The constants, from the eigenvalues of the two bounds. What rounding could explain is no strong convexity."""
-    strong = least is not None and least[0] > 16 * EPS * size
-    return float(least[0]) if strong else None, None if most is None else max(float(most[-1]), 0.0)
+    least = eigenvalues(lower)
+    most = (least if np.array_equal(lower, upper) else eigenvalues(upper))[-1]
+    return float(least[0]) if least[0] > 16 * EPS * size else None, None if np.isnan(most) else max(float(most), 0.0)
 
 
 def parameters(box: Interval, first: int = 0) -> Node:
@@ -59,13 +61,17 @@ def parameters(box: Interval, first: int = 0) -> Node:
 
 
 class Prover:
+    """The facts of every node: first by the rules alone, and if those fail, again with the costlier methods."""
+
     def __init__(self, output: Node, free: np.ndarray, eps: float) -> None:
         self.output, self.eps, self.attempts = output, eps, 0
         self.known: dict[Node, Facts] = {}
         self.arguments: dict[Node, Node] = {}  # of the nodes that intervals have settled
         self.definite: dict[Node, bool] = {}  # the nodes that matrices have settled, and whether they are quadratic
         self._chains: dict[Node, list[Node]] = {}
-        self.terms = Terms(self.known, free, self.arguments.__contains__, cache(self._bend))
+        self.bounds = lru_cache(1)(
+            Terms(self.known, free, self.arguments.__contains__, cache(self._affine_bend)).bounds
+        )
         for thorough in (False, True):
             for node in ancestors(output):
                 self.known[node] = infer(node, [self.known[operand] for operand in node.operands])
@@ -84,6 +90,10 @@ class Prover:
             return wording.reasons(self.output, self.known, self.arguments, self.definite)
         return [wording.obstacle(self.output, self.known)]
 
+    def bend(self, node: Node, argument: Node) -> Interval:
+        """Bounds on the node's second derivative in the argument."""
+        return scalar.curve(node, argument, self.known, self.eps).bend if argument in self._chains[node] else WHOLE
+
     def _chain(self, node: Node) -> list[Node]:
         """The nodes of which this one is an elementwise function, nearest first."""
         chains = [[each, *self._chains[each]] for each in node.operands if each.varies and node.is_elementwise]
@@ -92,9 +102,9 @@ class Prover:
     def _affine_argument(self, node: Node) -> Node | None:
         return next((each for each in self._chains[node] if self.known[each].is_affine.all()), None)
 
-    def _bend(self, node: Node) -> tuple[Node, Interval] | None:
+    def _affine_bend(self, node: Node) -> tuple[Node, Interval] | None:
         x = self._affine_argument(node)
-        return x and (x, scalar.curve(node, x, self.known, self.eps).bend)
+        return None if x is None else (x, self.bend(node, x))
 
     def _improve(self, node: Node) -> None:
         if self.known[node].has_curvature or node.operation in ("step", "test") or self.attempts >= _MOST_ATTEMPTS:
@@ -109,29 +119,28 @@ class Prover:
 
     def _by_intervals(self, node: Node, argument: Node) -> None:
         self.attempts += 1
-        curve, x, known = scalar.curve(node, argument, self.known, self.eps), self.known[argument], self.known[node]
+        curve, x = scalar.curve(node, argument, self.known, self.eps), self.known[argument]
         rises, falls = curve.slope.low >= 0, curve.slope.high <= 0
         convex = curve.convex & (x.is_affine | (rises & x.is_convex) | (falls & x.is_concave))
         concave = curve.concave & (x.is_affine | (rises & x.is_concave) | (falls & x.is_convex))
         if (convex | concave).any():
             self.arguments[node] = argument
-        self._learn(
-            node, where(convex, 1, inf), where(concave, 1, -inf), curve.value.low, known.defined | curve.defined
-        )
+        self._learn(node, where(convex, 1, inf), where(concave, 1, -inf), curve.unsigned, curve.defined)
 
     def _by_matrices(self, node: Node) -> None:
         self.attempts += 1
-        lower, upper, is_quadratic = self.terms.bounds(node)
+        lower, upper, is_quadratic = self.bounds(node)
         convex = lower is not None and is_semidefinite(lower[0][:-1, :-1], lower[1][:-1, :-1])
         concave = upper is not None and is_semidefinite(-upper[0][:-1, :-1], upper[1][:-1, :-1])
-        is_square = lower is not None and convex and is_quadratic and is_semidefinite(*lower)  # of a norm
+        # A form that is semidefinite with its linear and constant terms is the square of a norm.
+        is_square = convex and is_quadratic and node is not self.output and lower and is_semidefinite(*lower)
         if convex or concave:
             self.definite[node] = is_quadratic
             grade = 0.5 if is_square else 1 if convex else inf
-            self._learn(node, grade, 1 if concave else -inf, 0 if is_square else -inf, True)
+            self._learn(node, grade, 1 if concave else -inf, bool(is_square), True)
 
-    def _learn(self, node: Node, convex: Array, concave: Array, low: Array, defined: Array) -> None:
+    def _learn(self, node: Node, convex: Array, concave: Array, unsigned: Array, defined: Array) -> None:
         known = self.known[node]
         grades = np.minimum(known.convex, convex), np.maximum(known.concave, concave)
-        range = Interval(np.maximum(known.low, low), known.high)
-        self.known[node] = facts(range, *grades, known.positive, defined, known.is_constant)
+        range = Interval(np.maximum(known.low, where(unsigned, 0, -inf)), known.high)
+        self.known[node] = facts(range, *grades, known.positive, known.defined | defined, known.is_constant)

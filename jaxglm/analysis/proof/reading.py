@@ -4,17 +4,17 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from jaxglm.analysis.proof import algebra, atoms
 from jaxglm.analysis.proof.graph import Node, Site, ancestors, constant, make, move, positions, view
 from jaxglm.analysis.proof.wording import LIBRARIES
-from jaxglm.analysis.rounding import CALLS, scan_parts
+from jaxglm.analysis.rounding import CALLS, Equation, scan_parts
 from jaxglm.arrays import Array
 from jaxglm.tracing import apply_equation
 
@@ -34,7 +34,7 @@ _LINEAR = {
     "triangular_solve": [{1}],
 }
 
-Value = Node | Any  # a node, or a concrete array
+Value: TypeAlias = Any  # a node, or a concrete array
 
 
 def read(program: Any, arguments: Sequence[Value], site: Site | None = None, *, verbatim: bool = False) -> list[Value]:
@@ -64,12 +64,12 @@ def read(program: Any, arguments: Sequence[Value], site: Site | None = None, *, 
     return get(jaxpr.outvars)
 
 
-def _unknown(equation: JaxprEqn, operands: list[Value], index: int, shape: tuple[int, ...] | None) -> Node:
+def _unknown(equation: Equation, operands: list[Value], index: int, shape: tuple[int, ...] | None) -> Node:
     key = equation.primitive, index, *sorted(equation.params.items())
     return make("unknown", *map(constant, operands), shape=shape, key=key)
 
 
-def _callee(equation: JaxprEqn) -> tuple[Any, str, str]:
+def _callee(equation: Equation) -> tuple[Any, str, str]:
     """A call's body, the name that it claims, and its file."""
     if equation.primitive.name not in CALLS:
         return None, "", ""
@@ -78,7 +78,7 @@ def _callee(equation: JaxprEqn) -> tuple[Any, str, str]:
     return body, name.lstrip("_"), path
 
 
-def _control(equation: JaxprEqn, operands: list[Value], site: Site | None, verbatim: bool) -> list[Value] | None:
+def _control(equation: Equation, operands: list[Value], site: Site | None, verbatim: bool) -> list[Value] | None:
     """Calls, branches and loops. Of a function with a custom derivative, only the body gives values."""
     kind, options = equation.primitive.name, equation.params
     if kind in CALLS:
@@ -114,7 +114,7 @@ def _reference(function: Callable[..., Array], count: int, dtype: np.dtype) -> A
     return jax.make_jaxpr(lambda *arguments: function(*arguments))(*[np.ones((), dtype)] * count)
 
 
-def _loop(equation: JaxprEqn, operands: list[Value], site: Site | None) -> list[Value] | None:
+def _loop(equation: Equation, operands: list[Value], site: Site | None) -> list[Value] | None:
     """A scan without a carry is a `vmap`. A short one with a carry is unrolled."""
     step, length = jaxpr_as_fun(equation.params["jaxpr"]), equation.params["length"]
     shared, carried = scan_parts(equation)
@@ -135,7 +135,7 @@ def _loop(equation: JaxprEqn, operands: list[Value], site: Site | None) -> list[
     return read(jax.make_jaxpr(function)(*examples), operands, site)
 
 
-def _primitive(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+def _primitive(equation: Equation, operands: list[Value]) -> list[Node] | None:
     if equation.effects or not operands or not equation.outvars:
         return None
     name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
@@ -169,7 +169,7 @@ def _primitive(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
     return _linear(equation, operands) if name in _LINEAR else _ordered(equation, x)
 
 
-def _moved(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+def _moved(equation: Equation, operands: list[Value]) -> list[Node] | None:
     """Run the primitive on the entries' positions, to see where they go."""
     copied, arguments = range(len(operands))[_MOVES[equation.primitive.name]], list(operands)
     sources = [constant(operands[index]) for index in copied]
@@ -189,7 +189,7 @@ def _moved(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
     return [move(sources, index) for index in results]
 
 
-def _product(equation: JaxprEqn, left: Node, right: Node) -> Node:
+def _product(equation: Equation, left: Node, right: Node) -> Node:
     """As a broadcast product with the axes [batch, left's own, right's own, contracted], and its sum."""
     (contracted, batch), shapes = equation.params["dimension_numbers"], [each.aval.shape for each in equation.invars]
     shape = (*equation.outvars[0].aval.shape, *(shapes[0][axis] for axis in contracted[0]))
@@ -219,7 +219,7 @@ def _reduced(name: str, x: Node, axes: tuple[int, ...], shape: tuple[int, ...]) 
     return [view(x, dict(zip(kept, range(-len(kept), 0), strict=True)))]
 
 
-def _linear(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
+def _linear(equation: Equation, operands: list[Value]) -> list[Node] | None:
     """As a product with the primitive's own matrix."""
     varying = {index: equation.invars[index].aval for index, each in enumerate(operands) if isinstance(each, Node)}
     shape = equation.outvars[0].aval.shape
@@ -238,7 +238,7 @@ def _linear(equation: JaxprEqn, operands: list[Value]) -> list[Node] | None:
     return [result]
 
 
-def _ordered(equation: JaxprEqn, x: Node) -> list[Node] | None:
+def _ordered(equation: Equation, x: Node) -> list[Node] | None:
     """Sorted entries, eigenvalues or singular values. The detail says which, and whether they ascend."""
     name, options, shape = equation.primitive.name, equation.params, equation.invars[0].aval.shape
     results = [_unknown(equation, [x], index, each.aval.shape) for index, each in enumerate(equation.outvars)]

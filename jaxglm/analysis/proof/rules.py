@@ -8,6 +8,7 @@ has the grade 1 or none.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,12 @@ class Facts(NamedTuple):
         """What is true of every entry along some axes."""
         return Facts(*(weaker.reduce(a, axes, keepdims=True) for weaker, a in zip(_WEAKER, self, strict=True)))
 
+    def by_group(self, groups: np.ndarray) -> "Facts":
+        """What is true of every entry in each of the groups 0, 1, ..."""
+        order = np.argsort(groups)
+        firsts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+        return Facts(*(weaker.reduceat(a[order], firsts) for weaker, a in zip(_WEAKER, self, strict=True)))
+
     def __neg__(self) -> "Facts":
         convex, concave = where(self.is_concave, 1.0, inf), where(self.is_convex, 1.0, -inf)
         return facts(-self.range, convex, concave, self.high < 0, self.defined, self.is_constant)
@@ -92,18 +99,19 @@ def facts(
 
 def infer(node: Node, operands: list[Facts]) -> Facts:
     if not node.is_elementwise:
-        return _coarse([_WHOLE_ARRAY[node.operation](node, *operands)])[0]
-    operands = _coarse(operands)
+        return coarse([_WHOLE_ARRAY[node.operation](node, *operands)])[0]
+    operands = coarse(operands)
     result = _ELEMENTWISE[node.operation](node.detail, *operands)
     if node.operation in ("select", "entropy"):  # these need not have all of their operands
-        return facts(result.range, *result[2:], constant=result.is_constant)
+        return _settled(result)
     defined, constant = result.defined, True
     for each in operands:
         defined, constant = defined & each.defined, constant & each.is_constant
-    return facts(result.range, *result[2:5], defined, constant | result.is_constant)
+    return _settled(result._replace(defined=defined), constant)
 
 
-def _coarse(operands: list[Facts]) -> list[Facts]:
+def coarse(operands: list[Facts]) -> list[Facts]:
+    """With the longest axes sharing one description, until the operands can be broadcast cheaply."""
     while math.prod(shape := np.broadcast_shapes(*(each.low.shape for each in operands))) > MOST_ENTRIES:
         axis = int(np.argmax(shape)) - len(shape)
         operands = [each.hull((axis,)) if -axis <= each.low.ndim else each for each in operands]
@@ -121,8 +129,12 @@ def _join(a: Facts, b: Facts) -> Facts:
 def _draft(
     range: Interval, convex: Array = inf, concave: Array = -inf, positive: Array = False, defined: Array = True
 ) -> Facts:
-    """A rule's result, which `infer` completes."""
+    """A rule's result, until it is `_settled`."""
     return Facts(range.low, range.high, convex, concave, positive, defined)
+
+
+def _settled(draft: Facts, constant: Array = False) -> Facts:
+    return facts(draft.range, draft.convex, draft.concave, draft.positive, draft.defined, constant | draft.is_constant)
 
 
 def _summed(terms: Facts, range: Interval, any_positive: Array) -> Facts:
@@ -156,9 +168,9 @@ def _absolute(_: None, x: Facts) -> Facts:
 
 def _power(exponent: float, x: Facts) -> Facts:
     size = _absolute(None, x) if exponent % 1 == 0 else x
-    grades = (size.convex / exponent, size.concave / exponent)[:: 1 if exponent > 0 else -1]
+    convex, concave = (size.convex, size.concave) if exponent > 0 else (size.concave, size.convex)
     defined = size.positive if exponent < 0 else size.low >= 0
-    result = _draft(size.range**exponent, *grades, size.positive, defined)
+    result = _draft(size.range**exponent, convex / exponent, concave / exponent, size.positive, defined)
     if exponent % 2 != 1:
         return result
     return _pick(x.low >= 0, result, _pick(x.high <= 0, -result, _draft(x.range**exponent, defined=defined)))
@@ -237,10 +249,6 @@ def _constant(node: Node) -> Facts:
     return facts(range, defined=np.isfinite(range.low) & np.isfinite(range.high), constant=True)
 
 
-def _settled(draft: Facts) -> Facts:
-    return facts(draft.range, *draft[2:], constant=draft.is_constant)
-
-
 def _move(node: Node, *sources: Facts) -> Facts:
     if node.detail is None:
         everything = [each.hull(tuple(range(each.low.ndim))).map(np.ravel) for each in sources]
@@ -259,7 +267,7 @@ def _reduce(node: Node, x: Facts) -> Facts:
         return facts(range, terms.convex, -inf, any_positive, terms.defined, terms.is_constant)
     repeats = math.prod(shape[axis] // x.low.shape[axis] for axis in axes)
     total = _summed(terms, x.range.total(axes) * Interval(repeats, repeats), any_positive)
-    return facts(total.range, *total[2:], constant=terms.is_constant)
+    return _settled(total, terms.is_constant)
 
 
 def _sorted(node: Node, x: Facts) -> Facts:
@@ -268,10 +276,10 @@ def _sorted(node: Node, x: Facts) -> Facts:
 
 
 _WHOLE_ARRAY: dict[str, Callable[..., Facts]] = {
-    "parameters": lambda node: facts(node.detail[1], 1.0, 1.0),
+    "parameters": lambda node, *_: facts(node.detail[1], 1.0, 1.0),
     "constant": _constant,
     "unknown": lambda *_: facts(WHOLE, defined=False),
-    "view": lambda node, x: x.map(lambda array: moved_axes(array, node.detail)),
+    "view": lambda node, x, *_: x.map(partial(moved_axes, pairs=node.detail)),
     "move": _move,
     "sum": _reduce,
     "largest": _reduce,

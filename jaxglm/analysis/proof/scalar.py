@@ -14,7 +14,7 @@ from numpy import inf, where
 
 from jaxglm.analysis.proof.graph import Node, ancestors
 from jaxglm.analysis.proof.intervals import EPS, ONE, WHOLE, ZERO, Interval, either
-from jaxglm.analysis.proof.rules import Facts, facts, infer
+from jaxglm.analysis.proof.rules import Facts, coarse, facts, infer
 from jaxglm.arrays import Array
 
 _MOST_GROUPS, _MOST_CELLS, _LEVELS, _PARTS = 64, 8192, 6, 16
@@ -30,7 +30,7 @@ class Curve(NamedTuple):
     convex: Array
     concave: Array
     defined: Array
-    value: Interval
+    unsigned: Array  # never negative
     slope: Interval
     bend: Interval  # infinite at a kink
 
@@ -83,7 +83,8 @@ def curve(node: Node, argument: Node, known: dict[Node, Facts], eps: float) -> C
 
     def hull(bounds: Interval, group: Array) -> Interval:
         low, high = np.full(count, inf), np.full(count, -inf)
-        np.minimum.at(low, group, bounds.low), np.maximum.at(high, group, bounds.high)
+        np.minimum.at(low, group, bounds.low)
+        np.maximum.at(high, group, bounds.high)
         return Interval(low, high)
 
     rises = falls = smooth = defined = np.ones(count, bool)
@@ -103,34 +104,29 @@ def curve(node: Node, argument: Node, known: dict[Node, Facts], eps: float) -> C
         unsettled = (convex[group] & ~up) | (concave[group] & ~down)
         if level == _LEVELS or not 0 < unsettled.sum() <= _MOST_CELLS / _PARTS:
             break
-        cells = _divided(*(array[unsettled] for array in cells), _PARTS)
+        cells = _divided(group[unsettled], cells[1][unsettled], cells[2][unsettled], _PARTS)
         result, _, bend = f.on(*cells)
     convex, concave = convex & every(up, group), concave & every(down, group)
     low, high = where(rises, bends.low, -inf), where(falls | (smooth & convex), bends.high, inf)
     bends = Interval(where(convex, np.maximum(low, 0), low), where(concave, np.minimum(high, 0), high))
-    bounds = (Interval(where(unsigned, 0, -inf), np.full(count, inf)), slopes, bends)
-    flags = convex, concave, defined | convex | concave
-    return Curve(*(a[members] for a in flags), *(Interval(b.low[members], b.high[members]) for b in bounds))
+    slopes, bends = (Interval(each.low[members], each.high[members]) for each in (slopes, bends))
+    defined = defined | convex | concave
+    return Curve(convex[members], concave[members], defined[members], unsigned[members], slopes, bends)
 
 
 def _groups(columns: list[Facts]) -> tuple[list[Facts], np.ndarray]:
     """Entries that are alike are treated once. Where too many differ, they share their bounds."""
-    while np.prod(shape := np.broadcast_shapes(*(each.low.shape for each in columns))) > 2**20:
-        columns = [each.hull(tuple(range(each.low.ndim))) for each in columns]
+    columns = coarse(columns)
+    shape = np.broadcast_shapes(*(each.low.shape for each in columns))
     columns = [each.map(lambda array: np.broadcast_to(array, shape).ravel()) for each in columns]
-    mixed = [end for each in columns for end in each[:2]]
-    for told_apart in (mixed, mixed[2:], []):
-        members = np.zeros(len(mixed[0]), int)
-        for column in told_apart:
-            members = (
-                np.unique(members + 1j * np.nan_to_num(column), return_inverse=True)[1] if np.ptp(column) else members
-            )
+    ends = [end for each in columns for end in (each.low, each.high)]
+    for told_apart in (ends, ends[2:], []):  # by everything, by the constants alone, or not at all
+        members = np.zeros(len(ends[0]), int)
+        for end in filter(np.ptp, told_apart):
+            members = np.unique(members + 1j * np.nan_to_num(end), return_inverse=True)[1]
         if members.max() < _MOST_GROUPS:
             break
-    parts = [
-        [each.map(lambda a, g=g: a[members == g]).hull((0,)) for g in range(members.max() + 1)] for each in columns
-    ]
-    return [Facts(*map(np.concatenate, zip(*each, strict=True))) for each in parts], members.reshape(shape)
+    return [each.by_group(members) for each in columns], members.reshape(shape)
 
 
 def _switches(node: Node) -> bool:
@@ -188,7 +184,8 @@ def _joints(f: _Function, span: Facts, group: Array, low: Array, high: Array, ep
 
 def _grid(low: Array, high: Array, parts: int) -> Array:
     """Evenly spaced near 0, and geometrically far from it."""
-    inner = np.sinh(np.linspace(*np.arcsinh(np.clip([low, high], -1e15, 1e15)), parts + 1, axis=1))[:, 1:-1]
+    first, last = np.arcsinh(np.clip([low, high], -1e15, 1e15))
+    inner = np.sinh(np.linspace(first, last, parts + 1, axis=1))[:, 1:-1]
     return np.column_stack([low, np.clip(inner, low[:, None], high[:, None]), high])
 
 

@@ -8,6 +8,7 @@ import jax
 import optax
 
 from jaxglm.analysis.proof.graph import Node, ancestors
+from jaxglm.analysis.proof.intervals import Interval
 from jaxglm.analysis.proof.rules import Facts
 
 _MOST_REASONS = 8
@@ -71,8 +72,8 @@ def obstacle(output: Node, known: dict[Node, Facts]) -> str:
     return f"no rule makes {_applied(node, known)} convex{line}"
 
 
-def span(facts: Facts) -> str:
-    low, high = facts.low.min(), facts.high.max()
+def span(bounds: Facts | Interval) -> str:
+    low, high = bounds.low.min(), bounds.high.max()
     return "of any size" if -low == high == inf else f"from {low:.3g} to {high:.3g}"
 
 
