@@ -31,8 +31,10 @@ def cholesky_solve(factor: Array, right: Array) -> Array:
     return lapack.dpotrs(factor, right)[0] if factor.size else right
 
 
-def triangular_inverse(factor: np.ndarray) -> np.ndarray:
+def triangular_inverse(factor: Array) -> Array:
     """R⁻¹ for an upper triangular R."""
+    if not isinstance(factor, np.ndarray):
+        return jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype))
     return lapack.dtrtri(factor)[0] if factor.size else factor
 
 

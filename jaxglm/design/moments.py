@@ -1,8 +1,8 @@
-"""Weighted means and variances of a design's columns, without its Gram matrix."""
+"""Weighted means and variances of a design's columns, and their QR factor, without its Gram matrix."""
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design
 
 
@@ -14,3 +14,19 @@ def column_moments(design: Design, weights: Array | None) -> tuple[np.ndarray, n
 def _moments(block: Design, weights: Array | None) -> tuple[Array, Array]:
     weights = block.namespace.ones(block.shape[0]) if weights is None else weights
     return block.transpose_dot(weights), block.squares(weights)
+
+
+def triangular_factor(design: Design, weights: Array | None) -> Array:
+    """The R of √weights·X = QR, merged over blocks."""
+    return design.reduce(_triangle, weights, combine=_joint_triangle, width=design.shape[1])
+
+
+def _triangle(block: Design, weights: Array | None) -> Array:
+    x, xp = block.to_array(), block.namespace
+    triangle = xp.linalg.qr(x if weights is None else x * xp.sqrt(weights)[:, None], mode="r")
+    return xp.pad(triangle, ((0, x.shape[1] - len(triangle)), (0, 0)))  # a loop's results must have one shape
+
+
+def _joint_triangle(a: Array, b: Array) -> Array:
+    xp = namespace(a)
+    return xp.linalg.qr(xp.vstack([a, b]), mode="r")

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, matmul, namespace
+from jaxglm.arrays import Array, matmul
 from jaxglm.design import base
 from jaxglm.design.base import Design
+from jaxglm.design.moments import triangular_factor
 from jaxglm.linalg import cholesky, cholesky_solve, diagonal_scale, variance_inflation
 
 # A Gram matrix resolves a column's distance from the others to about 1e-8 of its length, and no better.
@@ -79,22 +80,6 @@ def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.
 def _squared_lengths(block: Design, weights: Array | None, *, vectors: Array) -> Array:
     squares = block.dot(vectors) ** 2
     return squares.sum(axis=0) if weights is None else matmul(weights, squares)
-
-
-def triangular_factor(design: Design, weights: Array | None) -> Array:
-    """The R of √weights·X = QR, merged over blocks."""
-    return design.reduce(_triangle, weights, combine=_joint_triangle, width=design.shape[1])
-
-
-def _triangle(block: Design, weights: Array | None) -> Array:
-    x, xp = block.to_array(), block.namespace
-    triangle = xp.linalg.qr(x if weights is None else x * xp.sqrt(weights)[:, None], mode="r")
-    return xp.pad(triangle, ((0, x.shape[1] - len(triangle)), (0, 0)))  # a loop's results must have one shape
-
-
-def _joint_triangle(a: Array, b: Array) -> Array:
-    xp = namespace(a)
-    return xp.linalg.qr(xp.vstack([a, b]), mode="r")
 
 
 def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> Basis:

@@ -24,7 +24,7 @@ def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Functi
     if isinstance(f, Objective):
         if data is not None:
             raise InputError("An objective holds its own data. Remove data=, or pass a function f(params, data).")
-        return replace(f, family=traced_family(f.family, _widest(f, w0)))
+        return replace(f, family=traced_family(f.family, widest_dtype(f, as_float(w0))))
     examples = (starting_point(f, w0),) if data is None else (starting_point(f, w0), data)
     function = traced(f, *examples)
     if not function.is_scalar:
@@ -35,7 +35,7 @@ def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Functi
 def starting_point(f: Function, w0: PyTree) -> PyTree:
     """w0 as floating-point arrays. For an objective they are as wide as its data."""
     if isinstance(f, Objective):
-        return jnp.asarray(w0, _widest(f, w0))
+        return jnp.asarray(w0, widest_dtype(f, as_float(w0)))
     return jax.tree.map(lambda leaf: as_float(leaf).astype(as_float(leaf).dtype), w0)  # no weak types
 
 
@@ -46,10 +46,10 @@ def penalty_for(f: Function, w0: PyTree, penalty: Penalty | None) -> Penalty:
     return (penalty or Penalty()).on(starting_point(f, w0), intercept=isinstance(f, Objective) and f.intercept)
 
 
-def _widest(f: Objective, w0: Array) -> np.dtype:
+def widest_dtype(f: Objective, *others: Array) -> np.dtype:
     arrays = [leaf for leaf in jax.tree.leaves((f.design, f.y, f.weights, f.offset)) if hasattr(leaf, "dtype")]
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(as_float(w0), *arrays)
+        return jnp.result_type(float, *others, *arrays)
 
 
 def _on_data(f: Traced, data: PyTree, w: PyTree) -> Array:

@@ -64,3 +64,12 @@ def differentiable_if(converged: Array, params: Array) -> Array:
 @differentiable_if.defjvp
 def _differentiable_if_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return differentiable_if(*primals), tangents[1] * jnp.where(primals[0], 1, jnp.nan).astype(tangents[1].dtype)
+
+
+@jax.custom_jvp
+def known_as(value: Array, computed: Array) -> Array:
+    """`value`, with the derivatives of `computed`, which equals it. Without those, the compiler drops `computed`."""
+    return value
+
+
+known_as.defjvp(lambda primals, tangents: (known_as(*primals), tangents[1]))

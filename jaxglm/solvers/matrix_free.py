@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from jax.scipy.linalg import solve_triangular
 
 from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.moments import column_moments
 from jaxglm.families import rows
-from jaxglm.linalg import cholesky
+from jaxglm.linalg import cholesky, triangular_inverse
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 
@@ -57,7 +56,7 @@ class Whitened(NamedTuple):
         if xp is np:
             variances, basis = scipy.linalg.eigh(gram, both, driver="gvd")
             return cls(basis, variances.clip(0, 1))
-        inverse = solve_triangular(cholesky(both), xp.eye(len(gram), dtype=gram.dtype))
+        inverse = triangular_inverse(cholesky(both))
         variances, vectors = xp.linalg.eigh(matmul(inverse.T, matmul(gram, inverse)))
         return cls(matmul(inverse, vectors), variances.clip(0, 1))
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxglm
+from tests import accelerator
 from tests.problems import irls, problem
 
 
@@ -20,6 +21,11 @@ def exact_solution(X, y):
         for k in set(range(p)) - {i}:
             system[k] = [a - system[k][i] * b for a, b in zip(system[k], system[i], strict=True)]
     return np.array([float(row[-1]) for row in system])
+
+
+def both_ways(X, y, **options):
+    """NumPy data go to BLAS, and JAX's are traced."""
+    return jaxglm.least_squares(X, y, **options), jaxglm.least_squares(jnp.asarray(X), jnp.asarray(y), **options)
 
 
 def polynomial(low, high, n, degree, noise):
@@ -37,9 +43,9 @@ def test_ill_conditioned_polynomials_get_every_digit(shape, x64):
     X, y = polynomial(*shape)
     expected = exact_solution(np.column_stack([np.ones(len(y)), X]), y)
     assert_allclose(jaxglm.fit(X, y, family="gaussian").coef, expected, rtol=1e-10)
-    solution = jaxglm.least_squares(X, y, intercept=True)
-    assert solution.converged
-    assert_allclose(solution.params, expected, rtol=1e-10)
+    for solution in both_ways(X, y, intercept=True):
+        assert solution.converged
+        assert_allclose(solution.params, expected, rtol=1e-10)
 
 
 def test_longley_matches_nist_certified_values():
@@ -139,3 +145,56 @@ def test_pure_level_shares_a_coefficient_and_reports_nan(x64):
     assert_allclose(jaxglm.least_squares(np.column_stack([x, x]), 2 * x).params, [1, 1])
     broken = jaxglm.least_squares(np.column_stack([x, x]), np.array([1, np.nan, 2, 3]))
     assert broken.status == jaxglm.Status.NON_FINITE
+
+
+def test_of_many_solutions_it_gives_the_least_norm(x64, rng):
+    assert_allclose(jaxglm.least_squares([[1, 10]], [1]).params, [1 / 101, 10 / 101])
+    X, Y = rng.normal(size=(5, 9)) * np.logspace(-2, 2, 9), rng.normal(size=(5, 2))
+    slopes = np.linalg.pinv(X - X.mean(axis=0), rtol=1e-12) @ Y
+    for solution in both_ways(X, Y, intercept=True):
+        assert solution.converged
+        assert_allclose(solution.params, np.vstack([Y.mean(axis=0) - X.mean(axis=0) @ slopes, slopes]), rtol=1e-8)
+    a, b = rng.normal(size=(2, 30))
+    mixed = np.column_stack([1e9 * a, 1e-9 * b, 2e9 * a])
+    assert_allclose(jaxglm.least_squares(mixed, 5 * a + b).params, [1e-9, 1e9, 2e-9], rtol=1e-9)
+
+
+def test_derivatives_of_the_least_norm(x64, rng):
+    X, moves, y = rng.normal(size=(3, 5)), rng.normal(size=(3, 5)), rng.normal(size=3)
+
+    def by_formula(x):
+        return x.T @ jnp.linalg.solve(x @ x.T, y)
+
+    def orders(solve):
+        slope = jax.grad(lambda t: solve(X + t * moves) @ np.arange(5.0))
+        return jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,)))(0.0)
+
+    assert_allclose(orders(lambda x: jaxglm.least_squares(x, y).params), orders(by_formula), rtol=1e-10)
+
+
+@pytest.mark.parametrize("noise", [1, 1e-7])
+def test_a_matrix_of_responses_and_the_value(noise, x64, rng):
+    X, weights, offset = rng.normal(size=(40, 3)), np.arange(40) % 3, rng.normal(size=40)
+    Y = X @ rng.normal(size=(3, 2)) + offset[:, None] + noise * rng.normal(size=(40, 2))
+    root = np.sqrt(weights)[:, None]
+    expected, residuals, *_ = np.linalg.lstsq(root * X, root * (Y - offset[:, None]))
+    Y[0] = np.nan  # in a row without weight
+    for solution in both_ways(X, Y, weights=weights, offset=offset):
+        assert_allclose(solution.params, expected, rtol=1e-12)
+        assert_allclose(solution.value, residuals.sum() / 2 / weights.sum(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("closeness", "steps"), [(1, [1]), (1e-2, [2]), (1e-7, [2, 3, 4, 5])])
+def test_on_a_device_it_needs_no_copy_of_x(closeness, steps, x64, rng):
+    X = rng.normal(size=(60_000, 12))
+    X[:, 1] = X[:, 0] + closeness * X[:, 1]
+    y = X[:, 2] + rng.normal(size=len(X))
+    with accelerator.watched() as record:
+        data = accelerator.put(X, y)
+        solution = jaxglm.least_squares(*data, intercept=True)
+    assert solution.params.devices() == {accelerator.device()}
+    assert not record.fetched
+    assert record.scratch < X.nbytes / 2
+    assert solution.steps in steps
+    for found in (solution, jaxglm.least_squares(X, y, intercept=True)):
+        assert_allclose(found.params, np.linalg.lstsq(np.column_stack([np.ones(len(y)), X]), y)[0], rtol=1e-6)
