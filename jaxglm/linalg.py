@@ -52,7 +52,7 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
 def diagonal_scale(matrix: Array) -> Array:
     """√|diagonal|, or 1 where that is 0. Dividing rows and columns by it removes their units."""
     diagonal = abs(matrix.diagonal())
-    return (diagonal + (diagonal == 0)) ** 0.5
+    return (diagonal + (diagonal == 0).astype(diagonal.dtype)) ** 0.5
 
 
 def variance_inflation(factor: np.ndarray, diagonal: np.ndarray) -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design.base import Design
 
 
@@ -23,6 +23,8 @@ def triangular_factor(design: Design, weights: Array | None) -> Array:
 
 def _triangle(block: Design, weights: Array | None) -> Array:
     x, xp = block.to_array(), block.namespace
+    if xp is not np:  # XLA would copy all of X into the column order that QR needs. It stops at a product
+        x = matmul(x, xp.eye(x.shape[1], dtype=x.dtype))
     triangle = xp.linalg.qr(x if weights is None else x * xp.sqrt(weights)[:, None], mode="r")
     return xp.pad(triangle, ((0, x.shape[1] - len(triangle)), (0, 0)))  # a loop's results must have one shape
 

@@ -83,7 +83,7 @@ class WithIntercept(View):
         return WithIntercept(taken) if 0 in columns[:1] else taken
 
     def dot(self, w: Array) -> Array:
-        return self.inner.dot(w[1:]) + w[0]
+        return self.inner.dot(w[1:]) + w[:1]
 
     def transpose_dot(self, r: Array) -> Array:
         product = self.inner.transpose_dot(r)

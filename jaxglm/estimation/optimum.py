@@ -17,7 +17,9 @@ from jaxglm.inference.separation import Cells, Separation, can_separate
 from jaxglm.linalg import triangular_inverse
 from jaxglm.objectives.objective import Derivatives, Objective, total_weight
 from jaxglm.solvers import iteration
+from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
+from jaxglm.solvers.plateaus import survey
 from jaxglm.solvers.quasi_newton import QuasiNewton, residual_scale, warm_start
 from jaxglm.solvers.solution import Status
 
@@ -86,6 +88,9 @@ class Search:
             separation, params = found, run.to_given(state.params)
             params = params - found.null @ params[watch.free & ~found.free]
             run = self._open(watch.cells.without(found.separated), params * found.free, found.free, False)
+        if not f.family.is_builtin and separation is None:
+            before, state = state, _past_plateaus(run, state, self.max_steps)
+            steps += state.steps - before.steps
         require_converged(state, self.max_steps)
         return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
 
@@ -184,6 +189,30 @@ class _Run:
         if self.whitener is None or not params.size:
             return params if self.whitener is None else np.zeros((len(self.free), *params.shape[1:]))
         return (self.whitener @ params.reshape(self.whitener.shape[1], -1)).reshape(-1, *params.shape[1:])
+
+
+def _past_plateaus(run: _Run, state: State, max_steps: int) -> State:
+    """A user's loss may level off without a minimum. Looking costs passes, so only a suspicious end gets a look."""
+    provider, at, memory = run.provider, state.at, state.at.memory
+    faded = memory.sizes.curvature < 1e-3 * run.first.memory.sizes.curvature or state.steps > 15
+    if state.status != Status.CONVERGED or state.steps > max_steps or not (faded or memory.inverse is None):
+        return state
+    here = Expansion.formed(at.value, at.gradient, memory.hessian.matrix, memory.sizes.loss)
+    around = survey(
+        lambda w: provider.derivatives(w, None)[:2],
+        here,
+        at.params,
+        at.value,
+        at.direction,
+        provider.free,
+        run.first.params,
+    )
+    if around.is_level and not here.diagonal.any():
+        raise ConvergenceError("The loss is level all around the coefficients. Pass a start= nearer to the data.")
+    if not around.decrease:
+        return state
+    onward = iteration.run(provider, provider(at.params + around.move, None), max_steps - state.steps - 1)
+    return _past_plateaus(run, onward._replace(steps=state.steps + onward.steps + 1), max_steps)
 
 
 class _Watch:

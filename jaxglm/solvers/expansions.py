@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxglm.arrays import Array, PyTree, matmul, namespace
 from jaxglm.design.dense import Dense
@@ -92,8 +91,9 @@ def _summed_curvatures(f: Objective, *, w: Array) -> Array:
 
 def fixed_noise(like: Array) -> Array:
     """Numbers near ±1 without a pattern that a user's function could share. A random key would take long to compile."""
-    wave = jnp.sin(1e4 * jnp.sin(jnp.arange(1, like.size + 1, dtype=like.dtype)))
-    return jnp.where(wave < 0, -0.75, 0.75) + wave * float(np.pi / 8)
+    xp = namespace(like)
+    wave = xp.sin(1e4 * xp.sin(xp.arange(1, like.size + 1, dtype=like.dtype)))
+    return xp.where(wave < 0, -0.75, 0.75) + 0.4 * wave
 
 
 def _columns(times: Linear, like: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.design import devices
 from jaxglm.errors import InputError
 from jaxglm.families.base import traced_family
 from jaxglm.objectives.objective import Objective
@@ -44,6 +45,21 @@ def penalty_for(f: Function, w0: PyTree, penalty: Penalty | None) -> Penalty:
     if not isinstance(penalty, Penalty | None):
         raise InputError(f"penalty={penalty!r} must come from jaxglm.penalties, as in l1(0.1) + box(0, None).")
     return (penalty or Penalty()).on(starting_point(f, w0), intercept=isinstance(f, Objective) and f.intercept)
+
+
+def on_host(f: Objective) -> Objective | None:
+    """f on NumPy arrays, with float64 rows, if its data are concrete and in the CPU's memory. X is not copied."""
+    leaves = jax.tree.leaves(f)
+    if devices.is_traced(leaves) or any(map(devices.is_on_accelerator, leaves)):
+        return None
+    f = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, f)
+    rows = {"y": f.y, "weights": f.weights, "offset": f.offset, "l2": f.l2}
+    return replace(f, **jax.tree.map(lambda array: np.asarray(array, float), rows)) if f.design.on_host else None
+
+
+def is_convex(f: Function) -> TypeGuard[Objective]:
+    """Whether that is known without looking."""
+    return isinstance(f, Objective) and f.family.is_builtin and f.family.canonical
 
 
 def widest_dtype(f: Objective, *others: Array) -> np.dtype:

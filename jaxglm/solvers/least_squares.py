@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, branch, loop, matmul, namespace
-from jaxglm.design import devices
 from jaxglm.design.moments import triangular_factor
 from jaxglm.linalg import cholesky, diagonal_scale, triangular_inverse
 from jaxglm.objectives.objective import Objective, objective
 from jaxglm.solvers import implicit
-from jaxglm.solvers.functions import widest_dtype
+from jaxglm.solvers.functions import on_host, widest_dtype
 from jaxglm.solvers.refinement import add_exactly, exact_descent
 from jaxglm.solvers.solution import Solution, Status
 
@@ -55,15 +54,12 @@ def least_squares(
         f = replace(f, y=y, offset=offset if isinstance(offset, jax.Array | None) else np.asarray(offset))
         if offset is not None and f.offset.shape not in (y.shape, y.shape[:1]):
             raise AssertionError(f"offset needs the shape {y.shape} or {y.shape[:1]}, not {f.offset.shape}")
-    if not f.design.on_host or devices.is_traced(f):
+    # BLAS reads the data in place, where a copy for JAX would take as long as the fit.
+    if (host := on_host(f)) is None:
         return _differentiable(f)
-    # BLAS reads NumPy data in place, where a copy for JAX would take as long as the fit.
-    dtype = widest_dtype(f)
-    host = jax.tree.map(lambda leaf: np.asarray(leaf, float), (f.y, f.weights, f.offset, f.l2))
-    f = replace(f, **dict(zip(("y", "weights", "offset", "l2"), host, strict=True)))
     with np.errstate(all="ignore"):
-        solved = _solve(f, np.zeros(f.design.shape[1]))
-        solution = _solution(f, solved.params, solved.loss, solved)
+        solved, dtype = _solve(host, np.zeros(f.design.shape[1])), widest_dtype(f)
+        solution = _solution(host, solved.params, solved.loss, solved)
     return jax.device_put(solution._replace(params=solution.params.astype(dtype), value=solution.value.astype(dtype)))
 
 

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
-from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease, truncated_direction
 from jaxglm.solvers.expansions import Expansion, expander, whitened_columns
-from jaxglm.solvers.functions import Function, penalty_for, prepared, starting_point
+from jaxglm.solvers.functions import Function, is_convex, penalty_for, prepared, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.penalised_steps import on_face, penalised_step
 from jaxglm.solvers.plateaus import survey
 from jaxglm.solvers.solution import History, Solution, Status
 from jaxglm.solvers.stopping import Stopping, rounding_rule
+from jaxglm.solvers.tall import on_tall_data
 from jaxglm.tracing import jitted
 
 # Flat parameters -> value, gradient, Hessian, and the size of the terms that were summed for the value.
@@ -47,6 +47,8 @@ def newton(
     (True, 0.6931)
     """
     f, penalty = prepared(f, w0, data), penalty_for(f, w0, penalty)
+    if not (history or jax.tree.leaves(penalty)) and (solution := on_tall_data(f, w0, max_steps)):
+        return solution
     return jitted(_newton, f, n_recorded=max_steps + 1 if history else 0)(w0, penalty, max_steps)
 
 
@@ -60,9 +62,7 @@ def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recor
 
     def solve() -> tuple[Array, Array, Array, Array]:
         start = penalty.clip(flat0)
-        # These are convex, so their derivatives do not mislead.
-        is_convex = isinstance(f, Objective) and f.family.is_builtin and f.family.canonical
-        provider = partial(_probe, expand, penalty, start, None if is_convex else total)
+        provider = partial(_probe, expand, penalty, start, None if is_convex(f) else total)
         return _run(provider, start, max_steps, n_recorded)
 
     found, status, steps, trail = implicit.undifferentiated(solve)

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,9 @@ def exact_solution(X, y):
 
 
 def both_ways(X, y, **options):
-    """NumPy data go to BLAS, and JAX's are traced."""
-    return jaxglm.least_squares(X, y, **options), jaxglm.least_squares(jnp.asarray(X), jnp.asarray(y), **options)
+    """Concrete data go to BLAS, and traced ones to XLA."""
+    solve = partial(jaxglm.least_squares, **options)
+    return solve(X, y), jax.jit(solve)(X, y)
 
 
 def polynomial(low, high, n, degree, noise):

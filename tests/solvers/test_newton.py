@@ -190,3 +190,33 @@ def test_no_start_ends_at_a_saddle(f, size, least, x64, rng):
         solution = jaxglm.newton(f, start)
         assert solution.converged
         assert_allclose(solution.value, least, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("loss", "offsets", "best"),
+    [
+        (lambda eta, y: (jax.nn.sigmoid(eta) - 0.7 - y) ** 2, [-1, -6], np.log(7 / 3)),
+        (lambda eta, y: (eta - y) ** 3 + (eta - y) ** 4 + 1, [1, 0], -0.75),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No standard error")
+def test_fit_leaves_the_plateaus_of_an_own_loss(loss, offsets, best):
+    for offset in offsets:
+        model = jaxglm.fit(np.ones((2, 1)), [0, 0], family=loss, offset=np.full(2, offset), intercept=False)
+        assert_allclose(model.coef + offset, best, rtol=1e-7)
+
+
+def test_fit_refuses_a_start_from_which_nothing_can_be_seen():
+    with pytest.raises(jaxglm.ConvergenceError, match="level all around"):
+        jaxglm.fit([0, 1, 2], [500, 501, 503], family=lambda eta, y: 1 - jnp.exp(-((eta - y) ** 2)), start=[0, 0])
+
+
+def test_tall_data_outside_jit_give_the_same_answer(x64):
+    X, y = problem("binomial", 70_000, 15)
+    f = jaxglm.objective(X, y, family="binomial", weights=1 + y, l2=1e-3, intercept=True)
+    eager, traced = jaxglm.newton(f, np.zeros(16)), jax.jit(lambda: jaxglm.newton(f, np.zeros(16)))()
+    assert eager.converged
+    assert_allclose(eager.params, traced.params, atol=1e-10, rtol=0)
+    assert_allclose(eager.value, traced.value, rtol=1e-13)
+    X[:, 0] = y * (np.arange(len(y)) % 50 == 0)  # these rows are separated
+    assert not jaxglm.newton(jaxglm.objective(X, y, family="binomial", intercept=True), np.zeros(16)).converged
