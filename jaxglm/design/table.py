@@ -210,26 +210,25 @@ def shared_cells(codes: Sequence[np.ndarray], counts: Sequence[int]) -> tuple[np
     cells, size = codes[0].astype(np.intp), counts[0]
     for more, count in zip(codes[1:], counts[1:], strict=True):
         if size * count > 2 * n:
-            cells, used = renumbered(cells, size)
-            size = len(used)
+            cells, size = _renumbered(cells, size)
         if size * count > 8 * n:
             return None, list(codes)
         cells *= count
         cells += more
         size *= count
-    cells, used = renumbered(cells, size)
-    if len(used) > min(_MOST_CELLS, n // 2):
+    cells, size = _renumbered(cells, size)
+    if size > min(_MOST_CELLS, n // 2):
         return None, list(codes)
-    example = np.empty(len(used), np.intp)
+    example = np.empty(size, np.intp)
     example[cells] = np.arange(n)
     return cells, [factor[example] for factor in codes]
 
 
-def renumbered(codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The codes without gaps, and the old code of each."""
+def _renumbered(codes: np.ndarray, size: int) -> tuple[np.ndarray, int]:
+    """The codes without gaps, and how many there are."""
     present = np.zeros(size, bool)
     present[codes] = True
     used = np.flatnonzero(present)
     numbers = np.empty(size, np.intp)
     numbers[used] = np.arange(len(used))
-    return numbers.take(codes), used
+    return numbers.take(codes), len(used)

@@ -1,147 +1,184 @@
-"""The optimum of a model whose factors are absorbed: the rows and columns that count, then Newton's iteration."""
+"""A fit with absorbed effects, stage by stage: the columns and the rows that count, the optimum, its information."""
 
-import math
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from jaxglm.design.base import Design
+from jaxglm.design.base import dot, gram
 from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, SeparationError
-from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated
+from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated, row_terms
 from jaxglm.estimation.nuisance import joint_optimum
-from jaxglm.estimation.optimum import NonFiniteStart, Optimum
+from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.estimation.setup import Setup
+from jaxglm.families import rows
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import orthogonal_basis, triangular_factor
 from jaxglm.inference.separation import can_separate, open_side
-from jaxglm.solvers.crossed import Crossed
+from jaxglm.inference.separation_lp import possible_signs
+from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
+
+_EXACTLY = 1e-11  # how well the effects are partialled out, relative to a column's spread
 
 
-class Within(NamedTuple):
-    """The other columns, less what the effects explain of them on some rows. Parameters have the levels first."""
+class Absorption:
+    """Parameters are in the order of the design: the terms, then the levels.
 
-    numbers: np.ndarray  # an orthonormal basis of what is left
-    basis: np.ndarray  # each of those as parameters
-    kept: np.ndarray  # the columns that it spans
-    null: np.ndarray  # directions that move no row: a random one of the levels alone, then one for each other column
-    tie: float  # what rounding leaves of a row's product with one
-    start: np.ndarray  # for the levels and the basis
+    The search runs on other columns, from which the effects have been partialled out and which are orthonormal. A
+    `given` vector is for the design's own.
+    """
 
-    def to_given(self, params: np.ndarray) -> np.ndarray:
-        """From parameters for the levels and the basis."""
-        levels = len(self.basis) - len(self.kept)
-        return np.append(params[:levels], 0 * self.kept) + self.basis @ params[levels:]
-
-
-class Solved(NamedTuple):
-    optimum: Optimum  # its objective gives singletons and separated rows no weight
-    within: Within  # on the rows that are not separated
-    on_all_rows: Within
-    direction: np.ndarray  # moves each separated row's predictor by at least 1, and no other
-    separated: np.ndarray
-    whole: Design  # the levels, then the columns as they were given
-
-
-def absorbed_optimum(setup: Setup, factors: Crossed, others: Design, max_steps: int) -> Solved:
-    f, (n, p) = setup.f, others.shape
-    given = np.ones(n) if f.weights is None else f.weights
-    sides = f.map(open_side) * (given > 0) if can_separate(f) else np.zeros(n)
-    x = np.asfortranarray(others.block(slice(None)).to_array())
-    within_rows = partial(_within, factors, x, others.rounding, _working_response(setup, factors, given))
-    whole, direction, separated = factors.beside(x), np.zeros(factors.size + p), np.zeros(n, bool)
-    found = None
-    while True:
-        weights = given * ~separated
-        if found is None:
-            found = np.append(_one_sided_levels(factors, sides, weights > 0), np.zeros(p))
-        if found.any():  # what was found before must stay separated
-            margins, before = sides * whole.dot(found), sides * whole.dot(direction)
-            direction = found + direction * ((1 - margins[separated]) / before[separated]).max(initial=1)
-            separated, found = separated | (margins > 0.5), None
-            continue
-        counted = weights * ~_singletons(factors, weights > 0)
-        _require_rows(counted, separated)
-        within = within_rows(weights)
-        search = AbsorbedSearch(
-            within.start.shape, 0 * within.start, False, max_steps, factors, within.numbers, weights, sides
+    def __init__(self, setup: Setup, max_steps: int) -> None:
+        encoder: Any = setup.problem.encoder
+        self.table: Any = setup.problem.design
+        f, self.p, coded = setup.f, len(encoder.terms), self.table.coded[-len(encoder.absorbed) :]
+        self.factors = Crossed([self.table.to_rows(c.columns) for c in coded], list(encoder.absorbed_columns.values()))
+        self.weights = np.ones(len(f.y)) if f.weights is None else f.weights  # 0 once a row is found to be separated
+        self.sides = f.map(open_side) * (self.weights > 0) if can_separate(f) else np.zeros(len(f.y))
+        self.probe = np.random.default_rng(0).normal(size=self.factors.width) * (
+            np.arange(self.factors.width) >= self.p
         )
-        reduced = replace(f, design=factors.beside(within.numbers), weights=counted, intercept=False)
-        try:
-            free = np.ones(len(within.start), bool)
-            if parameter_option(f.family) and f.family.parameter is None:
-                optimum = joint_optimum(reduced, search, within.start, free)
-            else:
-                optimum = search.find(reduced, within.start, free, may_sample=False)
-            return Solved(
-                optimum, within, within_rows(given) if separated.any() else within, direction, separated, whole
+        start = self._orthonormalise(_working_response(setup, self.factors.codes[self.factors.widest], self.weights))
+        self.direction, self.separated = np.zeros(len(start)), np.zeros(len(f.y), bool)
+        design = replace(self.table, numbers=Dense(self.x), positions=np.arange(self.p), coded=coded)
+        while True:
+            f = replace(f, design=design, weights=self._counted(), intercept=False)
+            search = AbsorbedSearch(
+                start.shape, 0 * start, False, max_steps, self.factors, self.x, self.weights, self.sides
             )
-        except Separated as separation:
-            found = within.to_given(separation.args[0])
+            try:
+                free, is_joint = np.ones(len(start), bool), parameter_option(f.family) and f.family.parameter is None
+                self.optimum = joint_optimum(f, search, start, free) if is_joint else search.find(f, start, free, False)
+                break
+            except Separated as found:
+                self._separate(self.given(found.args[0]))
+        self.coef = self.given(self.optimum.params)
+        self._find_information()
 
+    def given(self, params: np.ndarray) -> np.ndarray:
+        return np.append(np.zeros(self.p), params[self.p :]) + self.basis @ params[: self.p]
 
-def _one_sided_levels(factors: Crossed, sides: np.ndarray, live: np.ndarray) -> np.ndarray:
-    """±1 for the levels of one factor whose rows are all fitted best at that infinity, such as counts of 0."""
-    found = np.zeros(factors.size)
-    for codes in factors.codes if sides.any() else ():
-        pulls, counts = (np.bincount(codes, amounts, factors.size) for amounts in (sides * live, live))
-        if (found := np.sign(pulls) * (abs(pulls) == counts)).any():
-            break
-    return found
+    def _orthonormalise(self, target: np.ndarray) -> np.ndarray:
+        """Find the columns `x`, and those that the effects absorb. Returns the regression of the target on them all."""
+        p, hessian, total = self.p, CrossedHessian(self.factors, self.weights), self.weights.sum()
+        terms = self.table.take_columns(np.arange(p))
+        x = terms.numbers.block(slice(None)).values if len(terms.positions) == p else terms.to_array()
+        left, effects, spreads = hessian.partial_out([*x.T, target, self.factors.matrix @ self.probe], _EXACTLY)
+        if not np.isfinite(spreads).all():
+            raise NonFiniteStart("A column is too large to square. Rescale any with values beyond 1e150.")
+        # The effects explain all of the probe, so what is left of it shows how exact the others are.
+        error = abs(left[-1] * (self.weights > 0)).max()
+        noise = (1e-9 + error) * spreads[:p] + 10 * terms.rounding * (spreads[:p] + abs(self.weights @ x) / total)
+        triangle = triangular_factor(Dense(left[:-1].T), self.weights) / total**0.5
+        self.kept, whitener = orthogonal_basis(triangle[:, :p], np.ones(p, bool), noise)
+        whitener = np.pad(np.asarray(whitener), ((0, 0), (0, p - self.kept.sum())))
+        fits = (triangle[:, :p] @ whitener).T @ triangle  # of each column and the target, on the new ones
+        effects[:p, :p] = -np.eye(p)
+        self.x, self.basis, self.spreads = (whitener.T @ left[:p]).T, -effects[:p].T @ whitener, spreads[:p]
 
-
-def _singletons(factors: Crossed, live: np.ndarray) -> np.ndarray:
-    """The rows that are alone in a level, or become so without the others. Their own effect fits them exactly."""
-    left = live.copy()
-    while (alone := factors.sums(left) == 1).any():
-        left &= ~factors.spread(alone)
-    return live & ~left
-
-
-def _require_rows(counted: np.ndarray, separated: np.ndarray) -> None:
-    if not counted.any() and separated.any():
-        raise SeparationError(
-            "Complete separation: with the absorbed effects the model can fit every row's response perfectly, so no "
-            "estimate exists. Check that no column gives the answer away, and absorb fewer or coarser factors."
+        # Directions that move no row: one for each absorbed column, and a random one of the levels alone.
+        null = (np.eye(p) - whitener @ fits[:, :p])[:, ~self.kept]
+        null *= ~self.kept[:, None] | (abs(null) * spreads[:p, None] > noise @ abs(null))
+        null /= ((spreads[:p] + 1e6 * noise) @ abs(null) + 1e-30) * np.random.default_rng(0).uniform(
+            1, 2, null.shape[1]
         )
-    if not counted.any():
-        raise InputError("Every row has an absorbed effect of its own, so nothing is left to fit. Absorb coarser ones.")
+        self.dependencies, self.loose, self.tie = null, self.probe - effects[-1], 1e-5 + 100 * error
+        self.null = self.loose - null.sum(axis=1) @ effects[:p]
+        return np.append(fits[:, p], effects[p, p:])
+
+    def _counted(self) -> np.ndarray:
+        """The weights without the levels whose rows are all on one side, as counts of 0 are, and without singletons."""
+        matrix = self.factors.matrix
+        while self.sides.any():
+            live = 1.0 * (self.weights > 0)
+            pulls = self.sides * live @ matrix
+            pulls = np.sign(pulls) * (abs(pulls) == live @ matrix)
+            if not pulls.any():
+                break
+            self._separate(pulls)
+        left = self.weights > 0
+        while (alone := 1.0 * left @ matrix == 1).any():
+            left &= matrix @ alone == 0
+        if not left.any() and self.separated.any():
+            raise SeparationError(
+                "Complete separation: with the absorbed effects the model can fit every row's response perfectly, so "
+                "no estimate exists. Check that no column gives the answer away, and absorb fewer or coarser factors."
+            )
+        if not left.any():
+            raise InputError("Every row has an effect of its own, so nothing is left to fit. Absorb coarser factors.")
+        return self.weights * left
+
+    def _separate(self, direction: np.ndarray) -> None:
+        """Add enough of the direction so far to keep its rows separated."""
+        gains, before = self.sides * self.table.map(dot, w=direction), self.gains(self.direction)
+        self.direction = direction + self.direction * ((1 - gains[self.separated]) / before).max(initial=1)
+        self.separated |= gains > 0.5
+        self.weights = self.weights * ~self.separated
+
+    def gains(self, given: np.ndarray) -> np.ndarray:
+        """How far these directions move each separated row towards a perfect fit."""
+        chosen = np.flatnonzero(self.separated)
+        return (self.table.take_rows(chosen).block(slice(None)).dot(given).T * self.sides[chosen]).T
+
+    def _find_information(self) -> None:
+        """Partial the effects out of `x` again, by each row's information. Directions left with none are `lost`."""
+        f, params = self.optimum.f, self.optimum.params
+        loss, slope, h = replace(f, weights=self.weights).map(row_terms, w=params, order=rows.information(f.family))
+        self.whole_loss, counts = float(loss.sum()), f.weights > 0
+        pearson = np.nansum(slope**2 / h) if f.family.estimates_dispersion else np.nan
+        self.optimum = self.optimum._replace(loss=float(loss @ counts), pearson=float(pearson))
+        rank, self.bread, self.lost = self.kept.sum(), None, self.basis[:, :0]
+        with suppress(NotConvex):
+            if not f.family.is_least_squares:
+                # A level whose rows are all on the straight part of a robust loss still needs a mean.
+                hessian = CrossedHessian(self.factors, h + 1e-12 * abs(h).sum() / self.weights.sum() * self.weights)
+                left, effects, _ = hessian.partial_out(list(self.x.T), 1e-9)
+                self.x, self.basis = left.T, self.basis - effects.T
+            values, vectors = np.linalg.eigh(Dense(self.x).reduce(gram, h)[:rank, :rank] / abs(h).sum())
+            vectors, is_lost = np.pad(vectors, ((0, self.p - rank), (0, 0))), values < 1e-12
+            if not is_lost.any() or (self.separated.any() and values.min() > -1e-12):
+                self.bread = vectors[:, ~is_lost] / np.sqrt(values[~is_lost] * abs(h).sum())
+                self.lost = self.basis @ vectors[:, is_lost]
+        if self.separated.any():
+            hessian = CrossedHessian(self.factors, self.weights)
+            self.loose = self.probe - hessian.partial_out([self.factors.matrix @ self.probe], _EXACTLY)[1][0]
+
+    def signs(self) -> np.ndarray:
+        """What each term tends to, or 0. The separated rows whose effects stay finite can show the sign."""
+        forms = self.lost[: self.p]
+        forms = forms * (np.linalg.norm(forms, axis=1) > 1e-6 * np.linalg.norm(self.basis[: self.p], axis=1))[:, None]
+        gains = self.gains(self.lost)[abs(self.gains(self.loose)) <= self.tie]
+        if not (gains := gains * (abs(gains) > self.tie)).any():
+            return np.where(forms.any(axis=1), np.nan, 0)
+        rises, falls = possible_signs(sparse.csr_array(gains), forms)
+        return np.select(
+            [forms[:, ~gains.any(axis=0)].any(axis=1) | (rises & falls), rises, falls], [np.nan, np.inf, -np.inf]
+        )
+
+    def effects(self, sizes: np.ndarray) -> np.ndarray:
+        """Each level's, against the levels of the commonest row. NaN where no chain of rows connects it to those."""
+        matrix, parts = self.factors.matrix, self.factors.parts
+        references = matrix[
+            [np.argmax(matrix @ (sizes + 1 - np.arange(len(sizes)) / len(sizes) / 10) * (self.optimum.f.weights > 0))]
+        ].indices
+        vectors = np.array([self.coef, self.direction, self.loose + self.lost.sum(axis=1)])
+        for part, reference in zip(parts[1:], references[1:], strict=True):
+            vectors[:, parts[0]] += (shift := vectors[:, [reference]])
+            vectors[:, part] -= shift
+        values, pulls, drift = vectors
+        return np.select([abs(pulls) > 1e-6, abs(drift) > self.tie], [pulls * np.inf, np.nan], values)
 
 
-def _working_response(setup: Setup, factors: Crossed, weights: np.ndarray) -> np.ndarray:
+def _working_response(setup: Setup, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A predictor near each row's response. Regressing it on the design gives the start, and solves least squares."""
-    f, groups = setup.f, factors.codes[0]
+    f, eta = setup.f, setup.f.y
     if f.family.predictor is None:
         return np.zeros(len(weights))
-    eta = f.y
     if f.family.link != "identity":
-        means = np.bincount(groups, weights * f.y) / np.bincount(groups, weights)
-        eta = f.family.predictor((f.y + means[groups]) / 2)
+        eta = f.family.predictor(
+            (f.y + (np.bincount(groups, weights * f.y) / np.bincount(groups, weights))[groups]) / 2
+        )
     return np.where(np.isfinite(eta), eta if f.offset is None else eta - f.offset, setup.null.intercept)
-
-
-def _within(factors: Crossed, x: np.ndarray, rounding: float, target: np.ndarray, weights: np.ndarray) -> Within:
-    p, root = x.shape[1], math.sqrt(weights.sum())
-    probe = np.random.default_rng(0).normal(size=factors.size)
-    residuals, effects, lengths = factors.partial_out(weights, [*x.T, target, factors.spread(probe)])
-    if not np.isfinite(lengths).all():
-        raise NonFiniteStart("A column is too large to square. Rescale any with values beyond 1e150.")
-    # The effects explain all of the probe, so what is left of it shows how exact the others are.
-    error = abs(residuals[weights > 0, -1]).max()
-    noise = (1e-10 + 10 * error) * lengths[:p] + 10 * rounding * (lengths[:p] + abs(weights @ x) / root)
-    triangle = triangular_factor(Dense(residuals[:, :-1]), weights)[: p + 1] / root
-    kept, whitener = orthogonal_basis(triangle[:, :p], np.ones(p, bool), noise / root)
-    assert whitener is not None
-    fits = (triangle[:, :p] @ whitener).T @ triangle  # of each column and the target, in the basis
-    lift = np.vstack([-effects[:, :p], np.eye(p)])
-
-    dependencies = (np.eye(p) - whitener @ fits[:, :p])[:, ~kept]
-    dependencies *= ~kept[:, None] | (abs(dependencies) * lengths[:p, None] > noise @ abs(dependencies))
-    sizes = (lengths[:p] + 1e6 * noise) @ abs(dependencies) / root
-    dependencies *= np.random.default_rng(0).uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1e-30)
-    null = np.column_stack([np.append(probe - effects[:, -1], np.zeros(p)), lift @ dependencies])
-    tie = 1e-5 + 100 * error
-    numbers = (whitener.T @ residuals[:, :p].T).T
-    return Within(numbers, lift @ whitener, kept, null, tie, np.append(effects[:, p], fits[:, p]))

@@ -1,4 +1,4 @@
-"""Newton's iteration over absorbed effects and a few columns, with an eye on separation."""
+"""Newton's iteration over absorbed effects and a few other columns, with an eye on separation."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,14 +7,12 @@ import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.design.base import dot
-from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError
 from jaxglm.estimation.optimum import NonFiniteStart, Optimum, Search
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, Sizes
-from jaxglm.solvers import iteration
 from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
-from jaxglm.solvers.iteration import Probe, State
+from jaxglm.solvers.iteration import Probe, State, run
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import stopping_rule
@@ -30,29 +28,27 @@ class Separated(Exception):
 
 @dataclass(frozen=True)
 class AbsorbedSearch(Search):
-    """For an objective whose design is `factors.beside(numbers)`."""
-
     factors: Crossed
-    numbers: np.ndarray
+    x: np.ndarray  # the other columns, orthonormal
     weights: np.ndarray  # the objective's, and those of the singletons, which need an effect but do not count
     sides: np.ndarray  # the sign of the infinite predictor that fits each row best, or 0
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
         """For least squares, `start` must be the solution already."""
         params, steps = (start, 0) if f.family.is_least_squares else self._descend(f, start)
-        loss, slope, h = f.map(row_terms, w=params, order=rows.information(f.family))
-        return Optimum(f, params, float(loss.sum()), float(np.nansum(slope**2 / h)), steps, free)
+        return Optimum(f, params, np.nan, np.nan, steps, free)
 
     def _descend(self, f: Objective, start: np.ndarray) -> tuple[np.ndarray, int]:
         provider = partial(self._probe, replace(f, weights=self.weights))
         first = provider(start, None)
-        if not np.isfinite(first.value) and f.family.predictor:  # a regression can leave the link's domain
-            typical = f.family.predictor(np.average(f.y, weights=f.weights))
-            first = provider(typical * (np.arange(len(start)) < self.factors.widest), None)
-        if not np.isfinite(first.value):
+        if first.value == np.inf and f.family.predictor:  # a regression can leave the link's domain
+            level = np.zeros(len(start))
+            level[self.factors.parts[0]] = f.family.predictor(np.average(f.y, weights=f.weights))
+            first = provider(level, None)
+        if first.value == np.inf:
             raise NonFiniteStart("The loss is not finite where the fit starts. Check any offset, and the loss at 0.")
-        state = iteration.run(provider, first, self.max_steps, record=partial(self._watch, f))
-        is_moving = self.sides.any() and abs(state.at.direction[self.factors.size :]).max(initial=0) > 1e-4
+        state = run(provider, first, self.max_steps, record=partial(self._watch, f))
+        is_moving = self.sides.any() and abs(state.at.direction[self.factors.others]).max(initial=0) > 1e-3
         if state.status != Status.CONVERGED or is_moving:
             raise ConvergenceError(
                 f"The fit did not converge in {state.steps:,} steps. An effect or a coefficient may have its optimum "
@@ -64,55 +60,54 @@ class AbsorbedSearch(Search):
     def _probe(self, f: Objective, params: np.ndarray, previous: Probe | None) -> Probe:
         """The provider. The nearer the optimum, the more exactly it solves for the direction."""
         loss, slope, h = f.map(row_terms, w=params, order=rows.observed)
-        value, size = loss.sum(), self.factors.size
-        sizes = Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum(), np.nan, np.nan)
-        gradient, spread = self._sums(slope), residual_scale(sizes)
-        if previous and not value <= previous.value + previous.stopping.noise:  # the line search needs no more
-            return previous._replace(params=params, value=np.inf)
-        if not np.isfinite(value + sizes.curvature + sizes.slope):
-            return Probe(params, np.inf, gradient, gradient, np.inf, stopping_rule(0, 0, 0, 0))
+        value, sizes = loss.sum(), Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum(), np.nan, np.nan)
+        if not np.isfinite(value + sizes.curvature) or (previous and value > previous.value + previous.stopping.noise):
+            return Probe(params, np.inf, params, params, np.inf, stopping_rule(0, 0, 0, 0))
+        gradient, spread, exponent = self._sums(slope), residual_scale(sizes) + 1e-300, fixed_extent(f, sizes)
+        unit = max(spread / (sizes.slope + 1e-300), exponent > 0 or not f.family.is_builtin)
+        least = abs(gradient) / (_REACH * unit)
+        least[self.factors.others] = 1e-10 * sizes.curvature  # without the separated rows, a column may be rounding
+        accuracy = np.clip(previous.decrement / spread, 1e-8, 1e-4) if previous else 1e-4
 
-        exponent = fixed_extent(f, sizes)
-        reach = _REACH * max(spread / (sizes.slope + 1e-300), exponent > 0 or not f.family.is_builtin, 1e-300)
-        flat = abs(slope) * (sizes.slope / (30 * sizes.loss + 1e-300))  # for rows where a robust loss is straight
-
-        def newton(h: np.ndarray) -> Probe:
-            hessian = self._hessian(h, abs(gradient[:size]) / reach)
+        def newton(is_flat: np.ndarray) -> Probe:
+            """Where a robust loss is straight, a little curvature stands in."""
+            bends = np.where(is_flat, abs(slope) * sizes.slope / (30 * sizes.loss + 1e-300), h) if is_flat.any() else h
+            hessian = CrossedHessian(self.factors, bends, self.x, least)
             rule = partial(
                 stopping_rule, spread=spread, size=sizes.loss, extent=hessian.diagonal @ params**2 + exponent
             )
-            accuracy = 1e-4 if previous is None else np.clip(previous.decrement / (spread + 1e-300), 1e-8, 1e-4)
-            direction = -hessian.solve(gradient, relative=accuracy, absolute=rule(1e-22).tolerance)
-            return Probe(params, value, gradient, direction, -gradient @ direction, rule(1e-16))
+            step = -hessian.solve(gradient, relative=accuracy, absolute=rule(1e-22).tolerance)
+            is_last = bends is h and abs(step).max() < 1e-4 * unit  # an exact step squares the error
+            return Probe(params, value, gradient, step, -gradient @ step, rule(1e-10 if is_last else 1e-16))
 
         try:
-            return newton(h if h.min() > 0 else np.where(h == 0, flat, h))
+            return newton((h == 0) & (slope != 0))
         except NotConvex:
-            return newton(np.where(h > 0, h, flat))
+            return newton(h <= 0)
 
     def _sums(self, values: np.ndarray) -> np.ndarray:
-        return np.append(self.factors.sums(values), values @ self.numbers)
-
-    def _hessian(self, h: np.ndarray, least: Array = 0.0) -> CrossedHessian:
-        border = list(in_parallel(lambda column: self._sums(h * column), list(self.numbers.T)))
-        return CrossedHessian(self.factors, h, np.reshape(border, (len(border), *self.shape)).T, least)
+        return np.append(values @ self.x, (values @ self.factors.matrix)[self.x.shape[1] :])
 
     def _watch(self, f: Objective, state: State) -> None:
         """Once a step moves rows only towards a perfect fit, see whether it still does with the others held fast."""
+        step, live = state.at.direction, self.weights > 0
         if state.rejections or not self.sides.any():
             return
 
-        def margins(direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            moves = f.design.map(dot, w=direction) * (self.weights > 0)
-            return moves, np.where(self.sides == 0, -abs(moves), self.sides * moves)
+        def moves(direction: np.ndarray, some: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+            change = f.design.take_rows(some).map(dot, w=direction) * live[some]
+            return change, np.where(self.sides[some] == 0, -abs(change), self.sides[some] * change)
 
-        moves, gains = margins(state.at.direction)
+        if moves(step, slice(4096))[1].min() < -0.05:  # which spares most steps a pass
+            return
+        change, gains = moves(step)
         if gains.max() > 0.3 and gains.min() > -0.05:
-            held = 1.0 * (self.weights > 0) * (gains < 0.1)
-            excess = self._hessian(held).solve(self._sums(held * moves), absolute=1e-24 * (moves @ moves))
-            gains = margins(state.at.direction - excess)[1]
+            held, least = 1.0 * live * (gains < 0.1), 1e-10 * len(live) * (np.arange(len(step)) < self.x.shape[1])
+            hessian = CrossedHessian(self.factors, held, self.x, least)
+            step = step - hessian.solve(self._sums(held * change), absolute=1e-24 * (change @ change))
+            gains = moves(step)[1]
             if (gained := gains > 0.02).any() and abs(gains[~gained]).max(initial=0) < 1e-7:
-                raise Separated((state.at.direction - excess) / gains[gained].min())
+                raise Separated(step / gains[gained].min())
 
 
 def row_terms(f: Objective, *, w: Array, order: rows.RowFunction) -> tuple[Array, ...]:

@@ -38,7 +38,7 @@ def absorbed_effects(model: "GLM") -> dict[str, Any]:
     found = {}
     for name, part in encoder.absorbed_columns.items():
         levels = [encoder.variables[index].levels.values for index, _ in encoder.absorbed[name]]
-        values = model.absorbed.effects[part.start - len(model.terms) : part.stop - len(model.terms)]
+        values = model.absorbed.effects[part]
         if len(levels) == 1:
             found[name] = pd.Series(values, pd.Index(levels[0], name=name), name="effect", copy=True)
         else:  # the columns of a product run through its first variable fastest

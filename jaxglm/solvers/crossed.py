@@ -1,13 +1,11 @@
-"""Crossed factors with too many levels for a Hessian to be formed, and that Hessian as an operator."""
+"""The Hessian of crossed factors with too many levels to form it, as an operator."""
 
 import itertools
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from jaxglm.design.dense import Dense
-from jaxglm.design.table import Coded, Table, renumbered
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
@@ -18,120 +16,111 @@ _MOST_STEPS = 20_000
 class NotConvex(ConvergenceError):
     """The Hessian is flat or negative along a direction that the solution needs."""
 
-    def __init__(self) -> None:
-        super().__init__("The fit did not converge: the loss is flat in some effects. Leave out the smallest groups.")
-
 
 class Crossed:
-    """Factors whose used levels are numbered in one sequence, the widest factor's first."""
+    """Factors, as each row's column in a design and as the part of its columns that each has. Others come first."""
 
-    def __init__(self, columns: list[np.ndarray], width: int) -> None:
-        """For each factor, the column that each row has in a design of this width."""
-        found = sorted((renumbered(own, width) for own in columns), key=lambda pair: -len(pair[1]))
-        self.edges = np.cumsum([0, *(len(used) for _, used in found)])
-        self.codes = [codes + start for (codes, _), start in zip(found, self.edges, strict=False)]
-        self.columns = np.concatenate([used for _, used in found])  # of that design, for each level
-        self.size, self.widest = len(self.columns), len(found[0][1])
+    def __init__(self, columns: list[np.ndarray], parts: list[slice]) -> None:
+        self.parts, self.others, self.width = parts, slice(parts[0].start), parts[-1].stop
+        self.codes = [np.subtract(own, part.start, dtype=np.int32) for own, part in zip(columns, parts, strict=True)]
+        self.widest = int(np.argmax([part.stop - part.start for part in parts]))
+        entries = np.stack(columns, axis=1, dtype=np.int32).ravel()
+        starts = np.arange(0, len(entries) + 1, len(parts), dtype=np.int32)
+        self.matrix = sparse.csr_array((np.ones(len(entries)), entries, starts), (len(starts) - 1, self.width))
 
-    def beside(self, numbers: np.ndarray) -> Table:
-        """The design with a column for each level, and then these."""
-        positions = self.size + np.arange(numbers.shape[1])
-        return Table(Dense(numbers), positions, tuple(map(Coded, self.codes)), self.size + len(positions))
-
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        """Over the rows of each level."""
-        return np.sum([np.bincount(codes, values, self.size) for codes in self.codes], axis=0)
-
-    def spread(self, effects: np.ndarray) -> np.ndarray:
-        """For each row, the sum over its levels."""
-        return sum((effects.take(codes) for codes in self.codes[1:]), effects.take(self.codes[0]))
-
-    def partial_out(self, weights: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Regress each column on the levels: the residuals, the effects, and its length about its mean."""
-        hessian, shares = CrossedHessian(self, weights, np.empty((self.size, 0))), weights / weights.sum()
-        residuals = np.empty((len(weights), len(columns)), order="F")
-        effects, lengths = np.empty((self.size, len(columns))), np.empty(len(columns))
-
-        def regress(j: int) -> None:
-            mean = shares @ columns[j]
-            centred = np.subtract(columns[j], mean, out=residuals[:, j])
-            weighted = weights * centred
-            lengths[j] = abs(weighted @ centred) ** 0.5
-            effects[:, j] = hessian.solve(self.sums(weighted), absolute=1e-24 * lengths[j] ** 2)
-            centred -= self.spread(effects[:, j])
-            effects[: self.widest, j] += mean
-
-        list(in_parallel(regress, range(len(columns))))
-        return residuals, effects, lengths
-
-    @cached_property
-    def meetings(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each two factors: every row's place among the pairs of levels that occur, and those pairs."""
-
-        def meet(two: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            keys, places = np.unique(two[0] * self.size + two[1], return_inverse=True)
-            first, second = np.divmod(keys, self.size)
-            return places, first.astype(np.int32), (second - self.widest).astype(np.int32)
-
-        return list(in_parallel(meet, list(itertools.combinations(self.codes, 2))))
+    def between(self, pair: tuple[int, int], h: np.ndarray) -> Any:
+        """The sum of h for each two levels, in a form that takes about as much memory as the rows at most."""
+        first, second = (self.codes[index] for index in pair)
+        shape = [self.parts[index].stop - self.parts[index].start for index in pair]
+        entries = sparse.coo_array((h, (first, second)), shape)
+        if shape[0] * shape[1] <= 2 * len(h):
+            return entries.toarray()
+        # Merging the rows of a pair takes a sort, which pays if many share one, as where few workers change firms.
+        few = np.flatnonzero(first % 64 == 0) if len(h) > 2**16 else []
+        return entries if len(np.unique(first[few] + 1j * second[few])) > len(few) / 2 else entries.tocsr()
 
 
 class CrossedHessian:
-    """Xᵀdiag(h)X for the levels and any further columns, with an entry only for levels that share a row.
+    """Xᵀdiag(h)X, as its diagonal and a block for each two parts of the columns.
 
-    The widest factor's block is diagonal, and is eliminated exactly. Conjugate gradients solve for the rest without
-    visiting the rows. One factor can make up for another, so the matrix is singular, but the systems are consistent.
+    The widest factor's own block is diagonal, so it is eliminated exactly, and conjugate gradients solve for the rest.
+    One factor can make up for another, so the matrix is singular, but every system is consistent.
     """
 
-    def __init__(self, factors: Crossed, h: np.ndarray, border: np.ndarray, least: np.ndarray | float = 0.0) -> None:
-        """`border` holds the Hessian's further columns. A level's curvature is raised to `least`."""
-        cut, size, rest, levels = factors.widest, factors.size, len(border) - factors.widest, factors.sums(h)
-        if min(levels.min(), border[size:].diagonal().min(initial=0)) < 0:
-            raise NotConvex
-        self.diagonal = np.append(np.maximum(levels, least), border[size:].diagonal())
-        self.cut, self.inverse = cut, _reciprocal(self.diagonal[:cut])
+    def __init__(self, factors: Crossed, h: np.ndarray, x: np.ndarray | None = None, least: Any = 0.0) -> None:
+        """`x` holds the other columns, if they take part. The diagonal is raised to `least`."""
+        self.factors, self.h, parts, others = factors, h, factors.parts, factors.others
+        pairs, diagonal = list(itertools.combinations(range(len(parts)), 2)), h @ factors.matrix
+        crossings = in_parallel(lambda pair: factors.between(pair, h), pairs)
+        blocks = [(parts[i], parts[j], block) for (i, j), block in zip(pairs, crossings, strict=True)]
+        if x is not None and x.size:
 
-        self.wide, self.corner = [], sparse.diags_array(self.diagonal[cut:]).tocsr()
-        columns = sparse.csr_array(np.triu(border, 1 - size)) @ sparse.eye_array(len(border) - size, rest, k=size - cut)
-        for places, first, second in factors.meetings:
-            if first[0] < cut:
-                self.wide.append(sparse.coo_array((np.bincount(places, h), (first, second)), (cut, rest)))
-            else:
-                part = sparse.coo_array((np.bincount(places, h), (first - cut, second)), (rest, rest))
-                self.corner += part + part.T
-        self.corner += columns[cut:] + columns[cut:].T
-        self.wide.append(columns[:cut])
-        self.transposed = [part.T for part in self.wide]
+            def column(j: int) -> np.ndarray:
+                return np.append((weighted := h * x[:, j]) @ x, (weighted @ factors.matrix)[others.stop :])
+
+            border = np.column_stack(list(in_parallel(column, range(x.shape[1]))))
+            diagonal[others] = border.diagonal()
+            blocks += [(others, others, np.triu(border[others], 1)), *((part, others, border[part]) for part in parts)]
+        if diagonal.min() < 0:
+            raise NotConvex("The loss is concave in some effect.")
+        self.blocks = blocks + [(columns, rows, block.T) for rows, columns, block in blocks]
+        self.diagonal, self.wide = np.maximum(diagonal, least), parts[factors.widest]
 
     def solve(self, right: np.ndarray, *, relative: float = 0.0, absolute: float) -> np.ndarray:
         """To within either tolerance on rᵀD⁻¹r, for the residual r and the diagonal D."""
+        wide, scale = self.wide, 1 / np.where(self.diagonal > 1e-300, self.diagonal, np.inf)  # an empty level stays
 
-        def across(rest: np.ndarray) -> np.ndarray:
-            return self.inverse * sum(part @ rest for part in self.wide)
+        def completed(rest: np.ndarray, target: Any = 0.0) -> np.ndarray:
+            """With the widest factor's effects that solve their own equations."""
+            whole, pull = (
+                rest.copy(),
+                sum(block @ rest[columns] for rows, columns, block in self.blocks if rows == wide),
+            )
+            whole[wide] = (target - pull) * scale[wide]
+            return whole
 
-        def back(wide: np.ndarray) -> np.ndarray:
-            return sum(part @ wide for part in self.transposed)
+        def times(whole: np.ndarray) -> np.ndarray:
+            """In the other equations."""
+            product = self.diagonal * whole
+            for rows, columns, block in self.blocks:
+                product[rows] += 0 if rows == wide else block @ whole[columns]
+            product[wide] = 0
+            return product
 
-        head, scale = self.inverse * right[: self.cut], _reciprocal(self.diagonal[self.cut :])
+        reduced = right - times(completed(0 * right, right[wide]))
+        reduced[wide] = 0
         found = conjugate_gradients(
-            lambda rest: self.corner @ rest - back(across(rest)),
-            right[self.cut :] - back(head),
-            precondition=lambda residual: scale * residual,
+            lambda rest: times(completed(rest)),
+            reduced,
+            precondition=scale.__mul__,
             relative=relative,
             absolute=absolute,
             max_steps=_MOST_STEPS,
         )
         if not found.curves:
-            raise NotConvex
+            raise NotConvex(
+                "The fit did not converge: the loss is flat in some effects. Leave out the smallest groups."
+            )
         if found.steps == _MOST_STEPS:
             raise ConvergenceError(
                 "The fit did not converge: the absorbed factors are so weakly connected, by rows that share their "
                 f"levels, that {_MOST_STEPS:,} iterations cannot tell their effects apart. Merge levels, absorb their "
-                "combination as in `| a:b`, or absorb only one of them."
+                "combination as in 'y ~ x | a:b', or absorb only one of them."
             )
-        return np.concatenate([head - across(found.solution), found.solution])
+        return completed(found.solution, right[wide])
 
+    def partial_out(self, columns: list[np.ndarray], accuracy: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Regress each column on the levels: the residuals, the effects, and its spread. Each has a row for each."""
+        matrix, total, count = self.factors.matrix, self.h.sum(), len(columns)
+        residuals, effects = np.empty((count, len(self.h))), np.empty((count, self.factors.width))
 
-def _reciprocal(values: np.ndarray) -> np.ndarray:
-    """0 for a level without a row that counts, which then never moves."""
-    return 1 / np.where(values > 1e-300, values, np.inf)
+        def regress(j: int) -> float:
+            mean = self.h @ columns[j] / total
+            weighted = self.h * np.subtract(columns[j], mean, out=residuals[j])
+            squares = abs(weighted @ residuals[j])
+            effects[j] = self.solve(weighted @ matrix, absolute=accuracy**2 * squares)
+            residuals[j] -= matrix @ effects[j]
+            effects[j, self.wide] += mean
+            return float(squares / total) ** 0.5
+
+        return residuals, effects, np.array(list(in_parallel(regress, range(count))))
