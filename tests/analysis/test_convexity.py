@@ -164,7 +164,7 @@ def test_no_rows_leave_the_device(kind, rng):
     def softmax_loss(w, data):
         return optax.softmax_cross_entropy_with_integer_labels(data[0] @ w, data[1]).mean() + (w**2).sum()
 
-    rows = rng.normal(size=(3000, 2)), rng.integers(2, size=3000)
+    rows = rng.normal(size=(6000, 2)), rng.integers(2, size=6000)
     family = "binomial" if kind == "built-in" else lambda eta, y: (jax.nn.sigmoid(eta) - y) ** 2
     with jax.enable_x64(True):
         f, w0, data = jaxglm.objective(*put(*rows), family=family), np.zeros(2), None
@@ -173,10 +173,10 @@ def test_no_rows_leave_the_device(kind, rng):
     with watched() as record:
         check = jaxglm.check_convexity(f, w0, data=data, samples=2 if kind == "not convex" else None)
         found = jaxglm.spectrum(f, w0, data=data)
-    assert 0 < max(record.fetched) < 3000
+    assert 0 < max(record.fetched) < 6000
     assert check.verdict == ("refuted" if kind == "not convex" else "proved")
     scale, ridge = {"built-in": (1 / 4, 0), "not convex": (1 / 8, 0), "function": (1 / 2, 2)}[kind]
-    assert found.largest[0] == pytest.approx(scale * np.linalg.norm(rows[0], 2) ** 2 / 3000 + ridge)
+    assert found.largest[0] == pytest.approx(scale * np.linalg.norm(rows[0], 2) ** 2 / 6000 + ridge)
 
 
 def test_is_psd_eagerly_and_under_jit_and_vmap():

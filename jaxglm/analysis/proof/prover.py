@@ -69,9 +69,8 @@ class Prover:
         self.arguments: dict[Node, Node] = {}  # of the nodes that intervals have settled
         self.definite: dict[Node, bool] = {}  # the nodes that matrices have settled, and whether they are quadratic
         self._chains: dict[Node, list[Node]] = {}
-        self.bounds = lru_cache(1)(
-            Terms(self.known, free, self.arguments.__contains__, cache(self._affine_bend)).bounds
-        )
+        terms = Terms(self.known, free, self.arguments.__contains__, cache(self._affine_bend))
+        self.bounds = lru_cache(1)(terms.bounds)
         for thorough in (False, True):
             for node in ancestors(output):
                 self.known[node] = infer(node, [self.known[operand] for operand in node.operands])
