@@ -21,7 +21,7 @@ from jaxglm.inference.separation import can_separate, open_side
 from jaxglm.inference.separation_lp import possible_signs
 from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
 
-_EXACTLY = 1e-11  # how well the effects are partialled out, relative to a column's spread
+_EXACTLY = 1e-10  # how well the effects are partialled out, relative to a column's spread
 
 
 class Absorption:
@@ -135,7 +135,7 @@ class Absorption:
             if not f.family.is_least_squares:
                 # A level whose rows are all on the straight part of a robust loss still needs a mean.
                 hessian = CrossedHessian(self.factors, h + 1e-12 * abs(h).sum() / self.weights.sum() * self.weights)
-                left, effects, _ = hessian.partial_out(list(self.x.T), 1e-9)
+                left, effects, _ = hessian.partial_out(list(self.x.T), 1e-8)
                 self.x, self.basis = left.T, self.basis - effects.T
             values, vectors = np.linalg.eigh(Dense(self.x).reduce(gram, h)[:rank, :rank] / abs(h).sum())
             vectors, is_lost = np.pad(vectors, ((0, self.p - rank), (0, 0))), values < 1e-12

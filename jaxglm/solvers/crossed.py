@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from jaxglm.arrays import even_slices, per_row
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import ConvergenceError
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
@@ -68,7 +69,8 @@ class CrossedHessian:
 
     def solve(self, right: np.ndarray, *, relative: float = 0.0, absolute: float) -> np.ndarray:
         """To within either tolerance on rᵀD⁻¹r, for the residual r and the diagonal D."""
-        wide, scale = self.wide, 1 / np.where(self.diagonal > 1e-300, self.diagonal, np.inf)  # an empty level stays
+        wide, diagonal = self.wide, per_row(self.diagonal, right)
+        scale = 1 / np.where(diagonal > 1e-300, diagonal, np.inf)  # a level without rows stays where it is
 
         def completed(rest: np.ndarray, target: Any = 0.0) -> np.ndarray:
             """With the widest factor's effects that solve their own equations."""
@@ -81,7 +83,7 @@ class CrossedHessian:
 
         def times(whole: np.ndarray) -> np.ndarray:
             """In the other equations."""
-            product = self.diagonal * whole
+            product = diagonal * whole
             for rows, columns, block in self.blocks:
                 product[rows] += 0 if rows == wide else block @ whole[columns]
             product[wide] = 0
@@ -90,9 +92,9 @@ class CrossedHessian:
         reduced = right - times(completed(0 * right, right[wide]))
         reduced[wide] = 0
         found = conjugate_gradients(
-            lambda rest: times(completed(rest)),
-            reduced,
-            precondition=scale.__mul__,
+            lambda flat: times(completed(flat.reshape(right.shape))).ravel(),
+            reduced.ravel(),
+            precondition=lambda flat: (scale * flat.reshape(right.shape)).ravel(),
             relative=relative,
             absolute=absolute,
             max_steps=_MOST_STEPS,
@@ -107,20 +109,26 @@ class CrossedHessian:
                 f"levels, that {_MOST_STEPS:,} iterations cannot tell their effects apart. Merge levels, absorb their "
                 "combination as in 'y ~ x | a:b', or absorb only one of them."
             )
-        return completed(found.solution, right[wide])
+        return completed(found.solution.reshape(right.shape), right[wide])
 
     def partial_out(self, columns: list[np.ndarray], accuracy: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Regress each column on the levels: the residuals, the effects, and its spread. Each has a row for each."""
         matrix, total, count = self.factors.matrix, self.h.sum(), len(columns)
         residuals, effects = np.empty((count, len(self.h))), np.empty((count, self.factors.width))
 
-        def regress(j: int) -> float:
-            mean = self.h @ columns[j] / total
-            weighted = self.h * np.subtract(columns[j], mean, out=residuals[j])
-            squares = abs(weighted @ residuals[j])
-            effects[j] = self.solve(weighted @ matrix, absolute=accuracy**2 * squares)
-            residuals[j] -= matrix @ effects[j]
-            effects[j, self.wide] += mean
-            return float(squares / total) ** 0.5
+        def regress(some: slice) -> np.ndarray:
+            """A few at once, so that they share each reading of the blocks."""
+            means = np.array([self.h @ column for column in columns[some]]) / total
+            sums, squares = [], []
+            for column, mean, left in zip(columns[some], means, residuals[some], strict=True):
+                weighted = self.h * np.subtract(column, mean, out=left)
+                sums.append(weighted @ matrix)
+                squares.append(abs(weighted @ left))
+            lengths = np.sqrt(squares)
+            effects[some] = (self.solve(np.column_stack(sums) / (lengths + 1e-300), absolute=accuracy**2) * lengths).T
+            for left, own in zip(residuals[some], effects[some], strict=True):
+                left -= matrix @ own
+            effects[some, self.wide] += means[:, None]
+            return lengths / total**0.5
 
-        return residuals, effects, np.array(list(in_parallel(regress, range(count))))
+        return residuals, effects, np.concatenate([[], *in_parallel(regress, even_slices(count, 4))])

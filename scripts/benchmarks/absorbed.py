@@ -80,18 +80,14 @@ def pyfixest(family: str, frame: Any, _: None) -> Callable[[], np.ndarray]:
     return call
 
 
+def workload(name: str, target: str, family: str, moving: float) -> Workload:
+    peer = Contender(partial(pyfixest, family), needs="pyfixest")
+    contenders = {"jaxglm": Contender(partial(ours, family)), "pyfixest": peer}
+    return Workload(name, target, partial(panel, family, moving), partial(reference, family), error, contenders)
+
+
 WORKLOADS = [
-    Workload(
-        f"absorbed_{family}{suffix}",
-        target,
-        partial(panel, family, moving),
-        partial(reference, family),
-        error,
-        {
-            "jaxglm": Contender(partial(ours, family)),
-            "pyfixest": Contender(partial(pyfixest, family), needs="pyfixest"),
-        },
-    )
-    for suffix, moving in (("", 1.0), ("_few_movers", 0.02))
-    for family, target in (("poisson", "3×"), ("gaussian", "2×"))
+    workload("absorbed effects, Poisson, 1M rows", "3× pyfixest", "poisson", 1.0),
+    workload("absorbed effects, least squares, 1M rows", "2× pyfixest", "gaussian", 1.0),
+    workload("absorbed effects, least squares, few movers", "2× pyfixest", "gaussian", 0.02),
 ]

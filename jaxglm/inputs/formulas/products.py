@@ -48,7 +48,11 @@ def full_rank_products(terms: Sequence[Product], intercept: bool) -> list[list[P
 
 
 def width_of(variables: Sequence[Variable], product: Product) -> int:
-    return math.prod(len(_labels(variables[i], reduced)) for i, reduced in product)
+    """A factor that keeps every level may have too many to spell out for a count."""
+    parts = ((variables[i], variables[i].levels, reduced) for i, reduced in product)
+    return math.prod(
+        len(levels.values if levels and not reduced else _labels(v, reduced)) for v, levels, reduced in parts
+    )
 
 
 def term_names(variables: Sequence[Variable], products: Sequence[Product]) -> tuple[str, ...]:
