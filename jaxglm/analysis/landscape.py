@@ -19,6 +19,7 @@ from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.design import devices
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
+from jaxglm.families.base import CLASSES
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function, prepared, starting_point
 from jaxglm.tracing import jitted, traced
@@ -46,7 +47,7 @@ def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "L
         raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
     if isinstance(f, Objective):
         w0 = np.asarray(w0, np.float64)
-        columns, classes = f.design.shape[1], f.family.is_multinomial
+        columns, classes = f.design.shape[1], f.family.support is CLASSES
         if w0.ndim != 1 + classes or len(w0) != columns:
             raise InputError(
                 f"w0 has shape {w0.shape}, and must be ({columns},{' classes' * classes}): "

@@ -51,7 +51,7 @@ def objective_and_start(
     f = objective(
         X, y, family=family, weights=weights, offset=offset, intercept=problem.intercept, l2=l2, **family_options
     )
-    by_class = [len(classes)] if classes is not None and resolved.is_multinomial else []
+    by_class = [len(classes)] if classes is not None and resolved.has_classes else []
     return f, np.zeros((len(problem.terms), *by_class))
 
 

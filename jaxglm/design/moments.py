@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxglm.arrays import Array, matmul, namespace
+from jaxglm.arrays import Array, matmul, namespace, per_row
 from jaxglm.design.base import Design
 
 
@@ -24,8 +24,10 @@ def triangular_factor(design: Design, weights: Array | None) -> Array:
 def _triangle(block: Design, weights: Array | None) -> Array:
     x, xp = block.to_array(), block.namespace
     if xp is not np:  # XLA would copy all of X into the column order that QR needs. It stops at a product
-        x = matmul(x, xp.eye(x.shape[1], dtype=x.dtype))
-    triangle = xp.linalg.qr(x if weights is None else x * xp.sqrt(weights)[:, None], mode="r")
+        x = matmul(x, xp.eye(x.shape[-1], dtype=x.dtype))
+    x = x if weights is None else x * per_row(xp.sqrt(weights), x)
+    x = x.reshape(-1, x.shape[2]) if x.ndim == 3 else x  # a row for each predictor
+    triangle = xp.linalg.qr(x, mode="r")
     return xp.pad(triangle, ((0, x.shape[1] - len(triangle)), (0, 0)))  # a loop's results must have one shape
 
 

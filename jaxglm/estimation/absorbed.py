@@ -17,7 +17,7 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import orthogonal_basis, triangular_factor
-from jaxglm.inference.separation import can_separate, open_side
+from jaxglm.inference.separation import can_separate, open_sides
 from jaxglm.inference.separation_lp import possible_signs
 from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
 
@@ -37,7 +37,7 @@ class Absorption:
         f, self.p, coded = setup.f, len(encoder.terms), self.table.coded[-len(encoder.absorbed) :]
         self.factors = Crossed([self.table.to_rows(c.columns) for c in coded], list(encoder.absorbed_columns.values()))
         self.weights = np.ones(len(f.y)) if f.weights is None else f.weights  # 0 once a row is found to be separated
-        self.sides = f.map(open_side) * (self.weights > 0) if can_separate(f) else np.zeros(len(f.y))
+        self.sides = f.map(open_sides)[:, 0] * (self.weights > 0) if can_separate(f) else np.zeros(len(f.y))
         self.probe = np.random.default_rng(0).normal(size=self.factors.width) * (
             np.arange(self.factors.width) >= self.p
         )

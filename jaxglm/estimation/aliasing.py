@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, per_row
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.rank import column_basis
-from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.inputs.term_lookup import innermost, term_variables, whole_terms
 from jaxglm.linalg import cholesky, triangular_inverse
 
 
@@ -78,7 +78,8 @@ def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray | None = 
 
 def _products(block: Design, weights: Array | None, vectors: Array) -> Array:
     """XᵀWX·vectors"""
-    return block.transpose_dot(block.dot(vectors) * (1.0 if weights is None else weights[:, None]))
+    moves = block.dot(vectors)
+    return block.transpose_dot(moves if weights is None else moves * per_row(weights, moves))
 
 
 def orthonormaliser(
@@ -113,9 +114,8 @@ def _least_wanted_first(setup: Setup) -> np.ndarray:
     If a level gave way instead, the absorbed term would show a coefficient that only describes that level.
     """
     encoder, fineness = setup.problem.encoder, np.zeros(len(setup.shift))
-    fineness[: setup.f.intercept] = np.inf
-    if hasattr(encoder, "products"):
-        variables = term_variables(encoder)
+    fineness[setup.intercepts] = np.inf
+    if hasattr(innermost(encoder), "products") and any((variables := term_variables(encoder)).values()):
         cells = [(own, math.prod(len(v.levels.values) for v in own if v.levels)) for own in variables.values()]
         for name, positions in whole_terms(encoder, setup.f.intercept).items():
             fineness[positions] = max(count for own, count in cells if own >= variables[name])
@@ -130,4 +130,4 @@ def _less_product(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 def _squares(block: Design, weights: Array | None, vector: Array) -> Array:
     squares = block.dot(vector) ** 2
-    return (squares if weights is None else namespace(squares).where(weights > 0, squares, 0)).sum()
+    return (squares if weights is None else namespace(squares).where(per_row(weights > 0, squares), squares, 0)).sum()

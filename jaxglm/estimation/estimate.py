@@ -10,6 +10,7 @@ from jaxglm.design.base import gram
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
+from jaxglm.estimation.boundaries import optimum_or_limit, staged_start
 from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, summed_penalty
@@ -18,6 +19,7 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.memory import require_memory
+from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.proximal import LARGEST_HESSIAN, can_form
@@ -46,7 +48,7 @@ class Options:
 
     def is_proximal(self, setup: Setup) -> bool:
         """Whether the fit goes without the Hessian of all parameters."""
-        needs_hessian = self.covariance or self.firth or self.solver != "newton"
+        needs_hessian = self.covariance or self.firth or self.solver != "newton" or setup.f.family.has_layout
         is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
         return self.l1 > 0 or (self.l2 > 0 and not is_small and not needs_hessian)
 
@@ -78,7 +80,7 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
             start = default_start(setup) if base is None else base.params.ravel()
         penalty = summed_penalty(setup, shares, options.l1, options.l2, aliased)
         search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty)
-        optimum = _find(search, setup.f, start, free, may_sample=False)
+        optimum = _find(setup, search, setup.f, start, free, may_sample=False)
     else:
         if base is not None:
             movable, spared = free.reshape(setup.shape), shares.l2 == 0
@@ -93,6 +95,7 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
 
 def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:
     start = default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
+    start = staged_start(f, start, free) if f.family.predictors and options.start is None else start
     descending = options.solver == "gradient_descent"
     needs_information = bool(options.covariance) or descending or f.family.is_least_squares
     search = Search(setup.shape, setup.shift, needs_information, Options.max_steps if descending else options.max_steps)
@@ -100,20 +103,22 @@ def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) 
         from jaxglm.estimation.firth import firth_optimum
 
         return firth_optimum(f, search, start)
-    optimum = _find(search, f, start, free, may_sample=options.start is None and not f.family.is_least_squares)
+    optimum = _find(setup, search, f, start, free, may_sample=options.start is None and not f.family.is_least_squares)
     return _descend(optimum, setup, start, options.max_steps) if descending else optimum
 
 
-def _find(search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
+def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
     if parameter_option(f.family) and f.family.parameter is None:
         from jaxglm.estimation.nuisance import joint_optimum
 
         return joint_optimum(f, search, start, free)
+    if f.family.predictors:
+        return optimum_or_limit(setup, f, search, start, free, may_sample)
     return optimum_within_domain(f, search, start, free, may_sample)
 
 
 def _require_few_classes(setup: Setup) -> None:
-    if (count := math.prod(setup.shape[1:])) > _MOST_CLASSES:
+    if (count := 0 if setup.classes is None else len(setup.classes)) > _MOST_CLASSES:
         raise InputError(
             f"The response has {count:,} classes, and a fit with a Hessian takes at most {_MOST_CLASSES}. Pass a "
             "penalty such as l2=0.001 and no covariance, which needs none, or merge rare classes."
@@ -133,6 +138,8 @@ def default_start(setup: Setup) -> np.ndarray:
     f, start = setup.f, np.zeros(setup.shape)
     if f.intercept:
         start[0] = setup.null.intercept
+    elif isinstance(f.design, Layout):
+        start[setup.intercepts] = setup.null.intercept[f.design.owners[setup.intercepts]]
     elif f.family.is_builtin and not (f.family.canonical and f.family.curvature_bound) and len(start) < _WIDEST_START:
         # Zero may be far from the data, or outside the link's domain.
         products, sums = f.design.reduce(gram, None), column_moments(f.design, None)[0]

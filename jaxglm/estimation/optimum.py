@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.design.views import Transformed
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families import rows
 from jaxglm.families.base import NON_NEGATIVE
 from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.level_counts import LevelCounts, level_counts_of, plain_separation, separated_cells
-from jaxglm.inference.rank import column_basis
+from jaxglm.inference.rank import Basis, column_basis, whitened
 from jaxglm.inference.separation import Cells, Separation, can_separate
-from jaxglm.linalg import triangular_inverse
 from jaxglm.objectives.objective import Derivatives, Objective, total_weight
 from jaxglm.solvers import iteration
 from jaxglm.solvers.expansions import Expansion
@@ -48,6 +46,12 @@ class NonFiniteStart(ConvergenceError):
     """The loss cannot be evaluated where the solver starts."""
 
 
+class Unconverged(ConvergenceError):
+    """The solver stopped short of an optimum."""
+
+    reached: Optimum | None = None
+
+
 @dataclass(frozen=True)
 class Search:
     """What stays the same while the objective changes, through separation or a family's parameter."""
@@ -59,7 +63,7 @@ class Search:
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
         """Minimise the summed objective f over the free parameters."""
-        asked, tally = free, None if f.family.is_multinomial else level_counts_of(f)
+        asked, tally = free, None if f.family.is_vector else level_counts_of(f)
         if tally is not None:
             may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED
             free = free if np.any(f.l2) else free & ~tally.empty
@@ -91,8 +95,13 @@ class Search:
         if not f.family.is_builtin and separation is None:
             before, state = state, _past_plateaus(run, state, self.max_steps)
             steps += state.steps - before.steps
-        require_converged(state, self.max_steps)
+        reached = Optimum(f, run.to_given(state.params), np.nan, np.nan, steps, free, aliased=aliased)
+        require_converged(state, self.max_steps, reached)
         return self._finish(run, state)._replace(steps=steps, aliased=aliased, separation=separation)
+
+    def spared(self, f: Objective) -> np.ndarray:
+        """The flat parameters that no penalty holds back."""
+        return np.asarray(f.ridge(np.zeros(self.shape)).ravel() == 0)
 
     def _descend(
         self, run: "_Run", watch: "_Watch | None", known: Separation | None
@@ -148,10 +157,10 @@ class Search:
         if whitener is None:
             return self._open(f, start * movable.ravel(), movable.ravel(), may_sample)
 
-        whitened = replace(f, design=Transformed(f.design, whitener), intercept=False, l2=0.0)
+        orthonormal = replace(f, design=whitened(f.design, Basis(kept, whitener)), intercept=False, l2=0.0)
         shape = (whitener.shape[1], *self.shape[1:])
-        provider = QuasiNewton(whitened, shape, movable[kept].ravel(), self.needs_information)
-        start = (triangular_inverse(whitener[kept]) @ start_by_column[kept]).ravel()
+        provider = QuasiNewton(orthonormal, shape, movable[kept].ravel(), self.needs_information)
+        start = np.linalg.solve(whitener[kept], start_by_column[kept]).ravel()
         return _Run(f, movable.ravel(), provider, provider(start, None), whitener)
 
     def _finish(self, run: "_Run", state: State) -> Optimum:
@@ -287,7 +296,7 @@ class _Watch:
 
 def _as_gram(f: Objective, start: np.ndarray, derivatives: Derivatives) -> np.ndarray | None:
     """Where every row has the same ℓ″, as at the null model, the Hessian is a multiple of the Gram matrix."""
-    level = f.offset is None and not start[int(f.intercept) :].any() and not f.family.is_multinomial
+    level = f.offset is None and not start[int(f.intercept) :].any() and not f.family.is_vector
     if f.family.is_least_squares or (f.family.canonical and level and derivatives.sizes.curvature > 1e-100):
         return derivatives.hessian.matrix * (total_weight(f) / derivatives.sizes.curvature)
     return None
@@ -303,7 +312,7 @@ def require_finite_start(derivatives: Derivatives) -> None:
         )
 
 
-def require_converged(state: State, max_steps: int) -> None:
+def require_converged(state: State, max_steps: int, reached: Optimum | None = None) -> None:
     if state.status == Status.CONVERGED:
         return
     if state.receding >= 3:
@@ -318,4 +327,6 @@ def require_converged(state: State, max_steps: int) -> None:
             "The optimum may lie on a kink of the loss or on the edge of the link's domain: "
             "try a smooth loss, or the default link."
         )
-    raise ConvergenceError(f"The fit did not converge: {cause}. {remedy}")
+    error = Unconverged(f"The fit did not converge: {cause}. {remedy}")
+    error.reached = reached
+    raise error

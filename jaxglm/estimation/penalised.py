@@ -14,7 +14,6 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.lookup import parameter_option, resolve
 from jaxglm.inference.separation import limiting_signs
-from jaxglm.inputs.problem import INTERCEPT
 from jaxglm.objectives.objective import Derivatives, Objective, on_columns
 from jaxglm.progress import progress
 from jaxglm.solvers import iteration
@@ -58,7 +57,9 @@ def base_fit(setup: Setup, shares: Shares, start: np.ndarray) -> Base:
 
 def _separated(setup: Setup, columns: np.ndarray) -> SeparationError:
     names = [setup.problem.terms[column] for column in columns]
-    remedy = "Check that the response varies." if names == [INTERCEPT] else "Give them positive penalty_factors."
+    remedy = (
+        "Check that the response varies." if setup.intercepts[columns].all() else "Give them positive penalty_factors."
+    )
     return SeparationError(
         f"The unpenalised terms {listing(names)} predict some rows perfectly, so they have no finite estimate. {remedy}"
     )
@@ -82,15 +83,19 @@ class PenalisedSearch(Search):
         (at,) = evaluate(f, self.shape, [start])
         require_finite_evaluation(at)
         with progress("Fitting") as advance:
-            if f.family.is_multinomial and not self.penalty.l1.any() and not can_form(len(f.y), *self.shape):
+            if len(self.shape) > 1 and not self.penalty.l1.any() and not can_form(len(f.y), *self.shape):
                 w, ridge = start.reshape(self.shape), self.penalty.l2.reshape(self.shape)[:, 0]
                 provider = limited_memory_provider(f, self.shape, ridge, advance)
                 first = provider((w - w.mean(axis=1, keepdims=True)).ravel(), None)
                 state = iteration.run(provider, first, _STEPS_PER_NEWTON * self.max_steps)
             else:
                 (state,) = Proximal(f, self.shape, _ACCURACY).solve(at, [self.penalty], self.max_steps, advance)
-        require_converged(state, self.max_steps)
-        return optimum_at(f, state.params.reshape(self.shape), state.steps)
+        optimum = optimum_at(f, state.params.reshape(self.shape), state.steps)
+        require_converged(state, self.max_steps, optimum)
+        return optimum
+
+    def spared(self, f: Objective) -> np.ndarray:
+        return np.asarray((self.penalty.l1 == 0) & (self.penalty.l2 == 0))
 
 
 def require_finite_evaluation(at: Evaluation) -> None:

@@ -1,6 +1,7 @@
 """How strongly each term is penalised."""
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
 from jaxglm.inputs.term_lookup import term_positions
 from jaxglm.inputs.vectors import as_numbers
+from jaxglm.objectives.layout import Layout
 
 
 class Shares(NamedTuple):
@@ -22,13 +24,15 @@ class Shares(NamedTuple):
 
 def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
     """One for each term but the intercept, from as many numbers or from a mapping of some terms to theirs."""
+    design = problem.design
+    is_term = design.columns > 0 if isinstance(design, Layout) else np.ones(design.shape[1], bool)
     if given is None:
-        return None
-    terms = problem.encoder.terms
+        return None if is_term.all() else 1.0 * is_term
+    terms = np.array(problem.encoder.terms, object)[is_term]
     if isinstance(given, Mapping) or hasattr(given, "reindex"):  # a pandas series is aligned by name
         named = dict(given.items())
         if all(isinstance(name, str) for name in named) or isinstance(given, Mapping):
-            given = _by_column(named, problem.encoder)
+            given = list(compress(_by_column(named, problem.encoder), is_term))
     factors = as_numbers(given, "penalty_factors").astype(np.float64)
     if factors.shape != (len(terms),):
         raise InputError(
@@ -44,7 +48,9 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
         )
     if len(factors) and not factors.any():
         raise InputError("All penalty_factors are zero, so nothing is penalised. Leave the penalty out instead.")
-    return factors
+    spread = np.zeros(len(is_term))  # a layout's intercepts are among its terms
+    spread[is_term] = factors
+    return spread
 
 
 def _by_column(named: Mapping[str, Any], encoder: Encoder) -> list[Any]:

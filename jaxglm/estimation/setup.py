@@ -11,12 +11,13 @@ from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError
-from jaxglm.families.base import Family
+from jaxglm.families.base import CLASSES, Family
 from jaxglm.families.builtin import reaches_edge
 from jaxglm.inference.likelihood import NullModel
 from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.responses import response_for
 from jaxglm.inputs.vectors import extent
+from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 
 # So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
@@ -35,10 +36,16 @@ class Setup:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.f.family.is_multinomial:
+        if self.f.family.support is CLASSES:
             assert self.classes is not None
             return len(self.shift), len(self.classes)
         return (len(self.shift),)
+
+    @property
+    def intercepts(self) -> np.ndarray:
+        """Which columns are ones."""
+        design = self.f.design
+        return design.columns == 0 if isinstance(design, Layout) else np.arange(len(self.shift)) < self.f.intercept
 
     @cached_property
     def null(self) -> NullModel:
@@ -60,7 +67,7 @@ class Setup:
         """A class that has no weight, or None."""
         if self.classes is None:
             return None
-        if self.f.family.is_multinomial:
+        if self.f.family.has_classes:
             totals = self.reweighted(weights).null.class_weights
         else:
             totals = extent(self.f.y, weights) != [1, 0]
@@ -69,7 +76,7 @@ class Setup:
     def free(self, penalised: bool) -> np.ndarray:
         """The flat parameters to solve for. Multinomial ones are only determined up to the first class's."""
         free = np.ones(self.shape, bool)
-        if self.f.family.is_multinomial:
+        if free.ndim > 1:
             free[: int(self.f.intercept) if penalised else None, 0] = False
         return free.ravel()
 

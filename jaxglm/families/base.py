@@ -1,7 +1,7 @@
 """The definition of a family."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,10 @@ REAL = Support("finite", _is_finite)
 POSITIVE = Support("positive", lambda y: y > 0)
 NON_NEGATIVE = Support("zero or positive", lambda y: y >= 0, lambda y: -1.0 * (y == 0))
 UNIT_INTERVAL = Support("between 0 and 1", lambda y: (y >= 0) & (y <= 1), lambda y: 1.0 * (y == 1) - (y == 0))
+COUNTS = Support("a whole number, zero or more", lambda y: (y >= 0) & (y % 1 == 0))
+PROPORTIONS = Support("above 0 and below 1", lambda y: (y > 0) & (y < 1))
+CLASSES = Support("the index of a class", _is_finite)  # each has a predictor, and only their differences matter
+ORDERED_CLASSES = Support("the index of a level", _is_finite)  # each cut between two has a predictor
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Family:
 
     Only `loss` is required; its derivatives come from JAX. With a `mean`, the loss counts as a negative
     log-likelihood, so the model gets classical standard errors. Without one it gets sandwich errors.
+    With `predictors`, η is a vector with an entry for each name, and each can have its own formula.
 
     >>> import jax.numpy as jnp
     >>> counts = Family(lambda eta, y: jnp.exp(eta) - y * eta, mean=jnp.exp)
@@ -49,11 +54,16 @@ class Family:
     loss: Callable[..., Array]
     mean: Callable[[Array], Array] | None = None
     _: KW_ONLY
+    predictors: tuple[str, ...] = ()
     name: str = "custom"
     link: str | None = None
     support: Support = REAL
     # η as a function of the mean, in NumPy: where a fit starts.
     predictor: Callable[[Array], Array] | None = None
+    # (the mean of y, its variance) -> where the predictors after the first start.
+    start: Callable[[float, float], Sequence[float]] | None = None
+    # (η, the true η) -> the mean loss, for the expected information of several predictors.
+    expected_loss: Callable[[Array, Array], Array] | None = None
     # The least loss that any η gives each y, in NumPy: the zero of the deviance.
     saturated: Callable[..., Array] | None = None
     # (y, φ) -> the log-density less −loss/φ.
@@ -83,9 +93,19 @@ class Family:
         return self.name in ("binomial", "quasi_binomial")
 
     @property
-    def is_multinomial(self) -> bool:
-        """η has one entry per class, and y is the index of a class."""
-        return self.name == "multinomial"
+    def has_classes(self) -> bool:
+        """y is the index of a class, and the mean is the probability of each."""
+        return self.support in (CLASSES, ORDERED_CLASSES)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether a row has several predictors."""
+        return bool(self.predictors) or self.has_classes
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether those differ in their columns, so that the coefficients are flat and not a matrix."""
+        return self.is_vector and self.support is not CLASSES
 
     def row_loss(self, eta: Array, y: Array) -> Array:
         return self.loss(eta, y, *self.arguments)
@@ -107,18 +127,19 @@ def traced_family(family: Family, dtype: DTypeLike = np.float64) -> Family:
     if family.is_builtin:
         return family
     number = np.ones((), dtype)
-    mean = None if family.mean is None else _traced_for_a_row(family.mean, "mean(eta)", number)
-    loss = _traced_for_a_row(family.loss, "loss(eta, y)", number, number, *family.arguments)
+    eta = np.ones(len(family.predictors), dtype) if family.predictors else number
+    mean = None if family.mean is None else _traced_for_a_row(family.mean, "mean(eta)", eta)
+    loss = _traced_for_a_row(family.loss, "loss(eta, y)", eta, number, *family.arguments)
     return replace(family, loss=loss, mean=mean)
 
 
 def _traced_for_a_row(function: Callable[..., Array], signature: str, *examples: Array) -> Traced:
     try:
         result = traced(function, *examples)
-    except TypeError as error:
+    except (TypeError, IndexError, ValueError) as error:
         raise InputError(
             f"JAX cannot trace the family's {signature}. Write it for one row with jax.numpy, using jnp.where "
-            f"in place of `if`. The cause: {str(error).splitlines()[0]}"
+            f"in place of `if`, and name its predictors= if it has several. The cause: {str(error).splitlines()[0]}"
         ) from error
     if not result.is_scalar:
         raise InputError(f"The family's {signature} must return one number for one row.")

@@ -11,10 +11,10 @@ import jax.scipy.special
 import numpy as np
 
 from jaxglm.arrays import Array, namespace
+from jaxglm.families import several
 from jaxglm.families.base import NON_NEGATIVE, POSITIVE, REAL, UNIT_INTERVAL, Family
 from jaxglm.families.links import LINKS, Function, Link, softplus
-
-LOG_2PI = math.log(2 * math.pi)
+from jaxglm.families.several import LOG_2PI
 
 
 def log_gamma(x: Array) -> Array:
@@ -146,21 +146,6 @@ def huber(link: Link) -> Family:
     return Family(loss, curvature_bound=1.0)
 
 
-def multinomial(link: Link) -> Family:
-    def loss(eta: Array, y: Array) -> Array:
-        # logsumexp(η) − η[y], with the leading class split off so that nothing cancels when it is right.
-        classes = jnp.arange(len(eta))
-        leading = classes == jnp.where(eta == eta.max(), classes, len(eta)).min()  # argmax is slower
-        behind = jnp.where(leading, 0, eta - jnp.where(leading, eta, 0).sum())
-        excess = jnp.log1p(jnp.where(leading, 0, jnp.exp(behind)).sum())
-        if jnp.ndim(y):  # soft labels: a share for each class
-            return y.sum() * excess - (y * behind).sum()
-        is_class = (y >= 0) & (y < len(eta)) & (y % 1 == 0)
-        return (excess - jnp.where(classes.astype(y.dtype) == y, behind, 0).sum()) * jnp.where(is_class, 1, jnp.nan)
-
-    return Family(loss, saturated=_zeros, normaliser=lambda y, phi: 0 * y, canonical=True, curvature_bound=0.5)
-
-
 def quasi(define: Callable[[Link], Family]) -> Callable[[Link], Family]:
     """The same mean and variance, with an estimated dispersion and no likelihood."""
     return lambda link: replace(define(link), normaliser=None, estimates_dispersion=True)
@@ -182,7 +167,7 @@ FAMILIES = {
     "gaussian": Entry(gaussian, _links("identity", "log", "inverse")),
     "binomial": Entry(binomial, _PROBABILITY_LINKS),
     "quasi_binomial": Entry(quasi(binomial), _PROBABILITY_LINKS),
-    "multinomial": Entry(multinomial, {"softmax": Link(jax.nn.softmax, np.log, jax.nn.log_softmax)}),
+    "multinomial": Entry(several.multinomial, {"softmax": Link(jax.nn.softmax, np.log, jax.nn.log_softmax)}),
     "poisson": Entry(poisson, _links("log", "identity")),
     "quasi_poisson": Entry(quasi(poisson), _links("log", "identity")),
     "negative_binomial": Entry(negative_binomial, _links("log"), "theta"),
@@ -190,6 +175,11 @@ FAMILIES = {
     "inverse_gaussian": Entry(inverse_gaussian, _links("log", "inverse_squared", "inverse", "identity")),
     "tweedie": Entry(tweedie, _links("log"), "power"),
     "huber": Entry(huber, _links("identity"), "threshold"),
+    "ordinal": Entry(several.ordinal, _links("logit", "probit", "cloglog")),
+    "location_scale": Entry(several.location_scale, _links("identity", "log")),
+    "zero_inflated_poisson": Entry(several.zero_inflated_poisson, _links("log")),
+    "zero_inflated_negative_binomial": Entry(several.zero_inflated_negative_binomial, _links("log")),
+    "beta": Entry(several.beta, _links("logit", "probit", "cloglog")),
 }
 FIRTH_FAMILIES = ("binomial", "poisson")
 

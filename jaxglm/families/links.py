@@ -32,14 +32,14 @@ class Link(NamedTuple):
 def _log1p_of_fraction(t: Array) -> Array:
     """log(1 + t) for t in [0, 1], as 2·artanh(t/(2 + t)). XLA vectorises this series, and not its own logarithm."""
     s = t / (2 + t)
-    return t - s * (t - s * s * _polynomial(_ARTANH_SERIES, s * s))  # the first term, 2s, is t − st
+    return t - s * (t - s * s * polynomial(_ARTANH_SERIES, s * s))  # the first term, 2s, is t − st
 
 
 _log1p_of_fraction.defjvp(lambda t, dt: (_log1p_of_fraction(*t), jax.jvp(jnp.log1p, t, dt)[1]))
 _ARTANH_SERIES = [2 / (2 * k + 1) for k in range(16, 0, -1)]  # s ≤ 1/3, so the next term is under 1e-17
 
 
-def _polynomial(coefficients: list[float], x: Array) -> Array:
+def polynomial(coefficients: list[float], x: Array) -> Array:
     return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
@@ -67,7 +67,7 @@ def log_normal_cdf(z: Array) -> Array:
     far, upper = z < -8, z > 0
     near_z, far_z = jnp.where(far, 0, z), jnp.where(far, -z, 8)
     tail = jax.scipy.special.erfc(jnp.where(upper, near_z, -near_z) / math.sqrt(2)) / 2
-    series = _polynomial(_MILLS_SERIES, far_z**-2)
+    series = polynomial(_MILLS_SERIES, far_z**-2)
     return jnp.where(
         far,
         jnp.log(series / far_z) - far_z**2 / 2 - math.log(2 * math.pi) / 2,
@@ -96,14 +96,14 @@ def _log_gumbel_survival(z: Array) -> Array:
     return -jnp.where(z > cap, math.exp(cap) * (1 + (z - cap)), jnp.exp(jnp.where(z > cap, 0, z)))
 
 
-def _log_one_minus_exp(z: Array) -> Array:
+def log_one_minus_exp(z: Array) -> Array:
     far = z < -1
     return jnp.where(far, jnp.log1p(-jnp.exp(jnp.where(far, z, -1))), jnp.log(-jnp.expm1(jnp.where(far, -1, z))))
 
 
 LINKS = {
     "identity": Link(lambda eta: eta, lambda mu: mu, jnp.log, lambda eta: jnp.log1p(-eta)),
-    "log": Link(jnp.exp, np.log, lambda eta: eta, _log_one_minus_exp),
+    "log": Link(jnp.exp, np.log, lambda eta: eta, log_one_minus_exp),
     "inverse": Link(lambda eta: 1 / eta, lambda mu: 1 / mu, lambda eta: -jnp.log(eta)),
     "inverse_squared": Link(lambda eta: eta**-0.5, lambda mu: mu**-2.0, lambda eta: -jnp.log(eta) / 2),
     "logit": Link(jax.nn.sigmoid, lambda p: np.log(p / (1 - p)), log_sigmoid, lambda eta: -softplus(eta)),

@@ -82,7 +82,7 @@ def _builtin(name: str, link_name: str) -> Family:
     family = FAMILIES[name].define(link)
     if family.support.open_side and link_name == "identity":  # here a finite predictor reaches the boundary
         family = replace(family, support=family.support._replace(open_side=REAL.open_side))
-    mean = None if name == "huber" else link.mean
+    mean = None if name == "huber" else family.mean or link.mean
     return replace(family, mean=mean, name=name, link=link_name, predictor=link.predictor)
 
 
@@ -104,4 +104,9 @@ def _custom(family: Any, options: list[str]) -> Family:
         )
     if options:
         raise InputError(f"{options[0]}= only applies to a built-in family. Write it into your loss instead.")
-    return family if isinstance(family, Family) else Family(family)
+    if not isinstance(family, Family):
+        return Family(family)
+    names = family.predictors
+    if not isinstance(names, tuple | list) or len({name for name in names if isinstance(name, str)}) < len(names):
+        raise InputError(f"predictors={names!r} must list different names, as in predictors=('centre', 'log_spread').")
+    return replace(family, predictors=tuple(names)) if isinstance(names, list) else family

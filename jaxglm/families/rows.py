@@ -49,6 +49,8 @@ def observed(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array
 
 def expected(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     """(wℓ, wℓ′, w·E[ℓ″]). In an exponential family ℓ″ is linear in y, so its mean is ℓ″ at the mean of y."""
+    if family.expected_loss is not None:
+        return *slope(family, eta, y, weight), *weighted(weight, jax.hessian(family.expected_loss)(eta, eta))
     assert family.mean is not None
     at, centre = partial(jax.hessian(family.row_loss), eta), family.mean(eta)
     if family.is_builtin:
@@ -61,17 +63,18 @@ def expected(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array
 
 def cheapest(family: Family) -> RowFunction:
     """For (wℓ, wℓ′, ...). A scalar ℓ″ is nearly free, and sharing its kernel saves a compilation."""
-    return slope if family.is_multinomial else observed
+    return slope if family.is_vector else observed
 
 
 def information(family: Family) -> RowFunction:
     """`expected` where that exists and differs from `observed`."""
-    return observed if family.canonical or family.mean is None else expected
+    is_known = family.expected_loss if family.is_vector else family.mean and not family.canonical
+    return expected if is_known else observed
 
 
 def mean(family: Family, eta: Array) -> tuple[Array, ...]:
-    """(μ,), or (η,) for a loss without a mean."""
-    return (eta if family.mean is None else family.mean(eta),)
+    """(μ,), or the first predictor for a loss without a mean."""
+    return (family.mean(eta) if family.mean else eta[0] if family.predictors else eta,)
 
 
 def both_chances(family: Family, eta: Array) -> tuple[Array, ...]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.families import rows
 from jaxglm.linalg import cholesky
+from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 
 KINDS = ("auto", "classical", "HC0", "HC1", "HC2", "HC3", "cluster")
@@ -83,11 +85,15 @@ def sandwich(
     Each clustering numbers the rows' clusters from 0. `weights` say which clusters count, separated or not.
     Each part is corrected by G/(G − 1) for its own number of clusters or, `by_fewest`, for the least of them.
     """
-    if w.ndim > 1 and kind in ("HC2", "HC3"):
+    if f.family.is_vector and kind in ("HC2", "HC3"):
         raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
     design, basis, inner = f.design, None, bread
+    if isinstance(design, Layout):  # as if every predictor had every column, with no variance in those that it lacks
+        offset = None if f.offset is None else f.map(_offsets, w=0 * w)
+        w, inner = design.as_matrix(w), design.as_matrix(bread).reshape(-1, bread.shape[1])
+        f, design = replace(f, design=design.inner, offset=offset), design.inner
     if not inflation < _MOST_INFLATION:
-        rotation, triangle = np.linalg.qr(bread.reshape(len(w), -1).T)
+        rotation, triangle = np.linalg.qr(inner.reshape(len(w), -1).T)
         basis, inner, inflation = triangle.T, rotation.T.reshape(-1, bread.shape[1]), 1.0
         design = Transformed(design, basis)
 
@@ -115,6 +121,10 @@ def sandwich(
         confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
     blind = np.hstack([null[:, :0], *confined]) * np.sqrt(typical)
     return Covariance(bread @ root, *(bread @ part if part.size else None for part in (deficit, blind)))
+
+
+def _offsets(f: Objective, w: Array) -> Array:
+    return f.predictor(w)
 
 
 def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices, namespace
+from jaxglm.arrays import Array, even_slices, matmul, namespace
 from jaxglm.design.dense import Dense
 from jaxglm.design.threads import in_parallel
 from jaxglm.design.vectors import over_vectors, summarised, tally
 from jaxglm.families.base import Family
 from jaxglm.families.builtin import LOG_2PI, log_gamma, predictor_domain, reaches_edge
-from jaxglm.objectives.objective import Objective
+from jaxglm.objectives.layout import Layout
+from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton
 from jaxglm.solvers.solution import Status
@@ -41,15 +42,17 @@ class NullModel:
     weight: float
     mean: np.float64
     sample: list[np.ndarray]  # evenly spaced values of y, and of any weights
-    spread: float = 0.0  # Σ w(y − mean)², for the Gaussian family
-    log_weight: float = 0.0  # Σ log w, likewise
+    spread: float = 0.0  # Σ w(y − mean)², for the Gaussian family and those that start from it
+    log_weight: float = 0.0  # Σ log w, for the Gaussian family
     is_binary: bool = False
     class_weights: Array = None
 
     @classmethod
     def of(cls, f: Objective, shape: tuple[int, ...], trials: Array | None = None) -> "NullModel":
         """For parameters of this shape."""
-        (n_rows, weight, mean, sample), own = summarised(_totals, f.y, f.weights, family=f.family.name, shape=shape[1:])
+        n_classes = math.prod(shape[1:]) if not isinstance(f.design, Layout) else f.design.n_predictors + 1
+        kinds = {"family": f.family.name, "spread": bool(f.family.start), "n_classes": n_classes * f.family.has_classes}
+        (n_rows, weight, mean, sample), own = summarised(_totals, f.y, f.weights, **kinds)
         return cls(f, trials, int(n_rows), float(weight), np.float64(mean), sample, **own)
 
     @property
@@ -59,10 +62,28 @@ class NullModel:
 
     @cached_property
     def intercept(self) -> np.ndarray:
-        """The intercept that fits the mean response. It is the null model's unless there is an offset."""
-        family, offset = self.f.family, self.f.offset
-        if family.is_multinomial:
+        """For each block of coefficients, the one that fits the response. Offsets aside, it is the null model's."""
+        family = self.f.family
+        if family.has_classes and not family.has_layout:
             return np.log(self.class_weights / self.class_weights[0])
+        if family.has_classes:
+            assert family.predictor is not None
+            cuts = family.predictor(self.class_weights.cumsum()[:-1] / self.weight)
+            middle = (
+                0
+                if self.f.offset is None
+                else summarised(_offset_range, self.f.offset, self.f.weights, is_log=False)[1]
+            )
+            return np.append(0, cuts + middle)
+        if not family.predictors:
+            return self._fitting_mean()
+        others = (
+            family.start(self.mean, self.spread / self.weight) if family.start else [0] * len(family.predictors[1:])
+        )
+        return np.append(self._fitting_mean(), np.nan_to_num(others, posinf=0, neginf=0))
+
+    def _fitting_mean(self) -> np.ndarray:
+        family, offset = self.f.family, self.f.offset
         if family.predictor is None:
             return np.zeros(())
         eta = family.predictor(self.mean)
@@ -78,15 +99,19 @@ class NullModel:
     def loss(self, family: Family) -> float:
         """The summed loss of the model with only an intercept, or with nothing if this one has none."""
         f = self.f
-        if not f.intercept or f.offset is not None:
-            null = Objective(Dense(over_vectors(_ones, f.y)), f.y, family, f.weights, f.offset, reduction="sum")
-            if not f.intercept:
-                return float(null.derivatives(np.zeros((1, *np.shape(self.class_weights))), None).value)
-            provider = QuasiNewton(null, (1,), np.ones(1, bool), needs_information=False)
-            state = run(provider, provider(self.intercept.reshape(1), None), max_steps=100)
+        if not (f.intercept or isinstance(f.design, Layout)) or f.offset is not None:
+            if isinstance(f.design, Layout):
+                null, start = on_columns(f, np.flatnonzero(f.design.columns == 0)), self.intercept[1:]
+            else:
+                null = Objective(Dense(over_vectors(_ones, f.y)), f.y, family, f.weights, f.offset, reduction="sum")
+                if not f.intercept:
+                    return float(null.derivatives(np.zeros((1, *np.shape(self.class_weights))), None).value)
+                start = self.intercept.reshape(1)
+            provider = QuasiNewton(null, start.shape, np.ones(len(start), bool), needs_information=False)
+            state = run(provider, provider(start, None), max_steps=100)
             # A single coefficient that sticks at the edge of the link's domain is at its optimum.
             return float(state.at.value) if state.status == Status.CONVERGED or reaches_edge(family) else math.nan
-        if family.is_multinomial:
+        if family.has_classes:
             present = self.class_weights[self.class_weights > 0]
             return float(present @ np.log(self.weight / present))
         if family.name == "gaussian":
@@ -103,7 +128,7 @@ class NullModel:
             dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
         if family.saturated is None:
             return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
-        fits_at_no_cost = family.name in ("gaussian", "multinomial") or self.is_binary
+        fits_at_no_cost = family.name == "gaussian" or (family.has_classes and self.f.y.ndim == 1) or self.is_binary
         saturated = 0.0 if fits_at_no_cost else self._total(_saturated, family)
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
@@ -111,12 +136,12 @@ class NullModel:
 
     def _log_likelihood(self, family: Family, loss: float, deviance: float) -> float | None:
         if family.normaliser is None:
-            return None
+            return -loss if family.has_classes else None
         if family.estimates_dispersion and deviance == 0:
             return math.inf
         if family.name == "gaussian":  # a weight divides the variance, and does not repeat the row
             return float(self.log_weight - self.n_rows * (LOG_2PI + math.log(deviance / self.n_rows) + 1)) / 2
-        if family.is_multinomial or self.is_binary or (family.is_binomial and self.f.weights is None):
+        if self.is_binary or (family.is_binomial and self.f.weights is None):
             return -loss
         if family.is_binomial:
             return float(over_vectors(_log_binomial_coefficients, self.f.y, self.f.weights, self.trials)) - loss
@@ -129,7 +154,13 @@ class NullModel:
 
         def part(rows: slice) -> float:
             values, amounts = y[rows], None if weights is None else weights[rows]
-            if len(values) > 4096 and values[0] % 1 == 0 and values.min() >= 0 and values.max() < 1024:
+            if (
+                values.ndim == 1
+                and len(values) > 4096
+                and values[0] % 1 == 0
+                and values.min() >= 0
+                and values.max() < 1024
+            ):
                 whole = values.astype(np.intp)
                 if (whole == values).all():  # counts repeat, and a logarithm costs more than a tally
                     amounts = np.bincount(whole, amounts)
@@ -145,17 +176,26 @@ def _weigh(values: Array, weights: Array | None) -> Array:
     return values.sum() if weights is None else namespace(values).einsum("i,i", weights, values)
 
 
-def _totals(y: Array, weights: Array | None, *, family: str, shape: tuple[int, ...]) -> tuple[Array, dict[str, Array]]:
+def _totals(
+    y: Array, weights: Array | None, *, family: str, spread: bool, n_classes: int
+) -> tuple[Array, dict[str, Array]]:
     xp, own = namespace(y, weights), {}
     n_rows, weight = (len(y), len(y)) if weights is None else (xp.count_nonzero(weights), weights.sum())
+    shares, y = (
+        y,
+        y if y.ndim == 1 else matmul(y, xp.arange(n_classes, dtype=y.dtype)),
+    )  # of soft labels, the mean class
     mean, sample = _weigh(y, weights) / weight, [a[:: 1 + len(y) // 16384] for a in (y, weights) if a is not None]
-    if family == "gaussian":
+    if spread or family == "gaussian":
         own["spread"] = _weigh((y - mean) ** 2, weights)
+    if family == "gaussian":
         own["log_weight"] = 0.0 if weights is None else xp.log(weights + (weights == 0)).sum()
     elif family == "binomial":
         own["is_binary"] = ~((y > 0) & (y < 1)).any()
-    elif shape:
-        own["class_weights"] = tally(y, weights, *shape)
+    elif shares.ndim == 2:
+        own["class_weights"] = shares.sum(axis=0) if weights is None else matmul(weights, shares)
+    elif n_classes:
+        own["class_weights"] = tally(y, weights, n_classes)
     return (n_rows, weight, mean, sample), own
 
 
@@ -166,7 +206,7 @@ def _offset_range(offset: Array, weights: Array | None, *, is_log: bool) -> tupl
 
 
 def _ones(y: Array) -> Array:
-    return 1 + 0 * y[:, None]  # made from y, so that it is on y's device
+    return 1 + 0 * y.reshape(len(y), -1)[:, :1]  # made from y, so that it is on y's device
 
 
 def _weighted_sum(y: Array, weights: Array | None, *arguments: Family | float, function: Callable[..., Array]) -> Array:

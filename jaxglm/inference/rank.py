@@ -8,7 +8,9 @@ from jaxglm.arrays import Array, matmul
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.moments import triangular_factor
+from jaxglm.design.views import Transformed
 from jaxglm.linalg import cholesky, cholesky_solve, diagonal_scale, variance_inflation
+from jaxglm.objectives.layout import Layout
 
 # A Gram matrix resolves a column's distance from the others to about 1e-8 of its length, and no better.
 _DOUBTFUL = 1e-9
@@ -34,6 +36,11 @@ def column_basis(
     """
     if gram is None:
         gram = design.reduce(base.gram, weights)
+    if isinstance(design, Layout) and design.cuts and design.columns[0] > design.columns[-1]:  # a cut never gives way
+        order = np.argsort(design.columns > 0, kind="stable")
+        kept, whitener = column_basis(design.take_columns(order), weights, shift, allowed[order], gram[order][:, order])
+        back = order.argsort()
+        return Basis(kept[back], None if whitener is None else whitener[back][:, order[kept].argsort()])
     lengths = np.sqrt(gram.diagonal()) + abs(shift) * np.sqrt(gram[0, 0])
     tolerance = max(_ALIASED, design.rounding)
     kept, vectors = null_vectors(gram, allowed)
@@ -42,7 +49,15 @@ def column_basis(
     exact = np.all(np.sqrt(left) <= tolerance * (lengths @ abs(vectors)))
     if exact and variance_inflation(cholesky(gram[np.ix_(kept, kept)]), gram.diagonal()[kept]) < 1e8:
         return Basis(kept, None)
-    return orthogonal_basis(triangular_factor(design, weights)[: design.shape[0]], allowed, tolerance * lengths)
+    n_rows = design.shape[0] * (design.n_predictors if isinstance(design, Layout) else 1)
+    return orthogonal_basis(triangular_factor(design, weights)[:n_rows], allowed, tolerance * lengths)
+
+
+def whitened(design: Design, basis: Basis) -> Design:
+    assert basis.whitener is not None
+    if isinstance(design, Layout):
+        return design.whitened(basis.whitener, basis.kept)
+    return Transformed(design, basis.whitener)
 
 
 def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -79,6 +94,7 @@ def null_vectors(gram: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.
 
 def _squared_lengths(block: Design, weights: Array | None, *, vectors: Array) -> Array:
     squares = block.dot(vectors) ** 2
+    squares = squares.sum(axis=1) if squares.ndim == 3 else squares
     return squares.sum(axis=0) if weights is None else matmul(weights, squares)
 
 

@@ -1,7 +1,7 @@
 """Separation: a direction along which no row's loss rises and some row's falls for ever.
 
-The unit here is a cell: a row, or for the multinomial family a row and a class that it does not have. A cell's
-margin is how far a direction moves its predictor towards the perfect fit. The solver only suggests which cells
+The unit here is a cell: one predictor of one row. A cell's margin is how far a direction moves that predictor towards
+the perfect fit, or for a multinomial row, below that of the row's own class. The solver only suggests which cells
 to suspect. A linear program then finds the direction, and it is checked against every row.
 """
 
@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices, matmul, namespace, per_row
+from jaxglm.arrays import Array, even_slices, matmul, namespace
 from jaxglm.design.passes import larger
 from jaxglm.families import rows
+from jaxglm.families.base import CLASSES, ORDERED_CLASSES
 from jaxglm.inference.rank import null_vectors
+from jaxglm.objectives.layout import moves_along, with_offset
 from jaxglm.objectives.objective import Objective, chain_curvature
 
-# An offset that takes a class's probability to exactly 0.
-_EXCLUDED = -1e30
+# An offset that takes a probability to exactly 0 or 1.
+_INFINITE = 1e30
 # What counts as a margin of 0, relative to the terms that were summed for it.
 TIE = 1e-9
 _DIRECTIONS_AT_ONCE = 16
@@ -36,14 +38,17 @@ class Separation(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of an unpenalised objective whose parameters have this shape. Masks stay where its rows are."""
+    """The cells of an unpenalised objective whose parameters have this shape. Masks stay where its rows are.
+
+    For a family with named predictors, y must hold each cell's side, since its responses do not tell.
+    """
 
     f: Objective
     shape: tuple[int, ...]
 
     @property
     def per_row(self) -> int:
-        return math.prod(self.shape[1:])
+        return getattr(self.f.design, "n_predictors", math.prod(self.shape[1:]))
 
     @property
     def counted(self) -> Array:
@@ -72,10 +77,9 @@ class Cells:
     def without(self, separated: np.ndarray) -> Objective:
         """The objective in the limit, where the separated cells cost nothing."""
         f = self.f
-        if not f.family.is_multinomial:
+        if not f.family.is_vector:
             return replace(f, weights=~separated[:, 0] * (1.0 if f.weights is None else f.weights))
-        offset = 0 if f.offset is None else per_row(f.offset, separated)
-        return replace(f, offset=namespace(separated).where(separated, _EXCLUDED, offset))
+        return replace(f, offset=f.map(_limiting_offset, separated, width=self.per_row))
 
     def find(self, suspects: np.ndarray, free: np.ndarray) -> Separation | None:
         """The largest separation that involves only suspected cells, if there is one."""
@@ -151,13 +155,17 @@ class Cells:
 # Functions of a block of rows.
 
 
-def open_side(f: Objective) -> Array:
-    """For each row, the sign of the predictor that fits it perfectly, or 0."""
-    xp = f.design.namespace
-    if f.family.is_multinomial:
-        return xp.ones(len(f.y))
-    if f.family.support.open_side is not None:
-        return f.family.support.open_side(f.y)
+def open_sides(f: Objective, per_row: int = 1) -> Array:
+    """For each cell, the sign of the predictor that fits it perfectly, or 0."""
+    xp, support = f.design.namespace, f.family.support
+    if f.family.predictors:
+        return f.y
+    if support is CLASSES:
+        return -1.0 * (f.y == 0 if f.y.ndim == 2 else ~_own_class(f, per_row))
+    if support is ORDERED_CLASSES:  # the cuts above and below the row's level
+        return 1.0 * (f.y[:, None] == np.arange(per_row)) - (f.y[:, None] == np.arange(per_row) + 1)
+    if support.open_side is not None:
+        return support.open_side(f.y)[:, None]
 
     def fades(sign: int) -> Array:
         """Whether a user's loss keeps falling, ever more slowly, far out on this side."""
@@ -167,31 +175,38 @@ def open_side(f: Objective) -> Array:
         )
         return (near < 0) & (far < 0) & (far > 1e-6 * near)
 
-    return 1.0 * fades(1) - fades(-1)
+    return (1.0 * fades(1) - fades(-1))[:, None]
 
 
-def _observed(f: Objective, n_classes: int) -> Array:
-    return f.y[:, None] == np.arange(n_classes)
+def _own_class(f: Objective, n_classes: int) -> Array:
+    """Of soft labels, the one with the largest share. Others with any share are tied to it."""
+    return (f.y if f.y.ndim == 1 else f.y.argmax(axis=1))[:, None] == np.arange(n_classes)
 
 
 def _counted_and_open(f: Objective, *, per_row: int) -> tuple[Array, Array]:
-    counted = (f.design.namespace.ones(len(f.y), bool) if f.weights is None else f.weights > 0)[:, None]
-    counted = counted & ~_observed(f, per_row) if f.family.is_multinomial else counted
-    return counted, counted & (open_side(f) != 0)[:, None]
+    is_open, support = open_sides(f, per_row) != 0, f.family.support
+    counted = ~_own_class(f, per_row) if support is CLASSES else is_open | (support is not ORDERED_CLASSES)
+    counted = counted if f.weights is None else counted & (f.weights > 0)[:, None]
+    return counted, counted & is_open
+
+
+def _limiting_offset(f: Objective, separated: Array) -> Array:
+    sides = open_sides(f, separated.shape[1])
+    return f.design.namespace.where(separated, sides * _INFINITE, with_offset(f.design, 0 * sides, f.offset))
 
 
 def _saturated(f: Objective, *, w: Array, limit: Array) -> Array:
-    slopes = f.row_terms(rows.cheapest(f.family), w)[1].reshape(len(f.y), math.prod(w.shape[1:]))
+    slopes = f.row_terms(rows.cheapest(f.family), w)[1]
+    slopes = slopes if slopes.ndim == 2 else slopes[:, None]
     return _counted_and_open(f, per_row=slopes.shape[1])[1] & (abs(slopes) <= limit)
 
 
 def _margins(f: Objective, *, directions: Array) -> Array:
     """Rows × cells × directions."""
-    (n, p), xp = f.design.shape, f.design.namespace
-    moves = f.design.dot(directions.reshape(p, -1)).reshape(n, len(directions) // p, directions.shape[1])
-    if f.family.is_multinomial:
-        return xp.take_along_axis(moves, f.y.astype(int)[:, None, None], axis=1) - moves
-    return moves * xp.where(open_side(f) < 0, -1, 1)[:, None, None]
+    moves, xp = moves_along(f.design, directions), f.design.namespace
+    if f.family.support is CLASSES:
+        return xp.take_along_axis(moves, _own_class(f, moves.shape[1]).argmax(axis=1)[:, None, None], axis=1) - moves
+    return moves * xp.where(open_sides(f, moves.shape[1]) < 0, -1, 1)[..., None]
 
 
 def _clear_margins(f: Objective, cells: Array, *, directions: Array, noise: Array) -> Array:
@@ -213,15 +228,19 @@ def _keys(f: Objective, cells: Array, *, mix: Array, **along: Array) -> tuple[Ar
 
 def _gram(f: Objective, cells: Array) -> Array:
     cells = cells.astype(float)
-    if not f.family.is_multinomial:
-        return f.design.gram(cells[:, 0])
-    own = _observed(f, cells.shape[1])
+    if f.family.support is not CLASSES:
+        return f.design.gram(cells[..., None] * np.eye(cells.shape[1]) if f.family.is_vector else cells[:, 0])
+    own = _own_class(f, cells.shape[1])
     links = own[:, :, None] * cells[:, None] + cells[:, :, None] * own[:, None]
     return chain_curvature(f.design, links.sum(axis=2)[..., None] * np.eye(cells.shape[1]) - links)
 
 
 def can_separate(f: Objective) -> bool:
-    return f.family.is_multinomial or f.family.support.open_side is not None or not f.family.is_builtin
+    """Whether the responses show which predictors could go to infinity, and to which side."""
+    family = f.family
+    return not family.predictors and (
+        family.has_classes or family.support.open_side is not None or not family.is_builtin
+    )
 
 
 def limiting_signs(separation: Separation, null: np.ndarray) -> np.ndarray:

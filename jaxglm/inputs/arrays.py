@@ -40,7 +40,9 @@ def matrix_problem(X: Any, y: Any, columns: Mapping[str, Any], intercept: bool) 
     design = as_design(X)
     n, p = design.shape
     response, checked = as_vector(y, "y", n, design), row_columns(columns, n, design=design)
-    return Problem(design, MatrixEncoder(p), response, checked, intercept, "y", declared_order(y))
+    classes = declared_order(y)
+    is_ordered = classes is not None and getattr(y.dtype, "ordered", True)  # a polars enum always is
+    return Problem(design, MatrixEncoder(p), response, checked, intercept, "y", classes, is_ordered=is_ordered)
 
 
 def as_design(X: Any, flat_is_row: bool = False) -> Design:

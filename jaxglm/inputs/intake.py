@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxglm.arrays import namespace
+from jaxglm.design.devices import is_on_accelerator
 from jaxglm.errors import InputError
 from jaxglm.inputs.arrays import matrix_problem
-from jaxglm.inputs.kinds import is_table
+from jaxglm.inputs.kinds import are_formulas, is_table
 from jaxglm.inputs.problem import Encoder, Problem
 from jaxglm.inputs.responses import factorise
+from jaxglm.inputs.vectors import as_numbers
 
 _MOST_WAYS = 5  # a longer list of texts labels the rows
 
@@ -24,6 +27,7 @@ def intake(
     fitted: Encoder | None = None,
     unseen: str = "error",
     absorbs: bool = False,
+    soft: bool = False,
     **columns: Any,
 ) -> Problem:
     """Check `(X, y)` or `(formula, data)`. `columns` are weights, offset, exposure, trials and cluster.
@@ -34,7 +38,15 @@ def intake(
     `every_level` is for a penalty, which would favour a baseline: True, or the user's `penalty_factors`.
     With a model's `fitted` encoder a table is read as that model reads it, and nothing is learnt.
     Only a caller that `absorbs` takes a formula with a bar.
+    With `soft`, y may be rows × classes.
     """
+    if soft and not (isinstance(X, str) or are_formulas(X)) and _is_matrix(y):
+        problem = intake(
+            X, np.arange(len(y)), intercept=intercept, every_level=every_level, fitted=fitted, unseen=unseen, **columns
+        )
+        shares, names = y if is_on_accelerator(y) else as_numbers(y, "Y"), getattr(y, "columns", None)
+        shares = shares if problem.complete is None else shares[problem.complete]
+        return replace(problem, response=shares, is_soft=True, declared_classes=None if names is None else tuple(names))
     ways = {f"cluster[{index}]": way for index, way in enumerate(_ways(columns.get("cluster"), X))}
     if ways:
         columns = {**columns, "cluster": ways.popitem()[1] if len(ways) == 1 else None, **ways}
@@ -60,6 +72,11 @@ def intake(
     if all(names := tuple(sources.pop(way, None) for way in ways)):
         sources["cluster"] = names
     return replace(problem, columns=checked, sources=sources)
+
+
+def _is_matrix(y: Any) -> bool:
+    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
 
 
 def _ways(cluster: Any, X: Any) -> list[Any]:

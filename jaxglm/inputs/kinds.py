@@ -5,6 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def are_formulas(X: Any) -> bool:
+    """Whether this is a dict of formulas by predictor, and not a table."""
+    texts = list(X.values()) if isinstance(X, Mapping) and not hasattr(X, "tocsr") else []
+    return all(isinstance(text, str) for text in texts) and any("~" in text for text in texts)
+
+
 def is_table(data: Any) -> bool:
     """Whether this is a formula, a path or anything with named columns."""
     if hasattr(data, "tocsr"):  # one of SciPy's sparse formats is a dict

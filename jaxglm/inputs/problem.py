@@ -69,6 +69,8 @@ class Problem:
     sources: dict[str, Any] = field(default_factory=dict)  # the row options that were given by column name
     complete: np.ndarray | None = None  # which of a table's rows these are; None if no row had a missing value
     places: Places = IN_ORDER  # where each row was before any were dropped
+    is_ordered: bool = False  # whether the declared classes run from low to high
+    is_soft: bool = False  # whether the response is rows × classes
 
     @property
     def n_dropped(self) -> int:
@@ -83,7 +85,7 @@ def require_finite(design: Design, terms: tuple[str, ...]) -> None:
     """Name the first NaN or infinity in X. This scans all of X, so call it once a result shows there is one."""
     if design.reduce(_count_non_finite):
         bad_rows = np.flatnonzero(np.asarray(design.map(_is_non_finite)))
-        row = np.asarray(design.take_rows(bad_rows[:1]).map(as_array))[0]
+        row = np.asarray(design.take_rows(bad_rows[:1]).map(as_array)).reshape(-1, design.shape[1])[0]
         column = int(np.argmin(np.isfinite(row)))
         raise InputError(
             f"X has {spelled(row[column])} at row {bad_rows[0]}, column {column} ({terms[column]}); "
@@ -92,7 +94,8 @@ def require_finite(design: Design, terms: tuple[str, ...]) -> None:
 
 
 def _is_non_finite(block: Design) -> Array:
-    return ~block.namespace.isfinite(block.dot(np.full(block.shape[1], 1e-200)))
+    is_finite = block.namespace.isfinite(block.dot(np.full(block.shape[1], 1e-200)))
+    return ~(is_finite if is_finite.ndim == 1 else is_finite.all(axis=1))
 
 
 def _count_non_finite(block: Design) -> Array:

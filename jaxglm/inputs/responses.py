@@ -118,13 +118,17 @@ def response_for(problem: Problem, family: Family, classes: np.ndarray | None = 
     weights, offset = columns.get("weights"), total_offset(columns)
     if "trials" in columns and not family.is_binomial:
         raise InputError(f"trials= belongs to family='binomial', not {family.name!r}. Did you mean exposure=?")
+    if "exposure" in columns and family.has_classes:
+        raise InputError(f"exposure= does not apply to the {family.name} family. Leave it out.")
     if "exposure" in columns and family.link not in EXPOSURE_LINKS:
         raise InputError(f"exposure= needs the log link, not {family.link!r}. Use offset= or weights= instead.")
-    if family.is_multinomial:
-        if offset is not None:
+    if family.has_classes:
+        if offset is not None and not family.has_layout:
             raise InputError("An offset adds the same to every class, so it cannot affect a multinomial fit.")
+        if problem.is_soft:
+            return _soft_labels(problem, weights, classes)
         classes, codes = labels_of(problem, MOST_CLASSES) if classes is None else _among(classes, problem)
-        return Response(as_floats(codes, name), weights, None, classes)
+        return Response(as_floats(codes, name), weights, offset, classes)
     if family.is_binomial:
         y, weights, classes = _binomial(problem, weights, classes)
     else:
@@ -139,6 +143,35 @@ def response_for(problem: Problem, family: Family, classes: np.ndarray | None = 
         if not extent(weights)[1]:
             raise InputError("No row that counts has any exposure, so there is nothing to fit. Check exposure=.")
     return Response(y, weights, offset, classes)
+
+
+def _soft_labels(problem: Problem, weights: Array | None, known: np.ndarray | None) -> Response:
+    """Shares or counts of each class. A row's total multiplies its weight."""
+    amounts = problem.design.place(as_floats(problem.response, "Y"))
+    classes = np.array(problem.declared_classes or range(amounts.shape[1]))
+    valid, least, shares, weights, totals = over_vectors(_shares, amounts, weights)
+    require(
+        valid,
+        least,
+        "Each row of Y",
+        "finite and zero or positive",
+        "Give each class its share or count.",
+        problem.places,
+    )
+    if known is not None and (
+        len(known) != len(classes) or (problem.declared_classes and known.tolist() != classes.tolist())
+    ):
+        raise InputError(f"Y needs a column for each of the model's classes, in order: {listing(known.tolist())}.")
+    if known is None and (empty := classes[np.asarray(totals) == 0].tolist()):
+        raise InputError(f"No row has any share of the class {listing(empty)}. Leave its column out of Y.")
+    return Response(shares, weights, None, classes if known is None else known)
+
+
+def _shares(amounts: Array, weights: Array | None) -> tuple[Array, ...]:
+    totals, least = amounts.sum(axis=1), amounts.min(axis=1)
+    shares, weights = amounts / (totals + (totals == 0))[:, None], totals if weights is None else totals * weights
+    least = namespace(totals).where(totals < np.inf, least, totals)
+    return (least >= 0) & (least < np.inf), least, shares, weights, (shares * weights[:, None]).sum(axis=0)
 
 
 def _where_exposed(y: Array, weights: Array | None, offset: Array) -> tuple[Array, Array, Array]:

@@ -21,6 +21,8 @@ def whole_terms(encoder: Encoder, intercept: bool) -> dict[str, range]:
 
 def term_variables(encoder: Any) -> dict[str, set[Any]]:
     """The variables of a formula that each term multiplies. Without a formula there are none."""
+    if hasattr(encoder, "term_variables"):
+        return dict(encoder.term_variables)
     found: dict[str, set[Any]] = {name: set() for name in encoder.term_columns}
     if hasattr(encoder, "products"):
         for name, product in zip(encoder.owners or found, encoder.products, strict=False):

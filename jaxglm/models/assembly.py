@@ -30,10 +30,10 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         optimum = optimum._replace(loss=loss, pearson=2 * loss)
     coef = coef.reshape(setup.shape)
     settle_levels(coef, setup, options)
-    if family.is_multinomial and options.penalised:
+    if coef.ndim > 1 and options.penalised:
         centre_spared(coef, setup, options)
     aliased = np.zeros(len(coef), bool) if optimum.aliased is None else optimum.aliased
-    rank = (len(coef) - int(aliased.sum())) * (setup.shape[1] - 1 if family.is_multinomial else 1)
+    rank = (len(coef) - int(aliased.sum())) * (setup.shape[1] - 1 if coef.ndim > 1 else 1)
     if options.l1:  # the lasso's degrees of freedom
         rank = min(rank, int(np.count_nonzero(coef)))
     statistics = statistics_of(setup, optimum, options, rank)
@@ -78,7 +78,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
 
 def spared_columns(setup: Setup, options: Options) -> np.ndarray:
     """Those that a penalty leaves alone."""
-    spared = np.arange(len(setup.shift)) < setup.f.intercept
+    spared = setup.intercepts
     if options.penalty_factors is not None:
         spared[int(setup.f.intercept) :] = options.penalty_factors == 0
     return spared

@@ -66,7 +66,7 @@ class Bootstrap(Refits):
         columns = {"coef": self.model.coef, "std_error": self.std_errors, "lower": lower, "upper": upper}
         columns["failed"] = np.count_nonzero(~np.isfinite(self.coefs), axis=0)
         index = pd.Index(self.terms, name="term")
-        if self.model.family.is_multinomial:
+        if self.model.coef.ndim > 1:
             index = pd.MultiIndex.from_product([self.terms, self.model.classes], names=["term", "class"])
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 

@@ -58,7 +58,8 @@ def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | No
             f"folds={folds!r} must be a whole number from 2 to the {available:,} "
             f"{'rows' if groups is None else 'groups'}, each row's fold, or None for no cross-validation."
         )
-    strata = (0 * counted if setup.classes is None else setup.f.y.round()).astype(np.intp)
+    y = setup.f.y.argmax(axis=1) if setup.problem.is_soft else setup.f.y
+    strata = (0 * counted if setup.classes is None else y.round()).astype(np.intp)
     if groups is None:
         order = xp.flatnonzero(counted)[rng.permutation(available)]
         order = order[xp.argsort(strata[order], stable=True)]

@@ -104,7 +104,7 @@ class GLM:
         estimated = np.isfinite(self.coef)
         if self.aliased_columns is not None:
             estimated[self.aliased_columns] = False
-        if self.family.is_multinomial and not self.penalised:
+        if estimated.ndim > 1 and not self.penalised:
             estimated[:, 0] = False
         return estimated
 

@@ -149,7 +149,7 @@ def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
             y = np.array([(setup or typical).f.y for setup in setups]).T
             weights = np.array([0 * ones if not s else ones if s.f.weights is None else s.f.weights for s in setups]).T
         starts = np.stack([start] * len(numbers))
-        if typical.f.intercept and family.predictor and not family.is_multinomial:
+        if typical.f.intercept and family.predictor and not family.is_vector:
             means = summarised(_means, y, typical.f.weights if weights is None else weights)
             starts[:, 0] += family.predictor(means) - np.nan_to_num(family.predictor(typical.null.mean), neginf=0)
         return Members(starts, y, weights)
@@ -179,7 +179,7 @@ def _is_degenerate(problem: Problem, family: Family) -> bool:
     values, weights, trials = problem.response, problem.columns.get("weights"), problem.columns.get("trials")
     if weights is not None and not extent(weights)[1]:
         return True
-    if not (family.is_binomial or family.is_multinomial):
+    if not (family.is_binomial or family.has_classes):
         return False
     if values.dtype.kind not in "biuf":
         values = factorise(values, problem.response_name).codes + 1

@@ -175,7 +175,7 @@ def _opening(setup: Setup, options: Options) -> tuple[np.ndarray, Penalty]:
     shares = shares_of(setup, options.penalty_factors, options.standardize)
     if not shares.l1.any():
         raise InputError("The model has no terms beside the intercept, so there is nothing to penalise.")
-    base = base_fit(setup, shares, default_start(setup) * setup.f.intercept)
+    base = base_fit(setup, shares, (default_start(setup).reshape(setup.shape).T * setup.intercepts).T)
     return base.params, summed_penalty(setup, shares, options.l1, options.l2, base.aliased)
 
 
@@ -242,7 +242,7 @@ def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> n
             if setup.shift.any():
                 coefs[done] = setup.to_user(coefs[done])
             done += 1
-    if setup.f.family.is_multinomial:
+    if len(setup.shape) > 1:
         centre_spared(coefs, setup, options)
     return coefs
 

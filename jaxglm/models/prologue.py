@@ -13,10 +13,12 @@ from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.estimation.penalty_factors import checked_factors
 from jaxglm.estimation.setup import Setup, prepare
-from jaxglm.families.base import traced_family
+from jaxglm.families.base import CLASSES, Family, traced_family
 from jaxglm.families.lookup import resolve
 from jaxglm.forks import claim_runtime
 from jaxglm.inputs.intake import intake
+from jaxglm.inputs.kinds import are_formulas
+from jaxglm.inputs.predictors import in_order, with_layout
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.options import refuse_mistyped, require_count, require_size
 
@@ -41,9 +43,13 @@ def prepared(
     firth, max_steps = given.get("firth", False), require_count("max_steps", given["max_steps"])
     if l1 and firth:
         raise InputError("l1= makes a kink at zero, so it does not go with firth=. Leave one of them out.")
+    if family.has_layout and not with_response:
+        raise InputError(f"fit_many does not take the {family.name} family's several predictors. Call fit for each.")
+    if are_formulas(given["X"]) and given["features"] is not None:
+        raise InputError("features= maps one formula's columns. With several, write poly(...) or bs(...) in each.")
     claim_runtime()
-    absorbs = absorbs and not (l1 or l2 or firth or family.is_multinomial) and given["features"] is None
-    problem = _read(given, labels or "cluster", penalised=l1 > 0 or l2 > 0, absorbs=absorbs)
+    absorbs = absorbs and not (l1 or l2 or firth or family.is_vector) and given["features"] is None
+    problem = _read(given, family, labels or "cluster", penalised=l1 > 0 or l2 > 0, absorbs=absorbs)
     groups = None
     if labels and "cluster" in problem.columns:
         columns = dict(problem.columns)
@@ -55,6 +61,7 @@ def prepared(
             from jaxglm.features import with_features
 
             problem = with_features(problem, given["features"])
+        problem = with_layout(problem, family) if family.has_layout else problem
         setup = prepare(problem, traced_family(family), with_response=with_response)
         setup = setup if groups is None else replace(setup, labels=groups)
         factors = checked_factors(given["penalty_factors"], problem)
@@ -65,12 +72,15 @@ def prepared(
             raise
 
 
-def _read(given: Mapping[str, Any], labels: str, penalised: bool, absorbs: bool) -> Problem:
+def _read(given: Mapping[str, Any], family: Family, labels: str, penalised: bool, absorbs: bool) -> Problem:
     columns = {name: given[name] for name in ("weights", "offset", "exposure", "trials")} | {
         "cluster": given.get(labels)
     }
     every_level = penalised and (True if given["penalty_factors"] is None else given["penalty_factors"])
     X, y, intercept = given["X"], given["y"], given["intercept"]
+    X, columns["soft"] = in_order(X, family) if are_formulas(X) else X, family.support is CLASSES
+    if family.predictors and hasattr(every_level, "items"):  # the formulas know their terms without the predictor
+        every_level = {str(name).partition(": ")[2]: factor for name, factor in every_level.items()}
     try:  # the intake reads a cluster column as labels, and drops rows from it in step with the rest
         return intake(X, y, intercept=intercept, every_level=every_level, absorbs=absorbs, **columns)
     except InputError as error:

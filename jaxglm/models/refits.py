@@ -99,7 +99,7 @@ def refit(
             statuses[number] = _WORDS.get(status, "not converged")
             advance(1)
     settle_levels(coefs, typical, options)
-    if typical.f.family.is_multinomial and options.penalised:
+    if len(typical.shape) > 1 and options.penalised:
         centre_spared(coefs, typical, options)
     return coefs, statuses
 
@@ -141,6 +141,7 @@ def _shared(setup: Setup, options: Options, aliased: np.ndarray, start: np.ndarr
     estimates_parameter = parameter_option(f.family) and f.family.parameter is None
     largest = _LARGEST_COPY if isinstance(setup.problem.design, Dense) else _LARGEST_EXPANSION
     special = options.l1 or options.firth or estimates_parameter or (options.l2 and options.standardize)
+    special = special or f.family.has_layout or setup.problem.is_soft
     if special or len(free) > _MOST_PARAMETERS or (f.design.on_host and n * p > largest) or not free.any():
         return None
     _, _, hessian, sizes = f.derivatives(start)

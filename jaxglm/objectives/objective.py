@@ -1,7 +1,7 @@
 """A family, a design and a penalty, as a function of the coefficients."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,9 +17,10 @@ from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, unknown
 from jaxglm.families import rows
-from jaxglm.families.base import Family
+from jaxglm.families.base import CLASSES, ORDERED_CLASSES, Family
 from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
 from jaxglm.objectives.hessians import Formed, Schur
+from jaxglm.objectives.layout import Layout, moves_along, with_offset
 
 
 class Sizes(NamedTuple):
@@ -94,7 +95,7 @@ class Objective:
         f = self if namespace(w) is np else self.on_device()
         # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
         unweighted = f.family.is_least_squares and f.weights is None
-        fuse = w.ndim == 1 and (order is None or (w.size <= 80 and not unweighted))
+        fuse = not f.family.is_vector and (order is None or (w.size <= 80 and not unweighted))
         width = runs * (hessian_width(w) if order else math.prod(w.shape[1:]))
         block = f.design.diagonal_block if as_operator and order and w.ndim == 1 else None
         value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
@@ -185,8 +186,9 @@ class Objective:
         columns = self.design.shape[1]
         chex.assert_shape(
             w,
-            (columns, None) if self.family.is_multinomial else (columns,),
-            custom_message="w needs a row for each column of X, after one for the intercept if there is one",
+            (columns, None) if self.family.support is CLASSES else (columns,),
+            custom_message="w needs a row for each column of X, after one for the intercept if there is one, "
+            "and then one for each constant predictor",
         )
 
 
@@ -219,7 +221,7 @@ def predictor(block: Design, w: Array, offset: Array | None) -> Array:
         eta = np.full((block.shape[0], *w.shape[1:]), w[0])
     else:
         eta = block.dot(w)
-    return eta if offset is None else eta + per_row(offset, eta)
+    return with_offset(block, eta, offset)
 
 
 def _loss(f: Objective, *, w: Array) -> Array:
@@ -239,7 +241,7 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
 def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None, block: Array | None) -> tuple[Array, ...]:
     loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
     xp, steepness = namespace(loss), abs(slope)
-    bend = steepness if w.ndim > 1 else abs(rest[0])
+    bend = steepness if slope.ndim > 1 else abs(rest[0])
     pearson = xp.nansum(slope**2 / bend) if order and f.family.estimates_dispersion else 0
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
@@ -251,7 +253,10 @@ def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None, bloc
 
 
 def predictors_at(f: Objective, points: Array) -> Array:
-    """A block's predictors at each of several points, from one product: rows × points, and × classes."""
+    """A block's predictors at each of several points, from one product: rows × points, and × predictors."""
+    if isinstance(f.design, Layout):
+        eta = moves_along(f.design, points.T).swapaxes(1, 2)
+        return eta if f.offset is None else eta + with_offset(f.design, 0 * eta[:, 0], f.offset)[:, None]
     eta = f.design.dot(points.swapaxes(0, 1).reshape(points.shape[1], -1))
     eta = eta.reshape(len(eta), len(points), *points.shape[2:])
     return eta if f.offset is None else eta + (f.offset[:, None] if f.offset.ndim > 1 else per_row(f.offset, eta))
@@ -259,6 +264,8 @@ def predictors_at(f: Objective, points: Array) -> Array:
 
 def by_point(block: Design, slopes: Array) -> Array:
     """Xᵀ times slopes that are laid out as `predictors_at` has them, as a flat vector for each point."""
+    if isinstance(block, Layout):
+        return block.transpose_dot(slopes.swapaxes(1, 2)).T
     n, count = slopes.shape[:2]
     products = block.transpose_dot(slopes.reshape(n, math.prod(slopes.shape[1:])))
     return products.reshape(len(products), count, -1).swapaxes(0, 1).reshape(count, -1)
@@ -282,7 +289,7 @@ def _at_points(f: Objective, *, points: Array, order: rows.RowFunction) -> tuple
 
 def _hessian_times(f: Objective, *, w: Array, moves: Array) -> Array:
     eta, changes = f.predictor(w), predictors_at(replace(f, offset=None), moves)
-    if w.ndim == 1:
+    if eta.ndim == 1:
         return by_point(f.design, rows.over_rows(rows.observed, f.family, eta, f.y, f.weights)[2][:, None] * changes)
     xp = namespace(eta)
     pairs = xp.stack([xp.broadcast_to(eta[:, None], changes.shape), changes], axis=2)
@@ -297,12 +304,12 @@ def hessian_width(w: Array) -> int:
 def chain_curvature(block: Design, curvature: Array | None) -> Array:
     """Xᵀdiag(curvature)X. For symmetric (n, k, k) curvatures, the (p·k, p·k) matrix that matches a flattened w."""
     grams = _grams(block, curvature)
-    return grams if curvature is None or curvature.ndim == 1 else _interleaved(grams, curvature.shape[1])
+    return grams if grams.ndim == 2 else _interleaved(grams, curvature.shape[1])
 
 
 def _grams(block: Design, curvature: Array | None) -> Array:
     """The Gram matrix for each pair of predictors."""
-    if curvature is None or curvature.ndim == 1:
+    if curvature is None or curvature.ndim == 1 or isinstance(block, Layout):
         return block.gram(curvature)
     n, k, _ = curvature.shape
     return block.grams(curvature.reshape(n, k * k).take(np.flatnonzero(np.tri(k)), axis=1))
@@ -332,6 +339,8 @@ def objective(
     X is (n, p), dense or SciPy sparse; y, `weights` and `offset` are (n,). w is (p,), or (p, classes) for the
     multinomial family, whose y holds class indices or is (n, classes) of soft labels. With `intercept`, w has one more
     row, first, which is not penalised. `reduction="sum"` sums the loss.
+    With several predictors w is flat: X serves the first and the others are constants, or X is a dict of matrices
+    by predictor. An ordinal y numbers its levels from 0, and w ends with the cuts. Constants are not penalised.
     A binomial y of −1 reads as 0; a y outside the family's range gives NaN.
 
     >>> f = objective([[1.0], [2.0]], [1.0, 3.0], family="gaussian")
@@ -345,15 +354,19 @@ def objective(
         raise InputError(f"family={family!r} needs {parameter_option(resolved)}= here. Only `fit` estimates it.")
     if reduction not in ("mean", "sum"):
         raise unknown("reduction", reduction, ["mean", "sum"])
-    design = _as_design(X)
     y, weights, offset = (None if array is None else _as_array(array) for array in (y, weights, offset))
-    chex.assert_equal(len(design.shape), 2, custom_message="X must be a matrix of rows × columns")
-    for name, array in (("y", y), ("weights", weights), ("offset", offset)):
-        if array is not None and not (name == "offset" and resolved.is_multinomial):
-            shape = array.shape[:1] if name == "y" and array.ndim == 2 and resolved.is_multinomial else array.shape
-            chex.assert_equal(shape, design.shape[:1], custom_message=f"{name} needs one value for each row of X")
-    design = WithIntercept(design) if intercept else design
     l2 = float(l2) if isinstance(l2, int | float) else _as_array(l2)
+    design: Design
+    if resolved.has_layout:
+        layout = _as_layout(X, y, resolved, intercept)
+        design, l2, intercept = layout, l2 * (layout.columns > 0), False
+    else:
+        design = WithIntercept(_as_design(X)) if intercept else _as_design(X)
+    for name, array in (("y", y), ("weights", weights), ("offset", offset)):
+        if array is not None:
+            is_wide = resolved.is_vector if name == "offset" else name == "y" and resolved.support is CLASSES
+            shape = array.shape[: 1 if is_wide and array.ndim == 2 else None]
+            chex.assert_equal(shape, design.shape[:1], custom_message=f"{name} needs one value for each row of X")
     return Objective(design, _in_range(resolved, y), resolved, weights, offset, l2, intercept, reduction)
 
 
@@ -362,7 +375,35 @@ def _as_design(X: Any) -> Design:
         from jaxglm.design.sparse import sparse_design
 
         return sparse_design(X)
-    return X if isinstance(X, Design) else Dense(_as_array(X))
+    import chex
+
+    design = X if isinstance(X, Design) else Dense(_as_array(X))
+    chex.assert_equal(len(design.shape), 2, custom_message="X must be a matrix of rows × columns")
+    return design
+
+
+def _as_layout(X: Any, y: Array, family: Family, intercept: bool) -> Layout:
+    if family.support is ORDERED_CLASSES:
+        if intercept or devices.is_traced(y):
+            raise InputError(
+                "The ordinal family counts its cuts from y, and they are its intercepts. "
+                "Build the objective outside jit and vmap, without intercept=."
+            )
+        with jax.ensure_compile_time_eval():
+            design, n_cuts = _as_design(X), int(y.max())
+        return Layout.of(design, [range(1, design.shape[1] + 1), *[[0]] * n_cuts], cuts=True)
+    parts = dict(X) if isinstance(X, Mapping) and not hasattr(X, "tocsr") else {family.predictors[0]: X}
+    designs, blocks, stop = [], {name: [0] for name in family.predictors}, 1
+    for name, part in parts.items():
+        if name not in blocks:
+            raise unknown("predictor", name, family.predictors)
+        designs.append(_as_design(part))
+        start, stop = stop, stop + designs[-1].shape[1]
+        blocks[name] = [0] * intercept + list(range(start, stop))
+    if len(designs) > 1:
+        arrays = [design.to_array() for design in designs]
+        designs = [Dense(namespace(*arrays).hstack(arrays))]
+    return Layout.of(designs[0], list(blocks.values()))
 
 
 def _as_array(values: Any) -> Array:

@@ -141,5 +141,8 @@ def _influence(f: Objective, hat: Array, predictor: Predictor, scale: float) -> 
 
 
 def _require_one_predictor(model: "GLM", what: str) -> None:
-    if model.finite_coef.ndim > 1:
-        raise InputError(f"{what} is not defined for the multinomial family. Fit each class against the rest instead.")
+    if model.family.is_vector:
+        remedy = "fit each class against the rest instead" if model.family.has_classes else "see plot_calibration"
+        raise InputError(
+            f"{what} is not defined for the {model.family.name} family. It has several predictors: {remedy}."
+        )

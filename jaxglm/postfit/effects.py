@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxglm.inference.covariance import row_squares
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.problem import Rows, require_finite
 from jaxglm.inputs.responses import total_offset
+from jaxglm.objectives.layout import pulled_back
 from jaxglm.postfit.delta import delta_method
 from jaxglm.postfit.predictions import Predictor, linear
 
@@ -165,13 +167,12 @@ def _table(model: "GLM", index: Any, effects: Sequence[Effect], level: float) ->
 
 def _mean(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """wμ and its Jacobian in η."""
-    mean = family.mean or (lambda eta: eta)
-    return rows.weighted(weight, mean(eta), jax.jacfwd(mean)(_finite(eta)))
+    return rows.weighted(weight, *rows.mean(family, eta), *jax.jacfwd(partial(rows.mean, family))(_finite(eta)))
 
 
 def _rate(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """w·dμ/dη and its Jacobian in η."""
-    rate = jax.jacfwd(family.mean or (lambda eta: eta))
+    rate = jax.jacfwd(lambda eta: rows.mean(family, eta)[0])
     return rows.weighted(weight, rate(_finite(eta)), jax.jacfwd(rate)(_finite(eta)))
 
 
@@ -190,7 +191,12 @@ def _sums(
     counted = xp.where(per_row(weights > 0, eta), eta, 0)
     at_infinity = xp.stack([(counted == end).sum(axis=0) for end in (-np.inf, np.inf)])
     value = value.sum(axis=0).ravel() + xp.where(xp.isnan(counted).any(), np.nan, 0)
-    return value, block.transpose_dot(slopes.reshape(len(eta), -1)), weights.sum(), at_infinity
+    return (
+        value,
+        pulled_back(block, slopes.reshape(len(eta), len(value), -1).swapaxes(1, 2)).T,
+        weights.sum(),
+        at_infinity,
+    )
 
 
 def _average(
@@ -209,7 +215,6 @@ def _average(
     value, jacobian, weight, at_infinity = design.reduce(_sums, *columns, **shared)
     if np.isnan(value).any():
         require_finite(encoded.design, model.encoder.terms)
-    jacobian = np.moveaxis(jacobian.reshape(len(jacobian), len(value), k), 0, 1).reshape(len(value), -1)
     return Effect(value / weight, jacobian / weight + 0 * value[:, None], at_infinity)
 
 

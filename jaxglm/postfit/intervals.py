@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logit
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, warn
 from jaxglm.families import rows
-from jaxglm.families.base import Family
+from jaxglm.families.base import COUNTS, PROPORTIONS, Family
 from jaxglm.families.builtin import predictor_domain, reaches_edge
 from jaxglm.inference.covariance import Covariance, row_squares, squared_norms
 from jaxglm.inputs.problem import Rows
+from jaxglm.objectives.layout import moves_along
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.cautions import why_no_error
 from jaxglm.postfit.predictions import Predictor, linear, mean_of
@@ -34,10 +36,10 @@ def mean_intervals(
     separated term gets NaN.
     """
     critical, encoded = model.critical_value(level), model.encode(new, offset, exposure, unseen)
-    if model.finite_coef.ndim == 1:
+    if not model.family.is_vector:
         return encoded.spread(_with_errors(model, _mean_bounds, encoded, critical=critical))
-    k = model.finite_coef.shape[1]
-    return encoded.spread(_with_errors(model, _chance_bounds, encoded, critical=critical, width=k * model.coef.size))
+    width = model.coef.size * (len(model.family.predictors) if model.classes is None else len(model.classes))
+    return encoded.spread(_with_errors(model, _delta_bounds, encoded, critical=critical, width=width))
 
 
 def prediction_intervals(
@@ -84,8 +86,10 @@ def _with_errors(model: "GLM", function: Any, encoded: Rows, **shared: Any) -> n
     values = model.over_rows(function, encoded, covariance=covariance, **shared)
     if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():
         eta = np.asarray(model.design_of(encoded).map(linear, None, predictor=model.predictor))
-        lost = np.isnan(values[..., 1]) & np.isfinite(eta)
-        if count := lost.reshape(len(lost), -1).any(axis=1).sum():
+        lost = np.isnan(values[..., 1]).reshape(len(eta), -1) & np.isfinite(eta).reshape(len(eta), -1).all(
+            axis=1, keepdims=True
+        )
+        if count := lost.any(axis=1).sum():
             warn(f"{count:,} of {len(lost):,} rows have no interval. {why_no_error(model)}")
     return values
 
@@ -118,31 +122,34 @@ def _means(family: Family, eta: Array) -> Array:
     return mean_of(family, eta.ravel()).reshape(eta.shape)
 
 
-def _chance_bounds(
+def _delta_bounds(
     block: Design, offset: Array | None, predictor: Predictor, covariance: Covariance, critical: float
 ) -> Array:
-    """Rows × classes × 2, from each class's log-odds against all the others."""
-    eta = linear(block, offset, predictor)
-    xp, (p, k) = namespace(eta), predictor.coef.shape
-    log_odds, jacobian = rows.over_rows(_log_odds, predictor.family, eta)
-    error = covariance.errors(
-        lambda part: row_squares(jacobian @ block.dot(part.reshape(p, -1)).reshape(len(eta), k, part.shape[1]))
-    )
-    ends = log_odds[..., None] + xp.where(xp.isfinite(eta), error, np.nan)[..., None] * xp.asarray(
+    """For several predictors: by the delta method, on a scale on which the mean has no bounds."""
+    eta, family = linear(block, offset, predictor), predictor.family
+    xp = namespace(eta)
+    centre, jacobian = rows.over_rows(_unbounded_mean, family, eta)
+    error = covariance.errors(lambda part: row_squares(jacobian @ moves_along(block, part)))
+    ends = centre[..., None] + xp.where(xp.isfinite(centre), error, np.nan)[..., None] * xp.asarray(
         [-critical, critical]
     )
-    return xp.exp(-xp.logaddexp(0, -ends))
+    if family.has_classes or family.support is PROPORTIONS:
+        ends = xp.exp(-xp.logaddexp(0, -ends))
+    ends = xp.exp(ends) if family.support is COUNTS else ends
+    return ends if family.has_classes else ends[:, 0]
 
 
-def _log_odds(family: Family, eta: Array) -> tuple[Array, ...]:
-    """With their Jacobian in η."""
+def _unbounded_mean(family: Family, eta: Array) -> tuple[Array, ...]:
+    """The log-odds of each probability, the logarithm of a count, or else the mean, with the Jacobian in η."""
 
-    def log_odds(eta: Array) -> Array:
-        chances = rows.mean(family, eta)[0]
-        leading = jnp.arange(len(chances)) == chances.argmax()  # 1 − p would lose this one's digits
-        return jnp.log(chances) - jnp.log(jnp.where(leading, jnp.where(leading, 0, chances).sum(), 1 - chances))
+    def unbounded(eta: Array) -> Array:
+        mean = jnp.atleast_1d(rows.mean(family, eta)[0])
+        if not family.has_classes:
+            return jnp.log(mean) if family.support is COUNTS else logit(mean) if family.support is PROPORTIONS else mean
+        leading = jnp.arange(len(mean)) == mean.argmax()  # 1 − p would lose this one's digits
+        return jnp.log(mean) - jnp.log(jnp.where(leading, jnp.where(leading, 0, mean).sum(), 1 - mean))
 
-    return log_odds(eta), jax.jacfwd(log_odds)(eta)
+    return unbounded(eta), jax.jacfwd(unbounded)(eta)
 
 
 def _distribution(model: "GLM", encoded: Rows) -> Any:

@@ -1,5 +1,6 @@
 """From a block of rows to its predictions, in one pass. A row that the fit does not determine gets NaN."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxglm.arrays import Array, namespace, per_row
 from jaxglm.design.base import Design
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.objectives.layout import with_offset
 
 _DRIFT_TIE = 1e-6
 
@@ -36,15 +38,15 @@ def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
     eta, limit = block.dot(predictor.coef), predictor.limit
     xp = namespace(eta)
     known = xp.isfinite(eta)
-    if offset is not None:
-        eta = eta + per_row(offset, eta)
+    eta = with_offset(block, eta, offset)
     if predictor.null is not None:
         known &= per_row(abs(block.dot(predictor.null)) <= predictor.tie, eta)
     if limit is not None:
-        side = _side(pull := block.dot(limit.direction), limit.tie)
+        side_of = partial(_side, is_relative=predictor.coef.ndim > 1)
+        side = side_of(pull := block.dot(limit.direction), limit.tie)
         if limit.drift is not None:
-            rival = _side(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
-            known &= (side == rival) | ((rival == 0) & (_side(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
+            rival = side_of(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
+            known &= (side == rival) | ((rival == 0) & (side_of(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
         eta = xp.where((side != 0) & (eta > -np.inf), xp.copysign(np.inf, side), eta)
     return xp.where(known, eta, np.nan)
 
@@ -54,7 +56,8 @@ def mean(block: Design, offset: Array | None, predictor: Predictor) -> Array:
 
 
 def mean_of(family: Family, eta: Array) -> Array:
-    return eta if family.mean is None or family.link == "identity" else rows.over_rows(rows.mean, family, eta)[0]
+    is_linear = not family.is_vector and (family.mean is None or family.link == "identity")
+    return eta if is_linear else rows.over_rows(rows.mean, family, eta)[0]
 
 
 def chances(block: Design, offset: Array | None, predictor: Predictor) -> Array:
@@ -74,7 +77,7 @@ def count_undetermined(block: Design, predictor: Predictor) -> Array:
     return (eta != eta).reshape(len(eta), -1).any(axis=1).sum()
 
 
-def _side(pull: Array, tie: float) -> Array:
-    if pull.ndim == 2:  # only the classes that are pulled furthest keep any probability
+def _side(pull: Array, tie: float, is_relative: bool) -> Array:
+    if is_relative:  # only the classes that are pulled furthest keep any probability
         pull = pull - pull.max(axis=1, keepdims=True)
     return namespace(pull).sign(pull) * (abs(pull) > tie)

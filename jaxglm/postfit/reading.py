@@ -13,6 +13,7 @@ from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, OptionError, unknown
 from jaxglm.estimation.setup import Setup, prepare
 from jaxglm.families import rows
+from jaxglm.families.base import CLASSES
 from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, Rows
 from jaxglm.inputs.term_lookup import innermost
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
 _NEUTRAL = {"weights": 1, "offset": 0, "exposure": 1, "trials": 1, "cluster": None}
+_EXPONENT = 200.0  # as good as infinite, and its exponential can still be squared
 
 
 class Observed(NamedTuple):
@@ -98,7 +100,8 @@ def fitted(f: Objective, predictor: Predictor) -> Fitted:
     if eta.ndim == 1 and predictor.limit is not None:  # a separated row costs nothing, if it is on its own side
         weights = weights * ~(xp.isinf(eta) & (f.y == mean_of(family, eta) if family.mean else True))
     order = rows.information(family) if eta.ndim == 1 else rows.slope
-    return Fitted(eta, *rows.over_rows(order, family, xp.clip(eta, -1e300, 1e300), f.y, weights))
+    finite = xp.where(xp.isinf(eta), xp.sign(eta) * (_EXPONENT if family.predictors else 1e300), eta)
+    return Fitted(eta, *rows.over_rows(order, family, finite, f.y, weights))
 
 
 def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str) -> Problem:
@@ -107,7 +110,8 @@ def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str)
         if getattr(encoder, "response", None) is None:
             raise InputError("This needs the response as well: pass both X and y.")
         X, y = (encoder.formula, X) if encoder.formula else (X, encoder.response.name)
-    problem = intake(X, y, intercept=model.intercept, fitted=model.encoder, unseen=unseen, **options)
+    soft = model.family.support is CLASSES
+    problem = intake(X, y, intercept=model.intercept, fitted=model.encoder, unseen=unseen, soft=soft, **options)
     if problem.design.shape[1] != encoder.width:
         raise InputError(
             f"These are not the data that the model reads: they have {problem.design.shape[1]} columns, and it was "

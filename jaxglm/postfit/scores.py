@@ -60,6 +60,8 @@ def _total(values: Array, weights: Array | None) -> Array:
 
 def _hits(f: Objective, predictor: Predictor) -> Array:
     best = predictions.likeliest(f.design, f.offset, predictor)
+    if f.y.ndim == 2:  # soft labels
+        return _total((f.y * (best[:, None] == np.arange(f.y.shape[1]))).sum(axis=1) + 0 * best, f.weights)
     return _total(1 - abs(best - f.y) if f.family.is_binomial else (best == f.y) + 0 * best, f.weights)
 
 

@@ -169,6 +169,8 @@ def _heading(model: "GLM") -> list[str]:
     lines = [", ".join([f"{model.method or family.name} model of {model.response_name}", *details])]
     if model.classes is not None and family.is_binomial:
         lines.append(f"positive class: {model.classes[1]}")
+    elif model.classes is not None and family.has_layout:
+        lines.append(f"levels: {' < '.join(map(str, model.classes))}")
     elif model.classes is not None and not model.coef[:, 0].any():
         lines.append(f"baseline class: {model.classes[0]}")
     if absorbed := model.absorbed:

@@ -100,7 +100,7 @@ def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: 
     sound = state.status == Status.CONVERGED
     if not f.family.curvature_bound:  # a slope can be finite outside the link's domain
         sound &= jnp.isfinite(f.reduce(_loss, w=w, width=width))
-    if not f.intercept and (f.family.is_binomial or f.family.is_multinomial):  # nothing else shows an absent class
+    if not f.intercept and (f.family.is_binomial or f.family.has_classes):  # nothing else shows an absent class
         shares = jax.nn.one_hot(f.y.astype(int), shape[1]) if shape[1:] else jnp.stack([f.y, 1 - f.y], axis=1)
         sound &= (shares.sum(axis=0) if f.weights is None else matmul(f.weights, shares)).all()
     if is_exact:
@@ -139,7 +139,7 @@ def _terms(f: Objective, *, w: Array, with_pairs: bool, with_sizes: bool) -> tup
         x, (first, second) = f.design.to_array().astype(w.dtype), np.tril_indices(len(w))
         pairs = matmul(curvatures, x[:, first] * x[:, second])
     if with_sizes:
-        sizes = abs(slopes).sum(), abs(slopes if f.family.is_multinomial else curvatures).sum()
+        sizes = abs(slopes).sum(), abs(slopes if f.family.is_vector else curvatures).sum()
     return f.design.transpose_dot(slopes), pairs, sizes
 
 

@@ -81,7 +81,7 @@ class Products:
         self.diagonal = np.repeat(self.columns.variances, w.size // len(w)) + ridge
 
     def times(self, v: np.ndarray) -> np.ndarray:
-        if self.w.ndim == 1:
+        if not self.f.family.is_vector:
             return np.asarray(self.f.design.reduce(_gram_times, self.curvature, v=v) + self.ridge * v)
         return np.asarray(self.f.hessian_times(self.w, v[None])[0] + self.ridge * v)  # ℓ″ is too large to keep
 
@@ -99,14 +99,14 @@ class Products:
 
 def typical_curvature(f: Objective, *, w: Array) -> Array:
     """One positive number for each row of a block. Of several predictors, the slopes' sizes stand in for ℓ″."""
-    return steering_curvature(f, w) if w.ndim == 1 else abs(f.row_terms(rows.slope, w)[1]).mean(axis=1) / 2
+    return abs(f.row_terms(rows.slope, w)[1]).mean(axis=1) / 2 if f.family.is_vector else steering_curvature(f, w)
 
 
 def steering_curvature(f: Objective, w: Array) -> Array:
     """wℓ″ of a block, made positive: it only steers, and a subproblem that is not convex has no solution."""
     loss, slope, curvature = f.row_terms(rows.observed, w)
     xp = namespace(curvature)
-    if w.ndim > 1 or (xp is np and curvature.min() > 0):
+    if f.family.is_vector or (xp is np and curvature.min() > 0):
         return curvature
     return xp.where(curvature == 0, xp.nan_to_num(1e-3 * slope**2 / abs(loss), posinf=0), abs(curvature))
 

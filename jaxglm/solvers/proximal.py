@@ -14,6 +14,7 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.objectives.objective import Objective, Sizes, chain_curvature, on_columns
 from jaxglm.solvers import iteration
+from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.matrix_free import Products, steering_curvature
 from jaxglm.solvers.quadratic import lasso_step
@@ -160,6 +161,9 @@ class Proximal:
         if formable:
             w, chosen = middle.params.reshape(self.shape)[columns], None if columns.all() else np.flatnonzero(columns)
             matrix = self.f.reduce(_working_hessian, w=w, columns=chosen, width=self.n_classes**2)
+            if self.f.family.predictors:  # a subproblem that is not convex has no solution
+                values, vectors, scale, _ = spectrum(matrix)
+                matrix = (vectors * scale[:, None] * abs(values)) @ (vectors.T * scale)
             self._hessian = _Hessian(columns, matrix, middle)
         elif held is None or held.part is None or (held.columns != columns).any():
             self._hessian = _Hessian(columns, None, middle, on_columns(self.f, np.flatnonzero(columns)))

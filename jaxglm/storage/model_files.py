@@ -35,6 +35,7 @@ RECORDS = MODELS | {
     "absorbed_effects": "jaxglm.postfit.absorbed.Absorbed",
     "matrix_encoder": "jaxglm.inputs.arrays.MatrixEncoder",
     "table_encoder": "jaxglm.inputs.formulas.encoder.TableEncoder",
+    "layout_encoder": "jaxglm.inputs.predictors.LayoutEncoder",
     "variable": "jaxglm.inputs.formulas.variables.Variable",
     "levels": "jaxglm.inputs.tables.levels.Levels",
     "feature_encoder": "jaxglm.features.mapping.FeatureEncoder",

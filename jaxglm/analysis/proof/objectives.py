@@ -19,6 +19,8 @@ from jaxglm.objectives.objective import Objective
 @np.errstate(all="ignore")
 def prove_objective(f: Objective, w0: np.ndarray, reach: np.ndarray) -> Proof:
     """Over w0 ± reach. Call it with 64-bit types enabled."""
+    if f.family.has_layout:
+        return Proof(False, ["there is no rule for a loss of several linear predictors"])
     ridge, is_small = np.asarray(f.ridge(w0)).ravel(), w0.size <= MOST_DENSE
     moves = np.diag(reach) if is_small and w0.ndim == 1 else None
     bounds, is_faulty = f.reduce(_extents, w=w0, moves=moves, combine=larger, width=len(w0) if is_small else 1)
@@ -53,7 +55,7 @@ def _prove_row(family: Family, eta: Interval, y: Interval) -> Proof:
 
 def _prove_classes(f: Objective, y: Interval) -> Proof:
     """For soft labels, y is their sum."""
-    if not (arguments_of(f.family) and f.family.is_multinomial and y.low.min() >= 0):
+    if not (arguments_of(f.family) and y.low.min() >= 0):
         return Proof(False, ["there is no rule for this loss of several linear predictors"])
     most = (f.family.curvature_bound or np.inf) * (y.high.max() if f.y.ndim > 1 else 1)
     return Proof(True, ["one row's loss is logsumexp(η) − η[y], which is convex"], None, most)

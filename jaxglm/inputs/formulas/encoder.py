@@ -41,6 +41,8 @@ class TableEncoder(Encoder):
     owners: tuple[str, ...] = ()  # the formula's term that each product is part of
     orders: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # of ordered columns in expressions
     absorbed: dict[str, Product] = field(default_factory=dict)  # a design has their columns after those of `terms`
+    # With a formula for each of several predictors, the terms of each. None is its intercept.
+    blocks: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
 
     @cached_property
     def terms(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -17,11 +17,12 @@ from jaxglm.inputs.formulas.products import Product, full_rank_products, width_o
 from jaxglm.inputs.formulas.selection import Selection
 from jaxglm.inputs.formulas.terms import Factor, Formula, parse
 from jaxglm.inputs.formulas.variables import Parts, Variable, columns_of, variable_of
+from jaxglm.inputs.kinds import are_formulas
 from jaxglm.inputs.opening import as_frame
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Problem
 from jaxglm.inputs.tables.columns import Column
 from jaxglm.inputs.tables.frames import Frame
-from jaxglm.inputs.tables.levels import as_categories, check_guessed, learn_levels
+from jaxglm.inputs.tables.levels import Levels, as_categories, check_guessed, learn_levels
 from jaxglm.inputs.tables.numerals import MISSING, as_numeric, require_categories
 from jaxglm.inputs.term_lookup import innermost
 
@@ -38,6 +39,7 @@ def table_problem(
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
     fitted = fitted and innermost(fitted)
+    formulas, X = (X, "~") if are_formulas(X) else (None, X)
     fitted = fitted if isinstance(fitted, TableEncoder) and (fitted.response or not isinstance(X, str)) else None
     if isinstance(X, str) and "~" not in X:
         parse(X, ())  # so that a path given first is refused as a formula, before anything is opened
@@ -45,7 +47,8 @@ def table_problem(
     if not isinstance(X, str) and not isinstance(y, str):
         options = {**options, "y": () if y is None else y}
     if fitted is None:
-        frame, formula = _formula(X, y, frame, list(sources.values()))
+        claimed = list(sources.values())
+        frame, formula = _joined(formulas, frame, claimed, intercept) if formulas else _formula(X, y, frame, claimed)
         formula = formula._replace(intercept=bool(formula.absorbed) or (intercept and formula.intercept))
         variables = [variable_of(factor, frame) for factor in formula.factors]
         response = None if formula.response is None else variable_of(formula.response, frame)
@@ -70,11 +73,15 @@ def table_problem(
     if rows.holes:
         dropped = frame.n_rows - rows.n_rows
         warn(f"Dropped {dropped:,} of {frame.n_rows:,} rows with missing values: {rows.describe_holes()}.")
-    classes = tuple(column.levels or ()) if column.declared else None
+    classes, listed = tuple(column.levels or ()) if column.declared else None, response and response.coding[1]
+    if listed is not None:
+        classes = tuple(listed)
+        Levels(classes).codes(as_categories(column), rows.places)  # refuses any other value
     values, columns = column.to_array(), rows.row_columns()
-    return Problem(
+    problem = Problem(
         design, encoder, values, columns, encoder.intercept, column.name, classes, sources, rows.complete, rows.places
     )
+    return replace(problem, is_ordered=column.ordered or listed is not None)
 
 
 def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Frame, Formula]:
@@ -101,6 +108,22 @@ def _formula(X: Any, y: Any, frame: Frame, claimed: Sequence[str]) -> tuple[Fram
     apart = [formula.response, *(factor for _, term in formula.absorbed for factor in term)]
     inside = [name for part in apart if not part.is_column for name in expression_of(part.name, frame.names).columns]
     return frame, parse(X, others(*inside))
+
+
+def _joined(texts: Mapping[str, str], frame: Frame, claimed: Sequence[str], intercept: bool) -> tuple[Frame, Formula]:
+    """One formula with the variables of several, so that they lose the same rows and share their columns."""
+    sides = {name: text.partition("~") for name, text in texts.items()}
+    responses = {left.strip() for left, _, _ in sides.values()} - {""}
+    if len(responses) != 1 or not all(tilde for _, tilde, _ in sides.values()):
+        raise InputError(f"The formulas {texts} need one response between them, and a tilde each: 'y ~ a', then '~ b'.")
+    (response,), parts = responses, {}
+    for name, (_, _, right) in sides.items():
+        frame, part = _formula(f"{response} ~{right}", None, frame, claimed)
+        if part.absorbed:
+            raise InputError(f"Effects cannot be absorbed with several predictors. Write those of {name!r} as terms.")
+        parts[name] = part._replace(intercept=intercept and part.intercept)
+    terms = tuple(term for part in parts.values() for term in part.terms)
+    return frame, next(iter(parts.values()))._replace(terms=terms, parts=parts)
 
 
 def _learn_at_once(
@@ -202,12 +225,17 @@ def _encoder(
 ) -> TableEncoder:
     if formula.intercept and any(variable.name == INTERCEPT and variable.levels is None for variable in variables):
         raise InputError(f"The data have a column {INTERCEPT!r}, which the model adds itself. Pass intercept=False.")
-    terms = _terms(formula, variables, every_level)
     absorbed = {name: tuple((formula.factors.index(f), False) for f in term) for name, term in formula.absorbed}
     for name, product in absorbed.items():
         if any(variables[index].levels is None for index, _ in product) or width_of(variables, product) > _MOST_COLUMNS:
             raise InputError(f"To absorb {name}, make it one column that labels each row's group.")
-    by_term = dict(zip(terms, full_rank_products(list(terms.values()), formula.intercept), strict=True))
+    by_term, blocks = dict[str, list[Product]](), dict[str, tuple[str | None, ...]]()
+    for predictor, part in (formula.parts or {"": formula}).items():
+        terms, blocks[predictor] = _terms(part, formula.factors, variables, every_level), (None,) * part.intercept
+        for name, found in zip(terms, full_rank_products(list(terms.values()), part.intercept), strict=True):
+            while by_term.setdefault(name, found) != found:  # another predictor codes this term differently
+                name += " "
+            blocks[predictor] += (name,) * bool(found)
     products = tuple(product for found in by_term.values() for product in found)
     owners = tuple(name for name, found in by_term.items() for _ in found)
     for index in sorted({index for product in products for index, reduced in product if reduced}):
@@ -219,12 +247,25 @@ def _encoder(
     }
     computed = columns_of(variable for variable in variables if variable.is_computed)
     orders = {name: tuple(kinds[name].levels or ()) for name in computed if kinds[name].ordered}
+    blocks = blocks if formula.parts else {}
     return TableEncoder(
-        tuple(variables), products, formula.intercept, formula.text, response, numeric, text, owners, orders, absorbed
+        tuple(variables),
+        products,
+        formula.intercept,
+        formula.text,
+        response,
+        numeric,
+        text,
+        owners,
+        orders,
+        absorbed,
+        blocks,
     )
 
 
-def _terms(formula: Formula, variables: Sequence[Variable], every_level: Any) -> dict[str, Product]:
+def _terms(
+    formula: Formula, order: Sequence[Factor], variables: Sequence[Variable], every_level: Any
+) -> dict[str, Product]:
     """Each term's variables, with whether they may leave a level out.
 
     A penalty would draw the levels toward the one left out. So under one they do not, unless the user has given
@@ -233,7 +274,7 @@ def _terms(formula: Formula, variables: Sequence[Variable], every_level: Any) ->
     factors = dict(every_level.items()) if hasattr(every_level, "items") else {}
     keys = "".join(f":{key}" for key in factors)
     spared = [set("".join(str(key).split()).split(":")) for key, factor in factors.items() if factor == 0]
-    numbering, terms = {factor: index for index, factor in enumerate(formula.factors)}, {}
+    numbering, terms = {factor: index for index, factor in enumerate(order)}, {}
 
     def has_baseline(variable: Variable, term: Sequence[Variable]) -> bool:
         if variable.levels is None or every_level is False or len(variable.levels.values) == 1:

@@ -4,6 +4,7 @@ import itertools
 import keyword
 import re
 import unicodedata
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Formula(NamedTuple):
     text: str | None = None
     named: tuple[str, ...] = ()  # the columns that it spells out, even to remove them
     absorbed: tuple[tuple[str, tuple[Factor, ...]], ...] = ()  # the terms after a bar, each after its name
+    parts: Mapping[str, "Formula"] = {}  # if it joins those of several predictors
 
     @property
     def factors(self) -> list[Factor]:
