@@ -132,7 +132,7 @@ class Absorption:
         self.optimum = self.optimum._replace(loss=float(loss @ counts), pearson=float(pearson))
         rank, self.bread, self.lost = self.kept.sum(), None, self.basis[:, :0]
         with suppress(NotConvex):
-            if not f.family.is_least_squares:
+            if rank and not f.family.is_least_squares:
                 # A level whose rows are all on the straight part of a robust loss still needs a mean.
                 hessian = CrossedHessian(self.factors, h + 1e-12 * abs(h).sum() / self.weights.sum() * self.weights)
                 left, effects, _ = hessian.partial_out(list(self.x.T), 1e-8)

@@ -56,8 +56,9 @@ def intake(
         problem = table_problem(X, y, columns, intercept, every_level, fitted, unseen)
         if problem.encoder.width > len(problem.encoder.terms) and not absorbs and fitted is None:
             raise InputError(
-                "Absorbed effects, after the formula's |, are only for `fit` with one predictor, and without a "
-                "penalty, firth=, features=, solver= or start=. Leave that out, or write the factors as terms: C(firm)."
+                "Absorbed effects, after the formula's |, are only for a plain `fit` with one predictor: no penalty, "
+                "bounds, firth=, features=, solver=, start= or refits. Leave that out, or write the factors as terms, "
+                "C(firm). In place of a bootstrap, fit with cluster=."
             )
     else:
         problem = matrix_problem(X, y, columns, intercept)

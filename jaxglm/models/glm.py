@@ -296,7 +296,7 @@ class GLM:
     def over_rows(self, function: Callable[..., Array], encoded: Rows, **shared: Any) -> np.ndarray:
         """`function(block, offset, predictor, **shared)` for every row, and the cause of any NaN."""
         design, offset = self.design_of(encoded), total_offset(encoded.columns)
-        shared.setdefault("width", self.finite_coef[0].size)
+        shared.setdefault("width", self.predictor.coef[0].size)
         values = np.require(design.map(function, offset, predictor=self.predictor, **shared), None, ("C", "W"))
         if math.isnan(values.min(initial=0)) and (count := self.count_undetermined(encoded)):
             warn(f"{count:,} of {len(values):,} rows cannot be estimated, and get NaN. {self.why_undetermined()}")

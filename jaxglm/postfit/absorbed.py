@@ -4,15 +4,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.errors import InputError
+from jaxglm.errors import InputError, warn
 from jaxglm.postfit.predictions import Limit
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
+_FEW_PER_EFFECT = 30
+
 
 class Absorbed(NamedTuple):
-    """The first three are a `Predictor`'s, for the terms and then the levels."""
+    """Vectors run over the terms and then the levels. The first three are a `Predictor`'s."""
 
     coef: np.ndarray
     null: np.ndarray
@@ -23,12 +25,29 @@ class Absorbed(NamedTuple):
     n_separated: int
     rows_per_effect: float  # or trials
 
+    def cautions(self, is_binomial: bool) -> list[str]:
+        kinds = {
+            "singletons, each alone in a level": self.n_singletons,
+            "separated, as where a level's responses are all 0": self.n_separated,
+        }
+        notes = [
+            f"{count:,} of the rows are {kind}. They are fitted exactly, and do not count towards the errors or n_rows."
+            for kind, count in kinds.items()
+            if count
+        ]
+        if is_binomial and self.rows_per_effect < _FEW_PER_EFFECT:
+            notes.append(
+                f"With only {self.rows_per_effect:.3g} outcomes for each absorbed effect, binomial coefficients are "
+                f"biased away from 0, by roughly {1 / max(self.rows_per_effect - 1, 1):.0%}, however many groups there "
+                "are. Absorb coarser factors, or fit a linear probability model with family='gaussian'."
+            )
+        return notes
+
 
 def absorbed_effects(model: "GLM") -> dict[str, Any]:
-    """For each factor after the formula's `|`, a pandas series of its effects by level.
+    """For each factor after the formula's `|`, a pandas series of its effects by level. A separated level's is ±inf.
 
-    The first factor holds the intercept, and each other has a common level at 0. An effect is ±inf for a separated
-    level, and NaN where the rows do not connect it to those common levels.
+    The first factor holds the intercept, and each other has a common level at 0.
     """
     import pandas as pd
 
@@ -37,19 +56,22 @@ def absorbed_effects(model: "GLM") -> dict[str, Any]:
         raise InputError("The model has no absorbed effects. Name the factors after a bar, as in 'y ~ x | firm'.")
     found = {}
     for name, part in encoder.absorbed_columns.items():
-        levels = [encoder.variables[index].levels.values for index, _ in encoder.absorbed[name]]
-        values = model.absorbed.effects[part]
-        if len(levels) == 1:
-            found[name] = pd.Series(values, pd.Index(levels[0], name=name), name="effect", copy=True)
-        else:  # the columns of a product run through its first variable fastest
-            found[name] = pd.Series(values, pd.MultiIndex.from_product(levels[::-1]), name="effect").dropna()
-            found[name] = found[name].reorder_levels(list(range(len(levels)))[::-1]).sort_index()
+        variables = [encoder.variables[index] for index, _ in encoder.absorbed[name]]
+        levels = pd.MultiIndex.from_product(
+            [v.levels.values for v in variables], names=[v.columns[0] for v in variables]
+        )
+        values = model.absorbed.effects[part].reshape(levels.levshape[::-1]).T.flatten()
+        found[name] = pd.Series(values, levels if len(variables) > 1 else levels.get_level_values(0), name="effect")
+    if count := sum(effects.isna().sum() for effects in found.values()):
+        warn(
+            f"{count:,} effects are NaN: their levels have no rows, or none that connect them to the commonest levels."
+        )
     return found
 
 
 def refuse_absorbed(model: "GLM", what: str, remedy: str) -> None:
     if model.absorbed is not None:
         raise InputError(
-            f"{what} needs the Hessian of all the effects, and absorbed ones have none that is formed. {remedy}, or "
-            "fit the factors as terms: C(firm), without the bar."
+            f"{what} needs the Hessian of every effect, which is never formed for absorbed ones. {remedy}, or fit the "
+            "factors as terms: C(firm), without the bar."
         )

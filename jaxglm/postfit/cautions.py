@@ -11,8 +11,6 @@ from jaxglm.inputs.term_lookup import whole_terms
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
-_FEW_PER_EFFECT = 30
-
 
 def cautions(model: "GLM") -> list[str]:
     """Which terms are aliased, separated or without a standard error, and why."""
@@ -35,12 +33,7 @@ def cautions(model: "GLM") -> list[str]:
             "The other terms are unaffected. For finite values merge rare levels"
             + ("." if model.absorbed else f", or pass l2={firth}.")
         )
-    if model.absorbed and model.family.is_binomial and (size := model.absorbed.rows_per_effect) < _FEW_PER_EFFECT:
-        notes.append(
-            f"With {size:.3g} outcomes for each absorbed effect, a binomial fit is biased away from 0, by about "
-            f"{1 / max(size - 1, 1):.0%} for the logit link, however many groups there are. Absorb coarser factors, "
-            "or fit a linear probability model with family='gaussian'."
-        )
+    notes += model.absorbed.cautions(model.family.is_binomial) if model.absorbed else []
     if model.covariance_blind is not None or model.covariance_deficit is not None:
         missing = (model.estimated & np.isnan(np.asarray(model.std_errors))).reshape(len(model.terms), -1).any(axis=1)
         if missing.any():

@@ -11,6 +11,7 @@ from jaxglm.design.base import Design
 from jaxglm.errors import InputError, listing
 from jaxglm.estimation.aliasing import orthonormaliser
 from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import training_rows
 
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ _POLYNOMIAL, _SPLINES = {"I", "C", "poly", "scale", "center", "standardize"}, {"
 def require_nested(smaller: tuple["GLM", Any], larger: tuple["GLM", Any], y: Any, options: dict[str, Any]) -> None:
     """Each model comes with its data, or with None."""
     (small, small_data), (large, large_data) = smaller, larger
-    if small.absorbed or large.absorbed:  # the effects' degrees of freedom are only an upper bound
-        if not (small.absorbed and large.absorbed and small.absorbed.n_levels == large.absorbed.n_levels):
-            raise InputError("The models absorb different effects. Put the same factors after each formula's bar.")
-    elif small_data is not None:
+    if (small.absorbed and small.absorbed.n_levels) != (large.absorbed and large.absorbed.n_levels):
+        raise InputError("The models absorb different effects. Put the same factors after each formula's bar.")
+    if small_data is not None:
+        refuse_absorbed(large, "A check of nesting by the data", "Leave the data out")
         if not _spans(large, large_data, small, small_data, y, options):
             raise InputError("The models are not nested: the larger cannot give the smaller's fit. Compare their AIC.")
         return

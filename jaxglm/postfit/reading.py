@@ -124,7 +124,7 @@ def _observed(model: "GLM", problem: Problem, must_fit: bool = False) -> Observe
     with jax.enable_x64(True):
         setup = prepare(problem, model.family, classes=model.classes)
     f = replace(setup.f, design=model.design_of(Rows(problem.design, {})))
-    loss, rounding = f.reduce(_loss, predictor=model.predictor, width=model.finite_coef[0].size)
+    loss, rounding = f.reduce(_loss, predictor=model.predictor, width=model.predictor.coef[0].size)
     if must_fit and model.statistics.loss is not None and not abs(loss - model.statistics.loss) <= rounding < 1e200:
         raise _other_data()
     return Observed(setup, f, np.inf if loss > 1e200 else float(loss))

@@ -177,9 +177,6 @@ def _heading(model: "GLM") -> list[str]:
         lines.append(
             "absorbed: " + ", ".join(f"{name} ({count:,} levels)" for name, count in absorbed.n_levels.items())
         )
-        counts = {"singletons": absorbed.n_singletons, "separated": absorbed.n_separated}
-        if aside := ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count):
-            lines.append(f"rows that the effects fit exactly, and that do not count: {aside}")
     dropped = f" ({model.n_dropped:,} more dropped for missing values)" if model.n_dropped else ""
     errors = f", {model.covariance_type} standard errors" if model.covariance_type else ""
     if model.n_clusters:

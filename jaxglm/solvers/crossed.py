@@ -131,4 +131,4 @@ class CrossedHessian:
             effects[some, self.wide] += means[:, None]
             return lengths / total**0.5
 
-        return residuals, effects, np.concatenate([[], *in_parallel(regress, even_slices(count, 4))])
+        return residuals, effects, np.concatenate(list(in_parallel(regress, even_slices(count, 4))))

@@ -77,6 +77,8 @@ def _terms(side: list[tuple[Any, ...]]) -> list[tuple[Factor, ...]]:
 
 def _marked(factor: Factor) -> Factor:
     """An absorbed column is categorical, whatever it holds."""
+    if not factor.is_column and factor.name.endswith("]"):
+        raise InputError(f"{factor.name} asks for a slope in each level. Write that before the bar, as in x:C(firm).")
     name = f"`{factor.name}`" if factor.is_column else factor.name
     return Factor(name if name.startswith("C(") else f"C({name})", False)
 
