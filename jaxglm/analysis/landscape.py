@@ -20,6 +20,7 @@ from jaxglm.design import devices
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.families.base import CLASSES
+from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function, prepared, starting_point
 from jaxglm.tracing import jitted, traced
@@ -173,8 +174,10 @@ class ObjectiveLandscape(Landscape):
         return self._in_passes(lambda batch: self.f.at_points(batch, values=False).gradient, points)
 
     def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
-        family = self.f.family
-        loss = traced(lambda eta, y, signs: shaken(family.row_loss, signs, eta, y), self.w0[0], np.ones(()), signs)
+        family, design = self.f.family, self.f.design
+        eta = np.ones(design.n_predictors if isinstance(design, Layout) else self.w0.shape[1:])
+        row = eta, np.ones(self.f.y.shape[1:])
+        loss = traced(lambda eta, y, signs: shaken(family.row_loss, signs, eta, y), *row, signs)
         return type(self)(replace(self.f, family=replace(family, loss=loss, parameter=signs)), self.w0).values(points)
 
     def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:

@@ -49,6 +49,7 @@ NOT_CONVEX = {
     "a jump": (lambda w: w**2 + (w > 2), 0.0),
     "tiny values, behind control flow": (jax.checkpoint(lambda w: jax.lax.cond(w > 0, jnp.sin, abs, w) * 1e-20), 0.0),
     "one soft direction of 20": (lambda w: w @ w - 1.001 * (AXIS @ w) ** 2, jnp.zeros(20)),
+    "two predictors": (jaxglm.objective(X[:20, :1] / 20, X[:20, 1] / 20, family="location_scale"), np.zeros(2)),
     "a pytree": (lambda w: ((w["a"] * w["b"] - 1) ** 2).sum(), {"a": jnp.zeros(2), "b": 0.0}),
     "an objective": (jaxglm.objective(X[:, :4], Y, family=lambda eta, y: (jax.nn.sigmoid(eta) - y) ** 2), np.zeros(4)),
 }
@@ -68,7 +69,8 @@ def test_the_witness_can_be_checked(name):
     assert (check.verdict, check.proved, check.smoothness) == ("refuted", False, None)
     start, middle, end = check.witness
     jax.tree.map(np.testing.assert_array_equal, middle, jax.tree.map(lambda a, b: (a + b) / 2, start, end))
-    at_start, at_middle, at_end = map(jax.jit(lambda w: f(w)), check.witness)
+    with jax.enable_x64(isinstance(f, jaxglm.Objective)):
+        at_start, at_middle, at_end = map(float, map(jax.jit(lambda w: f(w)), check.witness))
     assert at_middle - (at_start + at_end) / 2 == pytest.approx(check.gap, rel=0.05, abs=0)
     assert check.gap > 16 * check.noise > 0
 

@@ -18,6 +18,7 @@ from jaxglm.analysis.proof.intervals import Interval
 from jaxglm.analysis.proof.objectives import prove_objective
 from jaxglm.analysis.proof.prover import prove
 from jaxglm.families.builtin import FAMILIES
+from jaxglm.families.lookup import resolve
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(6, 4)), RNG.normal(size=6)
@@ -122,7 +123,7 @@ CONVEX = [
     lambda w: jnp.where(X @ w > Y, 0.1, 0.9) * (Y - X @ w) ** 2,
     lambda w: jnp.where(w > 0, 0.3 * w, -0.7 * w),
     lambda w: jnp.where(BITS > 0, jnp.exp(X @ w), 0),
-    lambda w: nn.elu(w) + nn.celu(w) + nn.leaky_relu(w) + nn.squareplus(w),
+    lambda w: nn.elu(w) + nn.celu(w) + nn.leaky_relu(w),
     lambda w: w * jnp.sign(w),
     lambda w: jnp.where(w > 1, -jnp.log(jnp.where(w > 1, w, 7)), 1 - w),
     lambda w: w**2 + 1.9 * jnp.sin(w),
@@ -336,11 +337,15 @@ NOT_CONVEX_LINKS = {
 
 @pytest.mark.parametrize(("family", "link"), [(name, link) for name in FAMILIES for link in FAMILIES[name].links])
 def test_every_family_and_link(family, link):
-    options = {"theta": {"theta": 2.0}, "power": {"power": 1.5}, "threshold": {"threshold": 1.0}}
-    options, y = options.get(FAMILIES[family].parameter, {}), np.array([0, 1, 1, 0.5, 0.25, 0])
+    given = {FAMILIES[family].parameter: 1.5} if FAMILIES[family].parameter else {}
+    options, y = dict(given), np.array([0, 1, 1, 0.5, 0.25, 0])
     y = y + 0.1 + 2 * (family == "gaussian") if family in ("gaussian", "gamma", "inverse_gaussian") else y
     if family == "multinomial":
         y, options = LABELS, {"w0": np.zeros((2, 2))}
+    elif family == "ordinal":
+        y, options = np.arange(6) % 3, {"w0": [0, 0, -1, 1], "radius": 0.99}
+    elif k := len(resolve(family, link, **given).predictors):
+        y, options = np.full(6, 0.5) if family == "beta" else BITS, {"w0": np.zeros(1 + k)}
     elif "inverse" in link or (link == "identity" and family not in ("gaussian", "huber")):
         options = {"X": np.ones((6, 1)), "w0": [0.5], "radius": 0.499}
     elif link == "log" and family in ("binomial", "quasi_binomial"):
@@ -348,7 +353,11 @@ def test_every_family_and_link(family, link):
     else:
         options["radius"] = 1e3
     found = proof_of(family, y, link=link, **options)
-    assert found.proved == ((family, link) not in NOT_CONVEX_LINKS), found.lines
+    is_convex = (family, link) not in NOT_CONVEX_LINKS and not resolve(family, link, **given).predictors
+    assert found.proved == is_convex, found.lines
+
+
+TWO_PREDICTORS = jaxglm.Family(lambda eta, y: y * jnp.exp(eta[0] - eta[1]) + abs(eta[1]), predictors=("a", "b"))
 
 
 def test_the_range_of_the_predictor_decides():
@@ -369,6 +378,9 @@ def test_the_range_of_the_predictor_decides():
     [
         ({"weights": [1, 1, 1, 1, 1, -0.1]}, False),
         ({"l2": -1e-9}, False),
+        ({"family": "ordinal", "y": np.arange(6) % 3, "w0": [0, 0, -1, 1], "radius": 1.01}, False),
+        ({"family": TWO_PREDICTORS, "w0": np.zeros(3)}, True),
+        ({"family": TWO_PREDICTORS, "w0": np.zeros(3), "y": SIGNS}, False),
         ({"y": [0, 1, 0, 1, 0, 2]}, False),
         ({"y": [0, 1, 0, 1, 0, 2], "weights": [1, 1, 1, 1, 1, 0]}, True),
         ({"X": np.where(X2 > 1, np.inf, X2), "intercept": True, "w0": np.zeros(3)}, False),

@@ -73,9 +73,13 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return log(add(exp(a), exp(b))) if a.varies else add(a, make("softplus", subtract(b, a)))
 
 
+def _relative_entropy(x: Node, y: Node) -> Node:
+    return make("entropy", multiply(x, subtract(log(x), log(y))), x, y, detail=True)
+
+
 def _xlogy(x: Node, y: Node) -> Node | None:
     if x is y:
-        return make("entropy", multiply(x, log(x)), x, constant(1), detail=True)
+        return _relative_entropy(x, constant(1))
     return multiply(x, log(y)) if x.varies else None
 
 
@@ -121,15 +125,17 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "erfc": lambda x: multiply(2, exp(make("log_normal_cdf", multiply(-math.sqrt(2), x)))),
     "lgamma": lambda x: make("log_gamma", x),
 }
-# A name only says which function to compare a call's body with. Each has its meaning beside it.
-FUNCTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Node | None]]] = {
-    "logaddexp": (jnp.logaddexp, _logaddexp),
-    "logaddexp2": (jnp.logaddexp2, lambda a, b: multiply(1 / _LN2, _logaddexp(multiply(_LN2, a), multiply(_LN2, b)))),
-    "hypot": (jnp.hypot, lambda a, b: power(add(power(a, 2), power(b, 2)), 0.5)),
-    "xlogy": (jax.scipy.special.xlogy, _xlogy),
-    "log_ndtr": (jax.scipy.special.log_ndtr, lambda x: make("log_normal_cdf", x)),
-    "softplus": (links.softplus, lambda x: make("softplus", x)),
-    "log_sigmoid": (links.log_sigmoid, lambda x: negative(make("softplus", negative(x)))),
-    "log_normal_cdf": (links.log_normal_cdf, lambda x: make("log_normal_cdf", x)),
-    "log_gumbel_cdf": (links.log_gumbel_cdf, lambda x: make("log_gumbel_cdf", x)),
-}
+# A call's name only says which of these to compare its body with. Each has its meaning beside it.
+FUNCTIONS: list[tuple[str, Callable[..., Array], Callable[..., Node | None]]] = [
+    ("logaddexp", jnp.logaddexp, _logaddexp),
+    ("logaddexp2", jnp.logaddexp2, lambda a, b: multiply(1 / _LN2, _logaddexp(multiply(_LN2, a), multiply(_LN2, b)))),
+    ("hypot", jnp.hypot, lambda a, b: power(add(power(a, 2), power(b, 2)), 0.5)),
+    ("xlogy", jax.scipy.special.xlogy, _xlogy),
+    ("rel_entr", jax.scipy.special.rel_entr, _relative_entropy),
+    ("rel_entr", jax.scipy.special.kl_div, lambda x, y: add(_relative_entropy(x, y), subtract(y, x))),
+    ("log_ndtr", jax.scipy.special.log_ndtr, lambda x: make("log_normal_cdf", x)),
+    ("softplus", links.softplus, lambda x: make("softplus", x)),
+    ("log_sigmoid", links.log_sigmoid, lambda x: negative(make("softplus", negative(x)))),
+    ("log_normal_cdf", links.log_normal_cdf, lambda x: make("log_normal_cdf", x)),
+    ("log_gumbel_cdf", links.log_gumbel_cdf, lambda x: make("log_gumbel_cdf", x)),
+]

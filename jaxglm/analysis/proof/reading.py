@@ -1,8 +1,8 @@
 """From a jaxpr to a graph. What does not depend on the parameters is computed; what has no rule becomes "unknown"."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, reduce
 from typing import Any, TypeAlias
 
@@ -93,20 +93,17 @@ def _control(equation: Equation, operands: list[Value], site: Site | None, verba
 
 def _recognised(name: str, body: Any, operands: list[Value], site: Site | None) -> Node | None:
     """The meaning of a known function, if this body makes the very same graph of these operands."""
-    function, meaning = atoms.FUNCTIONS.get(name, (None, None))
-    given, results = (jaxpr := getattr(body, "jaxpr", body)).invars, jaxpr.outvars
-    if not meaning or len(given) != len(inspect.signature(meaning).parameters) or len(results) != 1:
-        return None
-    if any(each.aval.shape and each.aval.ndim != results[0].aval.ndim for each in given):
-        return None
-    if not jnp.issubdtype(dtype := results[0].aval.dtype, jnp.floating):
-        return None
-    try:
-        [actual] = read(body, operands, site, verbatim=True)
-        [expected] = read(_reference(function, len(given), dtype), operands, site, verbatim=True)
-    except ValueError:  # the operands do not broadcast as they stand
-        return None
-    return meaning(*map(constant, operands)) if actual is expected else None
+    given, results = (jaxpr := getattr(body, "jaxpr", body)).invars, [each.aval for each in jaxpr.outvars]
+    for claimed, function, meaning in atoms.FUNCTIONS:
+        if claimed != name or len(given) != meaning.__code__.co_argcount or len(results) != 1:
+            continue
+        if not jnp.issubdtype(results[0].dtype, jnp.floating):
+            continue
+        with suppress(ValueError):  # if the operands do not broadcast as they stand
+            [expected] = read(_reference(function, len(given), results[0].dtype), operands, site, verbatim=True)
+            if read(body, operands, site, verbatim=True)[0] is expected:
+                return meaning(*map(constant, operands))
+    return None
 
 
 @cache
