@@ -25,9 +25,11 @@ def block_entries() -> int:
 def host() -> jax.sharding.Sharding | None:
     """Where work on NumPy data is compiled for, even if a GPU is present. None if JAX was denied the CPU."""
     try:
-        return jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.zeros((), np.float32), device).sharding
 
 
 def is_on_accelerator(array: object) -> bool:

@@ -113,8 +113,9 @@ class Family:
 
 def _flatten(family: Family) -> tuple[list[Any], tuple[Any, ...]]:
     """The parameter, and what a traced function closes over, are data. The rest keys the compiled code."""
-    data = {name: value for name, value in vars(family).items() if name == "parameter" or isinstance(value, Traced)}
-    return list(data.values()), (tuple(data), tuple(item for item in vars(family).items() if item[0] not in data))
+    static = vars(family).copy()
+    names = ("parameter", *(name for name in ("loss", "mean") if isinstance(static[name], Traced)))
+    return [static.pop(name) for name in names], (names, tuple(static.items()))
 
 
 jax.tree_util.register_pytree_node(

@@ -41,7 +41,7 @@ class NullModel:
     n_rows: int  # those that count
     weight: float
     mean: np.float64
-    sample: list[np.ndarray]  # evenly spaced values of y, and of any weights
+    checksums: list[np.ndarray]  # of y, and of any weights
     spread: float = 0.0  # Σ w(y − mean)², for the Gaussian family and those that start from it
     log_weight: float = 0.0  # Σ log w, for the Gaussian family
     is_binary: bool = False
@@ -52,8 +52,8 @@ class NullModel:
         """For parameters of this shape."""
         n_classes = math.prod(shape[1:]) if not isinstance(f.design, Layout) else f.design.n_predictors + 1
         kinds = {"family": f.family.name, "spread": bool(f.family.start), "n_classes": n_classes * f.family.has_classes}
-        (n_rows, weight, mean, sample), own = summarised(_totals, f.y, f.weights, **kinds)
-        return cls(f, trials, int(n_rows), float(weight), np.float64(mean), sample, **own)
+        (n_rows, weight, mean, checksums), own = summarised(_totals, f.y, f.weights, **kinds)
+        return cls(f, trials, int(n_rows), float(weight), np.float64(mean), checksums, **own)
 
     @property
     def squares(self) -> float:
@@ -181,11 +181,9 @@ def _totals(
 ) -> tuple[Array, dict[str, Array]]:
     xp, own = namespace(y, weights), {}
     n_rows, weight = (len(y), len(y)) if weights is None else (xp.count_nonzero(weights), weights.sum())
-    shares, y = (
-        y,
-        y if y.ndim == 1 else matmul(y, xp.arange(n_classes, dtype=y.dtype)),
-    )  # of soft labels, the mean class
-    mean, sample = _weigh(y, weights) / weight, [a[:: 1 + len(y) // 16384] for a in (y, weights) if a is not None]
+    shares = y
+    y = y if y.ndim == 1 else matmul(y, xp.arange(n_classes, dtype=y.dtype))  # of soft labels, the mean class
+    mean, checksums = _weigh(y, weights) / weight, [_checksum(a) for a in (y, weights) if a is not None]
     if spread or family == "gaussian":
         own["spread"] = _weigh((y - mean) ** 2, weights)
     if family == "gaussian":
@@ -196,7 +194,13 @@ def _totals(
         own["class_weights"] = shares.sum(axis=0) if weights is None else matmul(weights, shares)
     elif n_classes:
         own["class_weights"] = tally(y, weights, n_classes)
-    return (n_rows, weight, mean, sample), own
+    return (n_rows, weight, mean, checksums), own
+
+
+def _checksum(values: Array) -> Array:
+    """Of evenly spaced values, which dropping or moving a row shifts. Integers add alike on every device."""
+    bits = values[:: 1 + len(values) // 16384].astype(np.float32).view(np.uint32).astype(np.uint64)
+    return (bits * namespace(bits).arange(1, 2 * len(bits), 2, dtype=np.uint64) ** 3).sum()
 
 
 def _offset_range(offset: Array, weights: Array | None, *, is_log: bool) -> tuple[Array, Array, Array]:

@@ -13,6 +13,7 @@ from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.postfit.cautions import why_no_error
 from jaxglm.postfit.delta import determined, restrictions
 from jaxglm.postfit.nesting import require_nested
+from jaxglm.postfit.reading import are_other_rows
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -93,7 +94,7 @@ def likelihood_ratio_test(
     tables = data if isinstance(data, tuple) and len(data) == 2 else (data, data)
     pairs = sorted(zip((first, second), tables, strict=True), key=lambda pair: require_likelihood(pair[0]))
     (small, _), (large, _) = pairs
-    if (small.fingerprint, small.n_rows) != (large.fingerprint, large.n_rows):
+    if small.n_rows != large.n_rows or are_other_rows(small.fingerprint, large.fingerprint):
         raise InputError(
             f"The models were fitted on different rows, responses or weights ({small.n_rows:,} and {large.n_rows:,} "
             "rows). Drop the rows that miss a value in either model's columns, then fit both again."

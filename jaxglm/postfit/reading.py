@@ -50,11 +50,15 @@ class Fitted(NamedTuple):
 
 
 def fingerprint(setup: Setup) -> int:
-    """A checksum of the response and weights. Dropping or moving a row shifts the ones that it samples."""
-    checksum = zlib.crc32(np.array([len(setup.f.y), setup.null.weight, setup.null.mean], np.float32).tobytes())
-    for column in setup.null.sample:
-        checksum = zlib.crc32(column.tobytes(), checksum)
-    return checksum
+    """A checksum of the response and weights."""
+    null = setup.null
+    totals = np.array([len(setup.f.y), null.weight, null.mean], np.float32)
+    return 2**32 + zlib.crc32(totals.tobytes() + np.array(null.checksums).tobytes())
+
+
+def are_other_rows(first: int, second: int) -> bool:
+    """Whether two fingerprints say so. The earliest saved models have one of another kind, which is below 2³²."""
+    return first != second and first >> 32 == second >> 32
 
 
 def column_marks(design: Design) -> np.ndarray:
@@ -88,7 +92,7 @@ def observed_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen:
 def training_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any]) -> Observed:
     """The same, if they are the rows that the model was fitted on."""
     observed = _observed(model, _problem(model, X, y, row_options(model, options), "error"), must_fit=True)
-    if fingerprint(observed.setup) != model.fingerprint:
+    if are_other_rows(fingerprint(observed.setup), model.fingerprint):
         raise _other_data()
     return observed
 

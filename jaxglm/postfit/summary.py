@@ -1,6 +1,7 @@
 """The coefficient table, as columns, as text and as HTML."""
 
 import html
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.postfit.reading import are_other_rows
 from jaxglm.text import printable
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> Any:
     given = {f"model {number}": model for number, model in enumerate(models, 1)} | named
     if not given or not all(hasattr(model, "statistics") for model in given.values()):
         raise InputError("compare takes models that fit returned, each as an argument: compare(first, second).")
-    if len({(model.n_rows, model.fingerprint) for model in given.values()}) > 1:
+    if any(a.n_rows != b.n_rows or are_other_rows(a.fingerprint, b.fingerprint) for a, b in pairwise(given.values())):
         warn("The models were fitted on different rows, responses or weights, so their AIC cannot be compared.")
     terms, figures = dict[str, dict[tuple[str, str], float]](), dict[str, dict[tuple[str, str], float]]()
     for name, model in given.items():

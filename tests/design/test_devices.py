@@ -74,8 +74,7 @@ def on_both(job, X, *columns):
         plain, placed = job(X, *columns), accelerator.put(X, *columns)
         with accelerator.watched() as record:
             result = job(*placed)
-    fingerprint = 8 * len(range(0, N, 1 + N // 16384))
-    assert [size for size in record.fetched if size >= N and size != fingerprint] == []
+    assert max(record.fetched) < N
     return result, plain, record
 
 

@@ -16,8 +16,7 @@ FIGURES = ("coef", "log_likelihood", "deviance", "null_deviance", "n_rows", "the
 
 
 def fetches_no_rows(record):
-    """But for the sample in a model's fingerprint, which has a fixed size."""
-    return all(size < N or size == 8 * len(range(0, N, 1 + N // 16384)) for size in record.fetched)
+    return max(record.fetched) < N
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,11 @@ from tests.accelerator import put, watched
 from tests.problems import problem
 
 N = 17_001
-SAMPLE = 8 * (N // 2 + 1)  # the bytes that a fingerprint reads of y, which never exceed 2**17
 
 
 def beyond(record, answer):
     """What was fetched, other than the answer, that has a byte for each row."""
-    sizes = [size for size in record.fetched if size >= N and size != SAMPLE]
+    sizes = [size for size in record.fetched if size >= N]
     return [] if sizes == [np.asarray(answer, float).nbytes] else sizes
 
 

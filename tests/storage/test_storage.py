@@ -302,3 +302,9 @@ def test_a_pipe_is_written_to_and_not_replaced(path):
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         line().save(path)
         assert (json.load(reader)["format"], path.is_fifo()) == ("jaxglm model", True)
+
+
+def test_a_model_of_format_1_knows_its_rows():
+    old, new = jaxglm.load(KEPT / "version_1/formula.json"), fitted("formula")
+    assert old.fingerprint != new.fingerprint
+    jaxglm.compare(old, new)  # without a warning about other rows
