@@ -1,14 +1,14 @@
 """A fit with absorbed effects, stage by stage: the columns and the rows that count, the optimum, its information."""
 
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
 from jaxglm.design.base import dot, gram
 from jaxglm.design.dense import Dense
+from jaxglm.design.table import Table
 from jaxglm.errors import InputError, SeparationError
 from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated, row_terms
 from jaxglm.estimation.nuisance import joint_optimum
@@ -19,7 +19,8 @@ from jaxglm.families.lookup import parameter_option
 from jaxglm.inference.rank import orthogonal_basis, triangular_factor
 from jaxglm.inference.separation import can_separate, open_sides
 from jaxglm.inference.separation_lp import possible_signs
-from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
+from jaxglm.memory import require_memory
+from jaxglm.solvers.crossed import Crossed, CrossedHessian
 
 _EXACTLY = 1e-10  # how well the effects are partialled out, relative to a column's spread
 
@@ -27,30 +28,30 @@ _EXACTLY = 1e-10  # how well the effects are partialled out, relative to a colum
 class Absorption:
     """Parameters are in the order of the design: the terms, then the levels.
 
-    The search runs on other columns, from which the effects have been partialled out and which are orthonormal. A
-    `given` vector is for the design's own.
+    The search runs on the columns `x`, which are orthonormal and have the effects partialled out. `basis` gives each
+    of them in the design's parameters. `loose` is a random direction of the levels that moves no row that is left.
     """
 
     def __init__(self, setup: Setup, max_steps: int) -> None:
-        encoder: Any = setup.problem.encoder
-        self.table: Any = setup.problem.design
-        f, self.p, coded = setup.f, len(encoder.terms), self.table.coded[-len(encoder.absorbed) :]
+        f, encoder, self.table = setup.f, cast(Any, setup.problem.encoder), cast(Table, setup.problem.design)
+        (n, width), self.p, coded = self.table.shape, len(encoder.terms), self.table.coded[-len(encoder.absorbed) :]
+        needed = 8 * self.p * (4 * n + 4 * width + 6 * self.p)
+        require_memory(needed, f"Absorbing effects from {self.p:,} columns", "Move the widest factors after the bar.")
         self.factors = Crossed([self.table.to_rows(c.columns) for c in coded], list(encoder.absorbed_columns.values()))
-        self.weights = np.ones(len(f.y)) if f.weights is None else f.weights  # 0 once a row is found to be separated
-        self.sides = f.map(open_sides)[:, 0] * (self.weights > 0) if can_separate(f) else np.zeros(len(f.y))
-        self.probe = np.random.default_rng(0).normal(size=self.factors.width) * (
-            np.arange(self.factors.width) >= self.p
-        )
+        self.weights = np.ones(n) if f.weights is None else f.weights  # 0 once a row is found to be separated
+        self.sides = f.map(open_sides)[:, 0] * (self.weights > 0) if can_separate(f) else np.zeros(n)
+        self.probe = np.append(np.zeros(self.p), np.random.default_rng(0).normal(size=width - self.p))
+        self.direction, self.separated, free = np.zeros(width), np.zeros(n, bool), np.ones(width, bool)
         start = self._orthonormalise(_working_response(setup, self.factors.codes[self.factors.widest], self.weights))
-        self.direction, self.separated = np.zeros(len(start)), np.zeros(len(f.y), bool)
         design = replace(self.table, numbers=Dense(self.x), positions=np.arange(self.p), coded=coded)
+        is_joint = parameter_option(f.family) and f.family.parameter is None
         while True:
-            f = replace(f, design=design, weights=self._counted(), intercept=False)
+            self.counted = self._counted()
+            f = replace(f, design=design, weights=self.counted, intercept=False)
             search = AbsorbedSearch(
-                start.shape, 0 * start, False, max_steps, self.factors, self.x, self.weights, self.sides
+                (width,), 0 * free, False, max_steps, self.factors, self.x, self.weights, self.sides
             )
             try:
-                free, is_joint = np.ones(len(start), bool), parameter_option(f.family) and f.family.parameter is None
                 self.optimum = joint_optimum(f, search, start, free) if is_joint else search.find(f, start, free, False)
                 break
             except Separated as found:
@@ -64,8 +65,8 @@ class Absorption:
     def _orthonormalise(self, target: np.ndarray) -> np.ndarray:
         """Find the columns `x`, and those that the effects absorb. Returns the regression of the target on them all."""
         p, hessian, total = self.p, CrossedHessian(self.factors, self.weights), self.weights.sum()
-        terms = self.table.take_columns(np.arange(p))
-        x = terms.numbers.block(slice(None)).values if len(terms.positions) == p else terms.to_array()
+        terms = self.table.numbers if len(self.table.positions) == p else self.table.take_columns(np.arange(p))
+        x = terms.block(slice(None)).to_array()
         left, effects, spreads = hessian.partial_out([*x.T, target, self.factors.matrix @ self.probe], _EXACTLY)
         if not np.isfinite(spreads).all():
             raise NonFiniteStart("A column is too large to square. Rescale any with values beyond 1e150.")
@@ -77,14 +78,13 @@ class Absorption:
         whitener = np.pad(np.asarray(whitener), ((0, 0), (0, p - self.kept.sum())))
         fits = (triangle[:, :p] @ whitener).T @ triangle  # of each column and the target, on the new ones
         effects[:p, :p] = -np.eye(p)
-        self.x, self.basis, self.spreads = (whitener.T @ left[:p]).T, -effects[:p].T @ whitener, spreads[:p]
+        self.x, self.basis = (whitener.T @ left[:p]).T, -effects[:p].T @ whitener
 
         # Directions that move no row: one for each absorbed column, and a random one of the levels alone.
         null = (np.eye(p) - whitener @ fits[:, :p])[:, ~self.kept]
         null *= ~self.kept[:, None] | (abs(null) * spreads[:p, None] > noise @ abs(null))
-        null /= ((spreads[:p] + 1e6 * noise) @ abs(null) + 1e-30) * np.random.default_rng(0).uniform(
-            1, 2, null.shape[1]
-        )
+        sizes = (spreads[:p] + 1e6 * noise) @ abs(null) + 1e-30
+        null *= np.random.default_rng(0).uniform(1, 2, len(sizes)) / sizes
         self.dependencies, self.loose, self.tie = null, self.probe - effects[-1], 1e-5 + 100 * error
         self.null = self.loose - null.sum(axis=1) @ effects[:p]
         return np.append(fits[:, p], effects[p, p:])
@@ -127,21 +127,18 @@ class Absorption:
         """Partial the effects out of `x` again, by each row's information. Directions left with none are `lost`."""
         f, params = self.optimum.f, self.optimum.params
         loss, slope, h = replace(f, weights=self.weights).map(row_terms, w=params, order=rows.information(f.family))
-        self.whole_loss, counts = float(loss.sum()), f.weights > 0
         pearson = np.nansum(slope**2 / h) if f.family.estimates_dispersion else np.nan
-        self.optimum = self.optimum._replace(loss=float(loss @ counts), pearson=float(pearson))
-        rank, self.bread, self.lost = self.kept.sum(), None, self.basis[:, :0]
-        with suppress(NotConvex):
-            if rank and not f.family.is_least_squares:
-                # A level whose rows are all on the straight part of a robust loss still needs a mean.
-                hessian = CrossedHessian(self.factors, h + 1e-12 * abs(h).sum() / self.weights.sum() * self.weights)
-                left, effects, _ = hessian.partial_out(list(self.x.T), 1e-8)
-                self.x, self.basis = left.T, self.basis - effects.T
-            values, vectors = np.linalg.eigh(Dense(self.x).reduce(gram, h)[:rank, :rank] / abs(h).sum())
-            vectors, is_lost = np.pad(vectors, ((0, self.p - rank), (0, 0))), values < 1e-12
-            if not is_lost.any() or (self.separated.any() and values.min() > -1e-12):
-                self.bread = vectors[:, ~is_lost] / np.sqrt(values[~is_lost] * abs(h).sum())
-                self.lost = self.basis @ vectors[:, is_lost]
+        self.optimum = self.optimum._replace(loss=float(loss @ (self.counted > 0)), pearson=float(pearson))
+        self.whole_loss, rank, total = float(loss.sum()), self.kept.sum(), abs(h).sum()
+        if rank and not f.family.is_least_squares:
+            # A level whose rows are all on the straight part of a robust loss still needs a mean.
+            hessian = CrossedHessian(self.factors, h + 1e-12 * total / self.weights.sum() * self.weights)
+            left, effects, _ = hessian.partial_out(list(self.x.T), 1e-8)
+            self.x, self.basis = left.T, self.basis - effects.T
+        values, vectors = np.linalg.eigh(Dense(self.x).reduce(gram, h)[:rank, :rank] / total)
+        vectors, is_lost = np.pad(vectors, ((0, self.p - rank), (0, 0))), (abs(values) < 1e-12) & self.separated.any()
+        self.lost = self.basis @ vectors[:, is_lost]
+        self.bread = vectors[:, ~is_lost] / np.sqrt(np.where(values < 1e-12, np.nan, values)[~is_lost] * total)
         if self.separated.any():
             hessian = CrossedHessian(self.factors, self.weights)
             self.loose = self.probe - hessian.partial_out([self.factors.matrix @ self.probe], _EXACTLY)[1][0]
@@ -154,22 +151,20 @@ class Absorption:
         if not (gains := gains * (abs(gains) > self.tie)).any():
             return np.where(forms.any(axis=1), np.nan, 0)
         rises, falls = possible_signs(sparse.csr_array(gains), forms)
-        return np.select(
-            [forms[:, ~gains.any(axis=0)].any(axis=1) | (rises & falls), rises, falls], [np.nan, np.inf, -np.inf]
-        )
+        is_open = forms[:, ~gains.any(axis=0)].any(axis=1) | (rises & falls)
+        return np.select([is_open, rises, falls], [np.nan, np.inf, -np.inf])
 
     def effects(self, sizes: np.ndarray) -> np.ndarray:
         """Each level's, against the levels of the commonest row. NaN where no chain of rows connects it to those."""
         matrix, parts = self.factors.matrix, self.factors.parts
-        references = matrix[
-            [np.argmax(matrix @ (sizes + 1 - np.arange(len(sizes)) / len(sizes) / 10) * (self.optimum.f.weights > 0))]
-        ].indices
+        commonness = matrix @ (sizes + np.linspace(0.1, 0, len(sizes)))  # a tie goes to the first levels
+        references = matrix[[np.argmax(commonness * (self.counted > 0))]].indices
         vectors = np.array([self.coef, self.direction, self.loose + self.lost.sum(axis=1)])
         for part, reference in zip(parts[1:], references[1:], strict=True):
             vectors[:, parts[0]] += (shift := vectors[:, [reference]])
             vectors[:, part] -= shift
         values, pulls, drift = vectors
-        return np.select([abs(pulls) > 1e-6, abs(drift) > self.tie], [pulls * np.inf, np.nan], values)
+        return np.select([abs(pulls) > self.tie, abs(drift) > self.tie], [pulls * np.inf, np.nan], values)
 
 
 def _working_response(setup: Setup, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -178,7 +173,6 @@ def _working_response(setup: Setup, groups: np.ndarray, weights: np.ndarray) -> 
     if f.family.predictor is None:
         return np.zeros(len(weights))
     if f.family.link != "identity":
-        eta = f.family.predictor(
-            (f.y + (np.bincount(groups, weights * f.y) / np.bincount(groups, weights))[groups]) / 2
-        )
+        means = np.bincount(groups, weights * f.y) / np.bincount(groups, weights)
+        eta = f.family.predictor((f.y + means[groups]) / 2)
     return np.where(np.isfinite(eta), eta if f.offset is None else eta - f.offset, setup.null.intercept)

@@ -48,7 +48,7 @@ class AbsorbedSearch(Search):
         if first.value == np.inf:
             raise NonFiniteStart("The loss is not finite where the fit starts. Check any offset, and the loss at 0.")
         state = run(provider, first, self.max_steps, record=partial(self._watch, f))
-        is_moving = self.sides.any() and abs(state.at.direction[self.factors.others]).max(initial=0) > 1e-3
+        is_moving = self.sides.any() and abs(state.at.direction[self.factors.terms]).max(initial=0) > 1e-3
         if state.status != Status.CONVERGED or is_moving:
             raise ConvergenceError(
                 f"The fit did not converge in {state.steps:,} steps. An effect or a coefficient may have its optimum "
@@ -63,19 +63,19 @@ class AbsorbedSearch(Search):
         value, sizes = loss.sum(), Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum(), np.nan, np.nan)
         if not np.isfinite(value + sizes.curvature) or (previous and value > previous.value + previous.stopping.noise):
             return Probe(params, np.inf, params, params, np.inf, stopping_rule(0, 0, 0, 0))
-        gradient, spread, exponent = self._sums(slope), residual_scale(sizes) + 1e-300, fixed_extent(f, sizes)
+        gradient, spread = self.factors.sums(slope, self.x), residual_scale(sizes) + 1e-300
+        exponent = fixed_extent(f, sizes)
         unit = max(spread / (sizes.slope + 1e-300), exponent > 0 or not f.family.is_builtin)
         least = abs(gradient) / (_REACH * unit)
-        least[self.factors.others] = 1e-10 * sizes.curvature  # without the separated rows, a column may be rounding
+        least[self.factors.terms] = 1e-10 * sizes.curvature  # without the separated rows, a column may be rounding
         accuracy = np.clip(previous.decrement / spread, 1e-8, 1e-4) if previous else 1e-4
 
         def newton(is_flat: np.ndarray) -> Probe:
             """Where a robust loss is straight, a little curvature stands in."""
             bends = np.where(is_flat, abs(slope) * sizes.slope / (30 * sizes.loss + 1e-300), h) if is_flat.any() else h
             hessian = CrossedHessian(self.factors, bends, self.x, least)
-            rule = partial(
-                stopping_rule, spread=spread, size=sizes.loss, extent=hessian.diagonal @ params**2 + exponent
-            )
+            extent = hessian.diagonal @ params**2 + exponent
+            rule = partial(stopping_rule, spread=spread, size=sizes.loss, extent=extent)
             step = -hessian.solve(gradient, relative=accuracy, absolute=rule(1e-22).tolerance)
             is_last = bends is h and abs(step).max() < 1e-4 * unit  # an exact step squares the error
             return Probe(params, value, gradient, step, -gradient @ step, rule(1e-10 if is_last else 1e-16))
@@ -84,9 +84,6 @@ class AbsorbedSearch(Search):
             return newton((h == 0) & (slope != 0))
         except NotConvex:
             return newton(h <= 0)
-
-    def _sums(self, values: np.ndarray) -> np.ndarray:
-        return np.append(values @ self.x, (values @ self.factors.matrix)[self.x.shape[1] :])
 
     def _watch(self, f: Objective, state: State) -> None:
         """Once a step moves rows only towards a perfect fit, see whether it still does with the others held fast."""
@@ -104,7 +101,7 @@ class AbsorbedSearch(Search):
         if gains.max() > 0.3 and gains.min() > -0.05:
             held, least = 1.0 * live * (gains < 0.1), 1e-10 * len(live) * (np.arange(len(step)) < self.x.shape[1])
             hessian = CrossedHessian(self.factors, held, self.x, least)
-            step = step - hessian.solve(self._sums(held * change), absolute=1e-24 * (change @ change))
+            step = step - hessian.solve(self.factors.sums(held * change, self.x), absolute=1e-24 * (change @ change))
             gains = moves(step)[1]
             if (gained := gains > 0.02).any() and abs(gains[~gained]).max(initial=0) < 1e-7:
                 raise Separated(step / gains[gained].min())

@@ -169,11 +169,11 @@ def open_sides(f: Objective, per_row: int = 1) -> Array:
 
     def fades(sign: int) -> Array:
         """Whether a user's loss keeps falling, ever more slowly, far out on this side."""
-        near, far = (
+        near, far, beyond = (
             sign * rows.over_rows(rows.cheapest(f.family), f.family, xp.full(len(f.y), sign * t), f.y, None)[1]
-            for t in (1.0, 25.0)
+            for t in (1.0, 25.0, 100.0)
         )
-        return (near < 0) & (far < 0) & (far > 1e-6 * near)
+        return (near < 0) & (far < 0) & (far > 1e-6 * near) & ~(beyond > 0)
 
     return (1.0 * fades(1) - fades(-1))[:, None]
 

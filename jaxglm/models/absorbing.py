@@ -26,7 +26,7 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
         raise InputError(f"{options.covariance} needs each row's leverage, which absorbed effects hide. Use 'HC1'.")
     problem, found = setup.problem, Absorption(setup, options.max_steps)
     encoder: Any = problem.encoder
-    optimum, factors, p, weights = found.optimum, found.factors, found.p, found.optimum.f.weights
+    optimum, factors, p, weights = found.optimum, found.factors, found.p, found.counted
     counted, sizes = setup.reweighted(weights), 1.0 * (weights > 0) @ factors.matrix
     n_levels = {name: int(np.count_nonzero(sizes[part])) for name, part in encoder.absorbed_columns.items()}
     spare = np.array([*n_levels.values()]) - 1
@@ -39,7 +39,7 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
     limit, n_separated = None, int(found.separated.sum())
     if n_separated:
         drift = found.loose + found.lost.sum(axis=1)
-        limit = Limit(found.direction, 1e-6, found.signs(), drift / 2 / max(abs(found.gains(drift)).max(), 1))
+        limit = Limit(found.direction, found.tie, found.signs(), drift / 2 / max(abs(found.gains(drift)).max(), 1))
         encoder = encoder.without_separated(limit.direction, limit.tie)
     outcomes = problem.columns.get("trials", weights if setup.f.family.is_binomial and (setup.f.y % 1).any() else 1)
     absorbed = Absorbed(
@@ -95,11 +95,12 @@ def _covariance(
 ) -> Covariance:
     """That of the terms with the effects partialled out, with the small-sample factors of R's fixest."""
     f, bread, basis = found.optimum.f, found.bread, found.basis[: found.p]
-    if kind is None or bread is None:
-        if kind:
-            warn("The loss is flat along some direction at this minimum, so the fit has no standard errors.")
+    if kind is None:
         return Covariance(None)
-    n = np.count_nonzero(f.weights)
+    if not np.isfinite(bread).all():
+        warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
+        return Covariance(None)
+    n = np.count_nonzero(found.counted)
     correction = (n if kind == "HC1" else n - 1) / (n - charged) if n > charged else np.nan
     if kind == "classical" or not bread.size:
         return Covariance(basis @ bread * ((dispersion or 0) * (1 if f.family.is_least_squares else correction)) ** 0.5)

@@ -17,28 +17,35 @@ _MOST_STEPS = 20_000
 class NotConvex(ConvergenceError):
     """The Hessian is flat or negative along a direction that the solution needs."""
 
+    def __str__(self) -> str:
+        return "The loss is flat or concave in some effects, so they have no minimum. Leave out the smallest groups."
+
 
 class Crossed:
-    """Factors, as each row's column in a design and as the part of its columns that each has. Others come first."""
+    """Factors, as each row's column in a design and the part of its columns that each has. The terms' come first."""
 
     def __init__(self, columns: list[np.ndarray], parts: list[slice]) -> None:
-        self.parts, self.others, self.width = parts, slice(parts[0].start), parts[-1].stop
+        self.parts, self.terms, self.sizes = parts, slice(parts[0].start), [part.stop - part.start for part in parts]
         self.codes = [np.subtract(own, part.start, dtype=np.int32) for own, part in zip(columns, parts, strict=True)]
-        self.widest = int(np.argmax([part.stop - part.start for part in parts]))
         entries = np.stack(columns, axis=1, dtype=np.int32).ravel()
         starts = np.arange(0, len(entries) + 1, len(parts), dtype=np.int32)
-        self.matrix = sparse.csr_array((np.ones(len(entries)), entries, starts), (len(starts) - 1, self.width))
+        self.matrix = sparse.csr_array((np.ones(len(entries)), entries, starts), (len(starts) - 1, parts[-1].stop))
+        self.widest = int(np.argmax(self.sizes))
+        self.few = np.flatnonzero(self.codes[self.widest] % 256 == 0)  # the rows of some levels
+
+    def sums(self, values: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """Xᵀ·values, where x holds the terms' columns."""
+        return np.append(values @ x, (values @ self.matrix)[self.terms.stop :])
 
     def between(self, pair: tuple[int, int], h: np.ndarray) -> Any:
         """The sum of h for each two levels, in a form that takes about as much memory as the rows at most."""
-        first, second = (self.codes[index] for index in pair)
-        shape = [self.parts[index].stop - self.parts[index].start for index in pair]
+        (first, second), shape = (self.codes[index] for index in pair), [self.sizes[index] for index in pair]
         entries = sparse.coo_array((h, (first, second)), shape)
         if shape[0] * shape[1] <= 2 * len(h):
             return entries.toarray()
         # Merging the rows of a pair takes a sort, which pays if many share one, as where few workers change firms.
-        few = np.flatnonzero(first % 64 == 0) if len(h) > 2**16 else []
-        return entries if len(np.unique(first[few] + 1j * second[few])) > len(few) / 2 else entries.tocsr()
+        distinct = np.unique(first[self.few] + 1j * second[self.few])
+        return entries if len(distinct) > len(self.few) / 2 else entries.tocsr()
 
 
 class CrossedHessian:
@@ -49,21 +56,17 @@ class CrossedHessian:
     """
 
     def __init__(self, factors: Crossed, h: np.ndarray, x: np.ndarray | None = None, least: Any = 0.0) -> None:
-        """`x` holds the other columns, if they take part. The diagonal is raised to `least`."""
-        self.factors, self.h, parts, others = factors, h, factors.parts, factors.others
-        pairs, diagonal = list(itertools.combinations(range(len(parts)), 2)), h @ factors.matrix
+        """`x` holds the terms' columns, if they take part. The diagonal is raised to `least`."""
+        self.matrix, self.h, parts, terms = factors.matrix, h, factors.parts, factors.terms
+        pairs, diagonal = list(itertools.combinations(range(len(parts)), 2)), h @ self.matrix
         crossings = in_parallel(lambda pair: factors.between(pair, h), pairs)
         blocks = [(parts[i], parts[j], block) for (i, j), block in zip(pairs, crossings, strict=True)]
         if x is not None and x.size:
-
-            def column(j: int) -> np.ndarray:
-                return np.append((weighted := h * x[:, j]) @ x, (weighted @ factors.matrix)[others.stop :])
-
-            border = np.column_stack(list(in_parallel(column, range(x.shape[1]))))
-            diagonal[others] = border.diagonal()
-            blocks += [(others, others, np.triu(border[others], 1)), *((part, others, border[part]) for part in parts)]
+            border = np.column_stack(list(in_parallel(lambda column: factors.sums(h * column, x), list(x.T))))
+            diagonal[terms] = border.diagonal()
+            blocks += [(terms, terms, np.triu(border[terms], 1)), *((part, terms, border[part]) for part in parts)]
         if diagonal.min() < 0:
-            raise NotConvex("The loss is concave in some effect.")
+            raise NotConvex
         self.blocks = blocks + [(columns, rows, block.T) for rows, columns, block in blocks]
         self.diagonal, self.wide = np.maximum(diagonal, least), parts[factors.widest]
 
@@ -74,35 +77,29 @@ class CrossedHessian:
 
         def completed(rest: np.ndarray, target: Any = 0.0) -> np.ndarray:
             """With the widest factor's effects that solve their own equations."""
-            whole, pull = (
-                rest.copy(),
-                sum(block @ rest[columns] for rows, columns, block in self.blocks if rows == wide),
-            )
-            whole[wide] = (target - pull) * scale[wide]
+            whole, pulls = rest.copy(), (block @ rest[columns] for rows, columns, block in self.blocks if rows == wide)
+            whole[wide] = (target - sum(pulls)) * scale[wide]
             return whole
 
-        def times(whole: np.ndarray) -> np.ndarray:
-            """In the other equations."""
-            product = diagonal * whole
+        def times(whole: np.ndarray, target: Any = 0.0) -> np.ndarray:
+            """Less the target, in the other equations."""
+            product = diagonal * whole - target
             for rows, columns, block in self.blocks:
-                product[rows] += 0 if rows == wide else block @ whole[columns]
+                if rows != wide:
+                    product[rows] += block @ whole[columns]
             product[wide] = 0
             return product
 
-        reduced = right - times(completed(0 * right, right[wide]))
-        reduced[wide] = 0
         found = conjugate_gradients(
             lambda flat: times(completed(flat.reshape(right.shape))).ravel(),
-            reduced.ravel(),
+            -times(completed(0 * right, right[wide]), right).ravel(),
             precondition=lambda flat: (scale * flat.reshape(right.shape)).ravel(),
             relative=relative,
             absolute=absolute,
             max_steps=_MOST_STEPS,
         )
         if not found.curves:
-            raise NotConvex(
-                "The fit did not converge: the loss is flat in some effects. Leave out the smallest groups."
-            )
+            raise NotConvex
         if found.steps == _MOST_STEPS:
             raise ConvergenceError(
                 "The fit did not converge: the absorbed factors are so weakly connected, by rows that share their "
@@ -112,23 +109,22 @@ class CrossedHessian:
         return completed(found.solution.reshape(right.shape), right[wide])
 
     def partial_out(self, columns: list[np.ndarray], accuracy: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Regress each column on the levels: the residuals, the effects, and its spread. Each has a row for each."""
-        matrix, total, count = self.factors.matrix, self.h.sum(), len(columns)
-        residuals, effects = np.empty((count, len(self.h))), np.empty((count, self.factors.width))
+        """Regress each column on the levels: columns × residuals, columns × effects, and each one's spread."""
+        total, count = self.h.sum(), len(columns)
+        residuals, effects = np.empty((count, len(self.h))), np.zeros((count, len(self.diagonal)))
+
+        def centre(j: int) -> tuple[np.ndarray, float]:
+            effects[j, self.wide] = mean = self.h @ columns[j] / total
+            weighted = self.h * np.subtract(columns[j], mean, out=residuals[j])
+            return weighted @ self.matrix, abs(weighted @ residuals[j]) ** 0.5
 
         def regress(some: slice) -> np.ndarray:
             """A few at once, so that they share each reading of the blocks."""
-            means = np.array([self.h @ column for column in columns[some]]) / total
-            sums, squares = [], []
-            for column, mean, left in zip(columns[some], means, residuals[some], strict=True):
-                weighted = self.h * np.subtract(column, mean, out=left)
-                sums.append(weighted @ matrix)
-                squares.append(abs(weighted @ left))
-            lengths = np.sqrt(squares)
-            effects[some] = (self.solve(np.column_stack(sums) / (lengths + 1e-300), absolute=accuracy**2) * lengths).T
-            for left, own in zip(residuals[some], effects[some], strict=True):
-                left -= matrix @ own
-            effects[some, self.wide] += means[:, None]
+            sums, lengths = map(np.array, zip(*map(centre, range(count)[some]), strict=True))
+            found = (self.solve(np.divide(sums.T, lengths + 1e-300, order="C"), absolute=accuracy**2) * lengths).T
+            effects[some] += found
+            for left, own in zip(residuals[some], found, strict=True):
+                left -= self.matrix @ own
             return lengths / total**0.5
 
         return residuals, effects, np.concatenate(list(in_parallel(regress, even_slices(count, 4))))

@@ -92,6 +92,7 @@ def test_theta_equals_fixest_without_the_singletons(panel):
         ("I(y + 1000)", {"family": lambda eta, y: jnp.sqrt(1 + (y - eta) ** 2)}),
         ("y", {"family": lambda eta, y: jnp.log1p((y - eta) ** 2 / 9)}),
         ("count", {"family": lambda eta, y: jnp.exp(eta) - y * eta}),
+        ("I(1e12 * cost)", {"family": lambda eta, y: y * jnp.exp(-eta) + eta}),
     ],
 )
 def test_it_is_the_fit_with_dummies(panel, response, options):
@@ -227,6 +228,8 @@ def test_a_factor_that_is_too_wide_is_refused_with_the_bar_as_the_remedy():
     data = {"g": np.arange(400_000) // 2, "y": np.arange(400_000) % 3}
     with pytest.raises(InputError, match=r"y ~ x \| firm"):
         fit("y ~ C(g)", data, family="poisson")
+    with pytest.raises(InputError, match="widest factors after the bar"):
+        fit("y ~ C(g) | I(g % 2)", data, family="poisson")
 
 
 def test_every_kind_of_table_and_a_saved_model(panel, tmp_path, monkeypatch):
