@@ -50,7 +50,6 @@ def extremes(times: Times, noise: Array, products: int) -> Eigenpairs | None:
             rotation = scipy.linalg.block_diag(mixes[:, kept].T, np.eye(k))
             basis = _rotate(_padded(rotation, most, most), basis)
             projected, used = _padded(np.diag(values[kept]), most, most), len(rotation)
-    errors += 16 * float(jnp.finfo(noise.dtype).eps) * abs(values).max()
     return Eigenpairs(values[ends], _rotate(_padded(mixes[:, ends].T, 2 * k, most), basis), errors)
 
 

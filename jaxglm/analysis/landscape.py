@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -77,7 +77,8 @@ class Landscape:
         self.dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
         self.eps = max(float(jnp.finfo(d).eps) for d in (self.dtype, result_dtype) if jnp.issubdtype(d, jnp.floating))
         self.rounding = 16 * self.size**0.5 * self.eps  # of an eigenvalue, relative to the largest
-        self._flat, self._programs = Partial(_at_flat, f, w0), dict[Callable[..., PyTree], Callable[..., PyTree]]()
+        self._flat = flat = Partial(_at_flat, f, w0)
+        self._program = cache(lambda function, **static: jitted(function, flat, **static))
 
     @cached_property
     def width(self) -> int:
@@ -125,8 +126,7 @@ class Landscape:
 
     def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
         """The Hessian's product with each row. Both stay on the device."""
-        groups = -(-len(vectors) // self._batch)
-        program = jitted(_hessian_products, self._flat, batch=-(-len(vectors) // groups))
+        program = self._program(_hessian_products, batch=min(len(vectors), self._batch))
         return program(point.astype(self._flat_dtype), vectors)
 
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
@@ -146,9 +146,7 @@ class Landscape:
         return np.concatenate([function(batch) for batch in batches])[: len(points)]
 
     def _run(self, function: Callable[..., PyTree], *arrays: np.ndarray) -> PyTree:
-        if function not in self._programs:
-            self._programs[function] = jitted(function, self._flat)
-        result = self._programs[function](*(array.astype(self._flat_dtype) for array in arrays))
+        result = self._program(function)(*(array.astype(self._flat_dtype) for array in arrays))
         return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
 
 

@@ -105,7 +105,8 @@ def spectrum_at(landscape: Landscape, point: np.ndarray, k: int, products: int, 
     else:
         if not (found := extremes_at(landscape, point, k, products * 3 // 5, seed)):
             return None
-        pairs, count = found, min(max(products * 2 // 5 // _QUADRATURE_STEPS, 4), 32)
+        pairs = found._replace(errors=found.errors + 16 * landscape.eps * abs(found.values).max())
+        count = min(max(products * 2 // 5 // _QUADRATURE_STEPS, 4), 32)
         probes = jnp.sign(landscape.noise(count, seed + 1))  # signs give the trace of a diagonal matrix exactly
         times = partial(landscape.hessian_times, point)
         values, shares, doubts = lanczos.quadrature(times, probes, pairs.vectors, _QUADRATURE_STEPS)

@@ -120,7 +120,7 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
         gap=None if best is None else best.gap,
         noise=None if best is None else best.noise,
         profile=profile,
-        min_eigenvalue=float(extremes.min()),
+        min_eigenvalue=max(float(extremes.min()), proof.strong_convexity or -np.inf),  # which rounding can hide
         max_eigenvalue=float(extremes.max()),
         eigenvalues=first.eigenvalues if (first := at_start or curvatures[0]) else np.empty(0),
         _estimate=at_start,
