@@ -27,7 +27,7 @@ _NEUTRAL = {"l1": 0, "l2": 0, "group_l1": 0, "groups": -1, "lower": -np.inf, "up
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Penalty:
-    """Σ l1·|w| + Σ l2/2·w² + ½ wᵀ·matrix·w + Σ group_l1·‖w_group‖, for w between `lower` and `upper`.
+    """Σ l1·|w| + Σ l2/2·w² + ½ wᵀ·matrix·w + Σ ‖group_l1·w‖ over groups, for w between `lower` and `upper`.
 
     A field is None where there is no such term. `value`, `smooth` and `prox` take any pytree. The other methods
     take a flat NumPy or JAX vector, and need the penalty that `on` gives.
@@ -36,8 +36,8 @@ class Penalty:
     l1: PyTree = None
     l2: PyTree = None
     matrix: Array | None = None
-    group_l1: PyTree = None  # for each parameter, the strength of its group
-    groups: PyTree = None  # and that group's number
+    group_l1: PyTree = None
+    groups: PyTree = None  # each parameter's group, as a number
     lower: PyTree = None
     upper: PyTree = None
 
@@ -87,6 +87,8 @@ class Penalty:
     def prox(self, params: PyTree, step: Array) -> PyTree:
         """The w that minimises ‖w − params‖²/(2·step) plus all but the quadratic part. Step 0 only enforces bounds.
 
+        With a step for each parameter, step·group_l1² must be the same throughout a group.
+
         >>> (l1(1.0) + box(None, 2.0)).prox(np.array([-3.0, 0.5, 9.0]), 1.0).tolist()
         [-2.0, 0.0, 2.0]
         """
@@ -95,7 +97,7 @@ class Penalty:
         if flat.l1 is not None:
             w = xp.where(abs(w) < step * flat.l1, 0, w - xp.sign(w) * step * flat.l1)
         if flat.groups is not None:
-            norms, pull = flat.group_norms(w), step * flat.group_l1
+            norms, pull = flat.group_norms(w), step * flat.group_l1**2
             w = xp.where(norms < pull, 0, w - w * pull / xp.where(norms == 0, 1, norms))
         return unravel(flat.clip(w))
 
@@ -120,7 +122,7 @@ class Penalty:
             total += matmul(self.l1, signs * move - (abs(w) - signs * w))
         if self.groups is not None:
             both = self.group_norms(w) + self.group_norms(w + move)
-            total += matmul(self.group_l1, move * (2 * w + move) / xp.where(both == 0, 1, both))
+            total += matmul(self.group_l1**2, move * (2 * w + move) / xp.where(both == 0, 1, both))
         return total
 
     def is_free(self, w: Array) -> Array:
@@ -139,7 +141,7 @@ class Penalty:
         if self.groups is None:
             return slope
         norms = self.group_norms(w)
-        return slope + self.group_l1 * w / xp.where(norms == 0, 1, norms)
+        return slope + self.group_l1**2 * w / xp.where(norms == 0, 1, norms)
 
     def optimality_gap(self, w: Array, gradient: Array) -> Array:
         """The smallest subgradient of a loss with this gradient plus the penalty. It is zero at their minimum."""
@@ -148,10 +150,33 @@ class Penalty:
         # At a kink, the penalty absorbs as much of the gradient as its prox does.
         gap = xp.where(w == 0, Penalty(l1=self.l1).prox(gap, 1), gap)
         if self.groups is not None:
-            gap = xp.where(self.group_norms(w) == 0, replace(self, l1=None).prox(gap, 1), gap)
+            excess = 1 - 1 / xp.maximum(self._dual_norms(gap), 1)
+            gap = xp.where((self.group_norms(w) == 0) & (self.group_l1 != 0), gap * excess, gap)
         if self.lower is None:
             return gap
         return xp.where(((w <= self.lower) & (gap > 0)) | ((w >= self.upper) & (gap < 0)), 0, gap)
+
+    def eagerness(self, w: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """How hard the loss pulls each parameter from zero, as a share of what holds it: above 1 it must move.
+
+        It is infinite for one that has moved, or that nothing holds. The penalty has `l1` or groups, not both.
+        """
+        if self.lower is not None:
+            gradient = np.where(np.where(gradient > 0, self.lower, -self.upper) >= 0, 0, gradient)
+        if self.groups is None:
+            return np.where(w != 0, np.inf, np.where(gradient == 0, 0, abs(gradient) / self.l1))
+        is_held = (self.group_norms(w) == 0) & (self.group_l1 != 0)
+        return np.where(is_held, self._dual_norms(gradient), np.where((w == 0) & (gradient == 0), 0, np.inf))
+
+    def times(self, factor: float) -> "Penalty":
+        """With every strength multiplied by a number."""
+        strengths = {name: getattr(self, name) for name in ("l1", "l2", "matrix", "group_l1")}
+        return replace(self, **{name: factor * value for name, value in strengths.items() if value is not None})
+
+    def take(self, kept: np.ndarray) -> "Penalty":
+        """For some of the parameters, while the others are zero. There must be no matrix."""
+        part = Penalty(**{name: value[kept] for name, value in vars(self).items() if value is not None})
+        return part if part.groups is None else replace(part, groups=np.unique(part.groups, return_inverse=True)[1])
 
     def spares(self, w: Array) -> Array:
         """Which parameters no term involves: its null space, along which only the data can decide."""
@@ -172,8 +197,12 @@ class Penalty:
         return jnp.zeros_like(values).at[index].add(values)[index]
 
     def group_norms(self, w: Array) -> Array:
-        xp, squares = namespace(w, self.groups), self.group_sums(w**2)
-        return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))  # √ has no derivative at 0
+        """For each parameter, what its group adds to the penalty."""
+        return _root(self.group_sums((self.group_l1 * w) ** 2))
+
+    def _dual_norms(self, gradient: Array) -> Array:
+        xp = namespace(gradient, self.group_l1)
+        return _root(self.group_sums((gradient / xp.where(self.group_l1 == 0, np.inf, self.group_l1)) ** 2))
 
 
 def l1(strength: PyTree) -> Penalty:
@@ -215,6 +244,12 @@ def quadratic(matrix: Any) -> Penalty:
 def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
     """lower ≤ w ≤ upper. None is no bound."""
     return Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))._with_checked_bounds()
+
+
+def _root(squares: Array) -> Array:
+    """With derivative 0 at 0."""
+    xp = namespace(squares)
+    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 
 def _strength(strength: PyTree, name: str) -> PyTree:

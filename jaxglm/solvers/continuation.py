@@ -12,8 +12,9 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, by_point, on_columns, predictors_at
+from jaxglm.penalties import Penalty
 from jaxglm.solvers.iteration import State
-from jaxglm.solvers.proximal import Evaluation, Penalty, Proximal, evaluate
+from jaxglm.solvers.proximal import Evaluation, Proximal, best_of, evaluate
 from jaxglm.solvers.solution import Status
 
 _ACCURACY = 1e-14
@@ -40,10 +41,9 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
     done, spare, trend = 0, _SPARE_COLUMNS, np.zeros(start.size)
     while done < len(strengths):
         before, coming = at, strengths[done : done + _STRETCH]
-        reach = np.maximum(
-            abs(at.gradient) / coming[0], abs(at.gradient + trend * (coming[0] - coming[-1])) / coming[-1]
-        )
-        columns = _likely_columns(np.where((at.params != 0) | (unit.l1 == 0), np.inf, reach / unit.l1), f, spare)
+        ahead = at.gradient + trend * (coming[0] - coming[-1])
+        now, later = unit.eagerness(at.params, at.gradient) / coming[0], unit.eagerness(at.params, ahead) / coming[-1]
+        columns = _likely_columns(np.maximum(now, later), f, spare)
         if len(columns) == p:
             states = _solve(whole, at, unit, coming, max_steps)
             at = states[-1].at.memory.evaluation
@@ -51,7 +51,7 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
             states, at = _solve_screened(whole, columns, at, unit, coming, max_steps)
             spare = _SPARE_COLUMNS if states else 4 * spare
         if states:
-            yield Stretch(columns, np.array([s.params for s in states]), [s.steps for s in states], states[-1])
+            yield Stretch(columns, np.array([best_of(s) for s in states]), [s.steps for s in states], states[-1])
             if states[-1].status != Status.CONVERGED:
                 return
         done += len(states)
@@ -76,7 +76,7 @@ def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarra
     states: list[State] = []
     while len(states) < len(strengths):
         batch = strengths[len(states) :][: None if together else 1]
-        for state in solver.solve(at, [Penalty(s * unit.l1, s * unit.l2) for s in batch], max_steps):
+        for state in solver.solve(at, [unit.times(s) for s in batch], max_steps):
             if state.status == Status.CONVERGED:
                 states.append(state)
                 at = state.at.memory.evaluation
@@ -96,12 +96,14 @@ def _solve_screened(
     kept = np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
     solver = Proximal(f, (len(columns), *whole.shape[1:]), whole.accuracy)
     start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
-    states = _solve(solver, start, Penalty(unit.l1[kept], unit.l2[kept]), strengths, max_steps)
+    states = _solve(solver, start, unit.take(kept), strengths, max_steps)
 
     points = np.resize([state.params for state in states], (f.design.padded(len(states), _STRETCH), *solver.shape))
     width = points.size // len(columns)
     gradients = whole.f.design.reduce(by_point, f.map(_slopes, points=points, width=width), width=width)[: len(states)]
-    beyond = abs(gradients) > strengths[: len(states), None] * unit.l1 * (1 + 1e-9)
+    found = np.zeros((len(states), at.params.size))
+    found[:, kept] = [best_of(state) for state in states]
+    beyond = np.array(list(map(unit.eagerness, found, gradients))) > strengths[: len(states), None] * (1 + 1e-9)
     beyond[:, kept] = False
     n_valid = int(np.argmax(np.append(beyond.any(axis=1), True)))
     # Go on from the first point that failed, if any did: its gradient shows what was missing.

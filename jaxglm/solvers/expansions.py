@@ -25,9 +25,10 @@ class Expansion(NamedTuple):
     gradient: Array
     size: Array  # of the terms that were summed for the value
     times: Linear  # the Hessian
-    diagonal: Array  # the sizes of the Hessian's diagonal entries, or an estimate
+    diagonal: Array  # the sizes of the Hessian's diagonal entries
     precondition: Linear
     matrix: Array | None = None
+    is_diagonal_known: bool = True  # an estimate is only good on average
 
     @classmethod
     def formed(cls, value: Array, gradient: Array, hessian: Array, size: Array) -> "Expansion":
@@ -79,7 +80,7 @@ def expander(
         if w.size <= MOST_FORMED:
             return Expansion.formed(value, gradient, _columns(times, w), abs(value))
         diagonal = abs(times(fixed_noise(w)))
-        return Expansion(value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)))
+        return Expansion(value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)), is_diagonal_known=False)
 
     return expand
 

@@ -68,20 +68,20 @@ def on_face(expansion: Expansion, penalty: Penalty, w: Array) -> Expansion:
     matrix, across, along = expansion.matrix, 0 * w, 0 * w
     if penalty.groups is not None:  # a norm curves across its group's own direction, and not along it
         norms = penalty.group_norms(w)
-        norms = xp.where(norms > 0, norms, 1)
-        across, along = penalty.group_l1 / norms, w / norms
+        across = penalty.group_l1**2 / xp.where(norms > 0, norms, np.inf)
+        along = across * w / xp.sqrt(xp.where(norms > 0, norms, 1))
 
     def times(v: Array) -> Array:
         moved = xp.where(free, v, 0)
         product = expansion.times(moved)
         if penalty.groups is not None:
-            product = product + across * (moved - along * penalty.group_sums(along * moved))
+            product = product + across * moved - along * penalty.group_sums(along * moved)
         return xp.where(free, product, v)
 
     if matrix is not None:
         if penalty.groups is not None:
             together = penalty.groups[:, None] == penalty.groups[None]
-            matrix = matrix + xp.diag(across) - xp.where(together, xp.outer(across * along, along), 0)
+            matrix = matrix + xp.diag(across) - xp.where(together, xp.outer(along, along), 0)
         matrix = xp.where(free[:, None] & free[None], matrix, xp.eye(len(w), dtype=w.dtype))
     return expansion._replace(
         times=times, matrix=matrix, precondition=lambda v: xp.where(free, expansion.precondition(v), 0)
@@ -97,13 +97,14 @@ def _solve_on_face(model: Expansion, penalty: Penalty, w: Array, right: Array, r
 
 
 def _units(expansion: Expansion, penalty: Penalty) -> Array:
-    """A positive stand-in for the diagonal, equal within each group. An estimated one is only good on average."""
+    """A positive stand-in for the diagonal, in step with the strengths within each group."""
     xp, diagonal = namespace(expansion.gradient), expansion.diagonal
     typical = xp.where(diagonal.any(), diagonal.mean(), 1)
-    units = xp.where((diagonal > 0) & (expansion.matrix is not None), diagonal, typical)
+    units = xp.where((diagonal > 0) & expansion.is_diagonal_known, diagonal, typical)
     if penalty.groups is None:
         return units
-    return xp.where(penalty.group_l1 > 0, penalty.group_sums(units) / penalty.group_sums(xp.ones_like(units)), units)
+    squares = penalty.group_l1**2
+    return xp.where(squares > 0, squares * penalty.group_sums(xp.where(squares > 0, units, 0)) / penalty.group_sums(squares), units)
 
 
 def _convex(expansion: Expansion, free: Array, units: Array) -> Expansion:
@@ -159,8 +160,8 @@ def _projected_search(model: Expansion, penalty: Penalty, at: _Point, move: Arra
     if penalty.l1 is not None:
         reach = xp.where((w * move < 0) & (penalty.l1 > 0), -w / move, reach)
     if penalty.groups is not None:
-        inward = -penalty.group_sums(w * move)
-        turning = xp.where((inward > 0) & (penalty.group_l1 > 0), penalty.group_sums(w**2) / inward, np.inf)
+        inward = -penalty.group_sums(penalty.group_l1**2 * w * move)
+        turning = xp.where((inward > 0) & (penalty.group_l1 > 0), penalty.group_norms(w) ** 2 / inward, np.inf)
         reach = xp.minimum(reach, turning)
     if penalty.lower is not None:
         bound = xp.where(move < 0, penalty.lower, penalty.upper)

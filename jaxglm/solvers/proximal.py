@@ -1,4 +1,4 @@
-"""Proximal Newton: directions for a loss plus L1 and L2 penalties, for any number of columns.
+"""Proximal Newton: directions for a loss plus a penalty, for any number of columns.
 
 The gradient covers every column, so optimality is checked on all of them at each step. The Hessian covers only
 those that are non-zero or about to be. Fits at several penalties can advance together: they then share each
@@ -7,18 +7,23 @@ pass over X, and one Hessian.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.objectives.objective import Objective, Sizes, chain_curvature, on_columns
+from jaxglm.penalties import Penalty
 from jaxglm.solvers import iteration
 from jaxglm.solvers.directions import spectrum
+from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.matrix_free import Products, steering_curvature
+from jaxglm.solvers.penalised_steps import penalised_step
 from jaxglm.solvers.quadratic import lasso_step
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
+from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import stopping_rule
 from jaxglm.solvers.updated_cholesky import UpdatedCholesky
 
@@ -27,13 +32,6 @@ _FEWEST_CANDIDATES = 50
 _MARGIN = 0.95  # a column whose gradient has reached this much of its penalty may soon enter
 # In multiplications: a Hessian that costs less than another step, and one that is not worth planning ahead for.
 _FREE_HESSIAN, _CHEAP_HESSIAN = 1e7, 2e8
-
-
-class Penalty(NamedTuple):
-    """Σ l1·|w| + Σ l2/2·w², for flat parameters."""
-
-    l1: np.ndarray
-    l2: np.ndarray
 
 
 class Evaluation(NamedTuple):
@@ -48,6 +46,7 @@ class Evaluation(NamedTuple):
 class _Memory(NamedTuple):
     evaluation: Evaluation
     ratio: float  # of this decrement to the one before
+    ending: np.ndarray  # of the direction. Adding that to the parameters could miss a bound by rounding
 
 
 class _Hessian(NamedTuple):
@@ -85,7 +84,8 @@ def _working_hessian(f: Objective, *, w: Array, columns: Array | None) -> Array:
 class Proximal:
     """Minimises a summed objective without a ridge of its own, plus each of several penalties.
 
-    `accuracy` is the squared error of the predictors that may remain, relative to the residuals.
+    The penalties are flat, and have both `l1` and `l2`. `accuracy` is the squared error of the predictors that may
+    remain, relative to the residuals.
     """
 
     def __init__(self, f: Objective, shape: tuple[int, ...], accuracy: float) -> None:
@@ -124,7 +124,8 @@ class Proximal:
         return self.f.design.shape[0] * (float(n_columns) * self.n_classes) ** 2
 
     def _trials(self, states: list[State], penalties: list[Penalty]) -> list[Probe]:
-        found = evaluate(self.f, self.shape, [s.at.params + s.length * s.at.direction for s in states])
+        points = [penalties[0].clip(state.at.params + state.length * state.at.direction) for state in states]
+        found = evaluate(self.f, self.shape, points)
         # A trial that is sure to be rejected needs no direction.
         trials = [state.at._replace(params=at.params, value=np.nan) for state, at in zip(states, found, strict=True)]
         hopeful = [
@@ -170,7 +171,7 @@ class Proximal:
 
     def _lacks_column(self, at: Evaluation, penalty: Penalty) -> bool:
         assert self._hessian is not None
-        return bool(self._by_column((at.params != 0) | (abs(at.gradient) > penalty.l1))[~self._hessian.columns].any())
+        return bool(self._by_column(penalty.eagerness(at.params, at.gradient) > 1)[~self._hessian.columns].any())
 
     def _is_stale(self, held: _Hessian, at: Evaluation, ratio: float) -> bool:
         if self.f.family.is_least_squares:
@@ -182,11 +183,12 @@ class Proximal:
 
     def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
         """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
-        chosen = (at.params != 0) | ((penalty.l1 == 0) & (at.gradient != 0))  # hashed words leave most columns empty
-        eager = np.flatnonzero((abs(at.gradient) > margin * penalty.l1) & ~chosen)
+        eagerness = penalty.eagerness(at.params, at.gradient)
+        chosen = eagerness == np.inf
+        eager = np.flatnonzero((eagerness > margin) & ~chosen)
         most = max(_FEWEST_CANDIDATES, int(chosen.sum()))
         if len(eager) > most:
-            eager = eager[np.argpartition(penalty.l1[eager] / abs(at.gradient[eager]), most)[:most]]
+            eager = eager[np.argpartition(-eagerness[eager], most)[:most]]
         chosen[eager] = True
         return self._by_column(chosen)
 
@@ -198,23 +200,26 @@ class Proximal:
         assert self._hessian is not None
         kept = np.flatnonzero(np.repeat(self._hessian.columns, self.n_classes))
         spread, gradient = residual_scale(at.sizes), at.gradient + penalty.l2 * at.params
-        w, l1 = at.params[kept], penalty.l1[kept]
+        w, norms = at.params[kept], replace(penalty, l2=None).take(kept)
         quadratic = self._quadratic(at, penalty.l2[kept], spread)
-        guess = beside.direction[kept] if beside and quadratic.is_exact else None
-        step, solved = lasso_step(quadratic, gradient[kept], w, l1, guess)
-        direction = np.zeros(len(gradient))
-        direction[kept] = step
-        # |w + d| − |w| would cancel where the sign stays.
-        signs = np.sign(w + step)
-        decrement = abs((gradient[kept] + l1 * signs) @ step - l1 @ (abs(w) - signs * w))
+        if norms.lower is None and norms.groups is None:
+            guess = beside.direction[kept] if beside and quadratic.is_exact else None
+            step, solved = lasso_step(quadratic, gradient[kept], w, norms.l1, guess)
+            target = w + step
+        else:
+            target, solved = _any_step(quadratic, gradient[kept], w, norms), True
+            step = target - w
+        direction, ending = np.zeros((2, len(gradient)))
+        direction[kept], ending[kept] = step, target
+        decrement = abs(gradient[kept] @ step + norms.change(w, step))
 
         ratio = decrement / previous.decrement if previous and previous.decrement > 0 else 0.0
         # The last direction is taken unchecked, and should shrink the error as the one before it did.
         accuracy = self.accuracy / (min(1, max(ratio, 1e-4)) if ratio else 1) if solved else 0
-        gradient[kept] += l1 * signs
+        gradient[kept] += norms.slope(target)
         value, extent = _value(at, penalty), quadratic.diagonal @ w**2 + fixed_extent(self.f, at.sizes)
         stopping = stopping_rule(accuracy, spread, at.sizes.loss + abs(value), extent, is_exact=solved)
-        return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio))
+        return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio, ending))
 
     def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> UpdatedCholesky | Products:
         assert self._hessian is not None
@@ -232,4 +237,18 @@ class Proximal:
 
 
 def _value(at: Evaluation, penalty: Penalty) -> float:
-    return at.value + penalty.l1 @ abs(at.params) + penalty.l2 @ at.params**2 / 2
+    return at.value + penalty.change(0 * at.params, at.params) + penalty.l2 @ at.params**2 / 2
+
+
+def _any_step(quadratic: UpdatedCholesky | Products, gradient: np.ndarray, w: np.ndarray, norms: Penalty) -> np.ndarray:
+    """Where the step ends, with groups or bounds."""
+    if isinstance(quadratic, UpdatedCholesky):
+        matrix = quadratic.scale * quadratic.matrix + np.diag(quadratic.ridge)
+        return penalised_step(Expansion.formed(0, gradient, matrix, 0), norms, w, 1e-14)
+    diagonal = np.where(quadratic.diagonal > 0, quadratic.diagonal, 1)
+    return penalised_step(Expansion(0, gradient, 0, quadratic.times, diagonal, lambda v: v / diagonal), norms, w, 1e-4)
+
+
+def best_of(state: State) -> np.ndarray:
+    """`state.params`, exactly on any bounds."""
+    return state.at.memory.ending if state.status == Status.CONVERGED else state.at.params
