@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -52,7 +52,7 @@ class _Estimator(BaseEstimator):
                 assert_all_finite(X, input_name="X")  # a table would lose those rows
             X = pd.DataFrame(X, columns=names, copy=False)  # so that the coefficients and the warnings are named
         self.model_ = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
-        self.n_iter_ = self.model_.steps
+        self.n_iter_, self.l2_ = self.model_.steps, self.model_.l2
 
     def _finite_fit(self, X: Any, y: np.ndarray, options: dict[str, Any]) -> GLM:
         """One separable fold must not end a search, and scorers refuse infinite scores."""
@@ -130,8 +130,10 @@ class GLMRegressor(RegressorMixin, _Estimator):
         family: FamilyLike = "gaussian",
         link: str | None = None,
         l1: float = 0.0,
-        l2: float = 0.0,
+        l2: float | Literal["auto"] = 0.0,
         penalty_factors: Any = None,
+        penalty_groups: Any = None,
+        bounds: Any = None,
         standardize: bool = False,
         fit_intercept: bool = True,
         power: float | None = None,
@@ -146,6 +148,8 @@ class GLMRegressor(RegressorMixin, _Estimator):
         self.l1 = l1
         self.l2 = l2
         self.penalty_factors = penalty_factors
+        self.penalty_groups = penalty_groups
+        self.bounds = bounds
         self.standardize = standardize
         self.fit_intercept = fit_intercept
         self.power = power
@@ -196,8 +200,10 @@ class GLMClassifier(ClassifierMixin, _Estimator):
         *,
         link: str | None = None,
         l1: float = 0.0,
-        l2: float = 0.0,
+        l2: float | Literal["auto"] = 0.0,
         penalty_factors: Any = None,
+        penalty_groups: Any = None,
+        bounds: Any = None,
         standardize: bool = False,
         fit_intercept: bool = True,
         firth: bool = False,
@@ -210,6 +216,8 @@ class GLMClassifier(ClassifierMixin, _Estimator):
         self.l1 = l1
         self.l2 = l2
         self.penalty_factors = penalty_factors
+        self.penalty_groups = penalty_groups
+        self.bounds = bounds
         self.standardize = standardize
         self.fit_intercept = fit_intercept
         self.firth = firth

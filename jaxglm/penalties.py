@@ -76,7 +76,7 @@ class Penalty:
         """The penalty, which is infinite outside the bounds."""
         flat, w = self.on(params), _ravel(params)[0]
         xp = namespace(w, *jax.tree.leaves(flat))
-        value = self.smooth(params) + flat.change(xp.zeros_like(w), w)
+        value = self.smooth(params) + flat.norms(w)
         return value if flat.lower is None else xp.where(((w < flat.lower) | (w > flat.upper)).any(), np.inf, value)
 
     def smooth(self, params: PyTree) -> Array:
@@ -113,6 +113,11 @@ class Penalty:
             return w
         xp = namespace(w, self.lower, self.upper)
         return xp.where(w > self.lower, xp.where(w >= self.upper, self.upper, w), xp.where(xp.isnan(w), w, self.lower))
+
+    def norms(self, w: Array) -> Array:
+        """The lasso's and the groups' part of the value."""
+        total = 0 if self.l1 is None else matmul(self.l1, abs(w))
+        return total if self.groups is None else total + matmul(w, replace(self, l1=None).slope(w))
 
     def change(self, w: Array, move: Array) -> Array:
         """How much the norms grow from w to w + move. Subtracting their values would cancel."""

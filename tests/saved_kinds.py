@@ -34,6 +34,7 @@ KINDS = {
     "exposure": (lambda: jaxglm.fit("body_mass_g ~ sex", FEW, family="negative_binomial", exposure="year"), FEW),
     "multinomial": (lambda: jaxglm.fit("island ~ bill_depth_mm", PENGUINS, family="multinomial"), FEW),
     "lasso": (lambda: jaxglm.fit(BILLS, FEW.body_mass_g, family="tweedie", power=1.5, l1=1, standardize=True), BILLS),
+    "groups": (lambda: jaxglm.fit("year ~ island + sex", FEW, family="gaussian", l1=0.01, penalty_groups="terms"), FEW),
     "separated": (lambda: jaxglm.fit([1, 1, 1, 1, 0, 0, 0], [0, 1, 0, 1, 1, 1, 1], family="binomial"), [1, 0]),
     "polynomial": (lambda: jaxglm.fit(BILLS, FEW.body_mass_g, family="huber", features=polynomial(2)), BILLS),
     "kernel": (

@@ -11,10 +11,11 @@ from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.estimation.boundaries import optimum_or_limit, staged_start
+from jaxglm.estimation.bounds import within_face
 from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
-from jaxglm.estimation.penalised import PenalisedSearch, base_fit, summed_penalty
-from jaxglm.estimation.penalty_factors import shares_of
+from jaxglm.estimation.penalised import PenalisedSearch, base_fit, flat_penalty
+from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import parameter_option
 from jaxglm.linalg import diagonal_scale
@@ -41,6 +42,9 @@ class Options:
     start: np.ndarray | None = None  # flat, for the setup's objective
     max_steps: int = 200
     covariance: str | None = None
+    bounds: np.ndarray | None = None  # (lower, upper) × columns
+    groups: np.ndarray | None = None  # each column's, for `l1`
+    l2_criterion: str = ""  # what chose `l2`, if the user did not
 
     @property
     def penalised(self) -> bool:
@@ -50,7 +54,7 @@ class Options:
         """Whether the fit goes without the Hessian of all parameters."""
         needs_hessian = self.covariance or self.firth or self.solver != "newton" or setup.f.family.has_layout
         is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
-        return self.l1 > 0 or (self.l2 > 0 and not is_small and not needs_hessian)
+        return self.l1 > 0 or self.bounds is not None or (self.l2 > 0 and not is_small and not needs_hessian)
 
 
 def estimate(setup: Setup, options: Options) -> Optimum:
@@ -62,7 +66,7 @@ def estimate(setup: Setup, options: Options) -> Optimum:
     # Idle BLAS threads spin, and slow the workers down. Only a very large Hessian gains more from them.
     sizeable = len(setup.f.y) * len(free) > 2**17
     with single_threaded_blas() if sizeable and (proximal or len(free) < LARGEST_HESSIAN) else nullcontext():
-        if options.penalised:
+        if options.penalised or proximal:
             return _penalised(setup, options, free, proximal)
         return _by_hessian(setup, setup.f, options, free)
 
@@ -72,25 +76,35 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
     base = None
     all_zero = setup.f.family.support.open_side is not None and setup.null.mean == 0  # the intercept separates
     if all_zero or not shares.l1[int(setup.f.intercept) :].all():
-        base = base_fit(setup, shares, default_start(setup))
+        base = base_fit(setup, shares, default_start(setup), options.bounds)
     aliased = None if base is None else base.aliased
-    if proximal:
-        start = options.start
-        if start is None or base is not None:  # a given start might not leave the aliased terms at zero
-            start = default_start(setup) if base is None else base.params.ravel()
-        penalty = summed_penalty(setup, shares, options.l1, options.l2, aliased)
-        search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty)
-        optimum = _find(setup, search, setup.f, start, free, may_sample=False)
-    else:
-        if base is not None:
-            movable, spared = free.reshape(setup.shape), shares.l2 == 0
-            movable[spared] = setup.free(penalised=False).reshape(setup.shape)[spared]
-            movable[base.aliased] = False
-            options = replace(options, start=base.params.ravel())
-        uniform = options.penalty_factors is None and not options.standardize
-        ridge = options.l2 * setup.null.weight * (1.0 if uniform else shares.l2[int(setup.f.intercept) :])
+    uniform = options.penalty_factors is None and not options.standardize
+    ridge = options.l2 * setup.null.weight * (1.0 if uniform else shares.l2[int(setup.f.intercept) :])
+    held = np.zeros(setup.shape, bool) if options.penalised else ~free.reshape(setup.shape)
+    if base is not None:
+        movable, spared = free.reshape(setup.shape), shares.l2 == 0
+        movable[spared] = setup.free(penalised=False).reshape(setup.shape)[spared]
+        movable[base.aliased], held[base.aliased] = False, True
+        options = replace(options, start=base.params.ravel())  # a given one might not leave the aliased terms at zero
+    if not proximal:
         optimum = _by_hessian(setup, replace(setup.f, l2=ridge), options, free)
-    return optimum if base is None else optimum._replace(aliased=aliased)
+        return optimum if base is None else optimum._replace(aliased=aliased)
+
+    # Without a penalty, aliasing and separation are still to be settled.
+    is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
+    refits = options.bounds is not None and bool(options.covariance or (is_small and not options.penalised))
+    penalty = flat_penalty(column_penalty(setup, options, shares), held)
+    search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty, refits and not options.l2)
+    start = default_start(setup) if options.start is None else options.start
+    optimum = _find(setup, search, setup.f, start, free, may_sample=False)._replace(aliased=aliased)
+    if not refits:
+        return optimum
+
+    def fit(f: Objective, start: np.ndarray, held: np.ndarray) -> Optimum:
+        require_room_for_hessian(len(free))
+        return _by_hessian(setup, replace(f, l2=ridge), replace(options, start=start), free & ~held)
+
+    return within_face(setup, options.bounds, optimum, fit)
 
 
 def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:

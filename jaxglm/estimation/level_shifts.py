@@ -12,7 +12,8 @@ from jaxglm.estimation.setup import Setup
 def settle_levels(coef: np.ndarray, setup: Setup, options: Options) -> None:
     """A factor's median level is at 0. Where two are in the middle, make it the commoner, whatever their names."""
     encoder: Any = setup.problem.encoder
-    if options.l2 or not (options.l1 and setup.f.intercept and hasattr(encoder, "owners")):
+    is_plain = options.bounds is None and options.groups is None
+    if options.l2 or not is_plain or not (options.l1 and setup.f.intercept and hasattr(encoder, "owners")):
         return
     by_term = np.moveaxis(coef, -len(setup.shape), -1)  # a view, with any penalties, draws and classes first
     shares = None

@@ -165,7 +165,7 @@ def _lower_bound(low: _Point | None, high: _Point) -> float:
 def _penalty(search: Search, optimum: Optimum) -> float:
     w = optimum.params
     if isinstance(search, PenalisedSearch):
-        return float(search.penalty.l1 @ abs(w) + search.penalty.l2 @ w**2 / 2)
+        return float(search.penalty.value(w))
     return float(optimum.f.ridge(w) @ w**2 / 2)
 
 

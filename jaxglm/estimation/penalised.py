@@ -1,4 +1,4 @@
-"""Fits with an L1 penalty, and penalised ones that are too wide for a Hessian."""
+"""Fits with an L1 penalty or bounds, and penalised ones that are too wide for a Hessian."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,14 +15,14 @@ from jaxglm.families import rows
 from jaxglm.families.lookup import parameter_option, resolve
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Derivatives, Objective, on_columns
+from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
 from jaxglm.solvers import iteration
 from jaxglm.solvers.limited_memory import limited_memory_provider
-from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Penalty, Proximal, can_form, evaluate
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form, evaluate
 
 _ACCURACY = 1e-17
 _STEPS_PER_NEWTON = 10  # of L-BFGS, which count as one towards max_steps
-_BARRED = 1e100  # an L1 penalty that no column overcomes
 
 
 class Base(NamedTuple):
@@ -32,9 +32,9 @@ class Base(NamedTuple):
     aliased: np.ndarray  # which columns
 
 
-def base_fit(setup: Setup, shares: Shares, start: np.ndarray) -> Base:
+def base_fit(setup: Setup, shares: Shares, start: np.ndarray, bounds: np.ndarray | None = None) -> Base:
     """A penalty cannot cure separation or aliasing among the terms that it spares, so they are settled here."""
-    spared = np.flatnonzero(shares.l1 == 0)
+    spared = np.flatnonzero((shares.l1 == 0) & (True if bounds is None else np.isinf(bounds).all(axis=0)))
     params, aliased = start.reshape(setup.shape).copy(), np.zeros(len(shares.l1), bool)
     if not 0 < len(spared) * math.prod(setup.shape[1:]) <= LARGEST_HESSIAN:
         return Base(params, aliased)
@@ -65,12 +65,13 @@ def _separated(setup: Setup, columns: np.ndarray) -> SeparationError:
     )
 
 
-def summed_penalty(setup: Setup, shares: Shares, l1: float, l2: float, aliased: np.ndarray | None) -> Penalty:
-    """The penalty that goes with the summed loss, for each flat parameter."""
-    lasso, ridge = l1 * setup.null.weight * shares.l1, l2 * setup.null.weight * shares.l2
-    if aliased is not None:
-        lasso[aliased] = _BARRED
-    return Penalty(*(np.repeat(part, math.prod(setup.shape[1:])) for part in (lasso, ridge)))
+def flat_penalty(by_column: Penalty, held: np.ndarray) -> Penalty:
+    """For each flat parameter. `held`, in the shape of the coefficients, says which stay at zero."""
+    penalty = by_column.on(np.zeros(held.shape))
+    if not held.any():
+        return penalty
+    lower, upper = (-np.inf, np.inf) if penalty.lower is None else (penalty.lower, penalty.upper)
+    return replace(penalty, lower=np.where(held.ravel(), 0, lower), upper=np.where(held.ravel(), 0, upper))
 
 
 @dataclass(frozen=True)
@@ -78,24 +79,29 @@ class PenalisedSearch(Search):
     """For objectives without a ridge of their own. The penalty, not `free`, says what may move."""
 
     penalty: Penalty
+    may_recede: bool = False  # whether the caller deals with a minimum at infinity
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
-        (at,) = evaluate(f, self.shape, [start])
+        (at,) = evaluate(f, self.shape, [self.penalty.clip(start)])
         require_finite_evaluation(at)
+        is_ridge = not self.penalty.l1.any() and self.penalty.groups is None and self.penalty.lower is None
         with progress("Fitting") as advance:
-            if len(self.shape) > 1 and not self.penalty.l1.any() and not can_form(len(f.y), *self.shape):
+            if len(self.shape) > 1 and is_ridge and not can_form(len(f.y), *self.shape):
                 w, ridge = start.reshape(self.shape), self.penalty.l2.reshape(self.shape)[:, 0]
                 provider = limited_memory_provider(f, self.shape, ridge, advance)
                 first = provider((w - w.mean(axis=1, keepdims=True)).ravel(), None)
                 state = iteration.run(provider, first, _STEPS_PER_NEWTON * self.max_steps)
+                params = state.params
             else:
                 (state,) = Proximal(f, self.shape, _ACCURACY).solve(at, [self.penalty], self.max_steps, advance)
-        optimum = optimum_at(f, state.params.reshape(self.shape), state.steps)
-        require_converged(state, self.max_steps, optimum)
+                params = best_of(state)
+        optimum = optimum_at(f, params.reshape(self.shape), state.steps)
+        if not (self.may_recede and state.receding >= 3):
+            require_converged(state, self.max_steps, optimum)
         return optimum
 
     def spared(self, f: Objective) -> np.ndarray:
-        return np.asarray((self.penalty.l1 == 0) & (self.penalty.l2 == 0))
+        return np.asarray(self.penalty.spares(self.penalty.l1))
 
 
 def require_finite_evaluation(at: Evaluation) -> None:

@@ -1,8 +1,9 @@
 """How strongly each term is penalised."""
 
+import math
 from collections.abc import Mapping
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +11,14 @@ from jaxglm.design.moments import column_moments
 from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
 from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
-from jaxglm.inputs.term_lookup import term_positions
+from jaxglm.inputs.responses import factorise
+from jaxglm.inputs.term_lookup import term_positions, whole_terms
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.objectives.layout import Layout
+from jaxglm.penalties import Penalty
+
+if TYPE_CHECKING:
+    from jaxglm.estimation.estimate import Options
 
 
 class Shares(NamedTuple):
@@ -32,7 +38,7 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
     if isinstance(given, Mapping) or hasattr(given, "reindex"):  # a pandas series is aligned by name
         named = dict(given.items())
         if all(isinstance(name, str) for name in named) or isinstance(given, Mapping):
-            given = list(compress(_by_column(named, problem.encoder), is_term))
+            given = list(compress(by_column(named, problem.encoder, 1), is_term))
     factors = as_numbers(given, "penalty_factors").astype(np.float64)
     if factors.shape != (len(terms),):
         raise InputError(
@@ -53,11 +59,43 @@ def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
     return spread
 
 
-def _by_column(named: Mapping[str, Any], encoder: Encoder) -> list[Any]:
+def by_column(named: Mapping[str, Any], encoder: Encoder, default: Any) -> list[Any]:
     """A name is a whole term's, such as a factor's, or a column's, which then wins."""
-    found = [(term_positions(encoder, False, name), factor) for name, factor in named.items()]
-    by_position = {position: factor for part, factor in sorted(found, key=lambda f: -len(f[0])) for position in part}
-    return [by_position.get(position, 1) for position in range(len(encoder.terms))]
+    found = [(term_positions(encoder, False, name), value) for name, value in named.items()]
+    by_position = {position: value for part, value in sorted(found, key=lambda f: -len(f[0])) for position in part}
+    return [by_position.get(position, default) for position in range(len(encoder.terms))]
+
+
+def checked_groups(given: Any, setup: Setup) -> np.ndarray | None:
+    """Each column's group as a number, from "terms" or from a label for each coefficient."""
+    if given is None:
+        return None
+    groups, is_term = np.arange(len(setup.shift)), ~setup.intercepts
+    if isinstance(given, str):
+        if given != "terms":
+            raise InputError(f"penalty_groups={given!r} must be 'terms', or a label for each coefficient.")
+        for positions in whole_terms(setup.problem.encoder, setup.f.intercept).values():
+            groups[positions] = positions.start
+        return groups
+    labels = np.asarray(given)
+    if labels.shape not in (groups.shape, (is_term.sum(),)):
+        raise InputError(
+            f"penalty_groups has shape {labels.shape}, but the model has {is_term.sum():,} coefficients beside any "
+            "intercept. Give a label for each, or 'terms' to group them by the terms of a formula."
+        )
+    groups[is_term] = factorise(labels[is_term] if labels.shape == groups.shape else labels, "penalty_groups").codes
+    return groups
+
+
+def column_penalty(setup: Setup, options: "Options", shares: Shares | None = None) -> Penalty:
+    """The penalty that goes with the summed loss, with one entry for each column."""
+    shares = shares or shares_of(setup, options.penalty_factors, options.standardize)
+    lasso, ridge = options.l1 * setup.null.weight * shares.l1, options.l2 * setup.null.weight * shares.l2
+    if options.groups is not None:
+        sizes = np.bincount(options.groups, shares.l1 > 0)[options.groups] * math.prod(setup.shape[1:])
+        return Penalty(0 * lasso, ridge, group_l1=lasso * np.sqrt(sizes), groups=options.groups)
+    lower, upper = (None, None) if options.bounds is None else options.bounds
+    return Penalty(lasso, ridge, lower=lower, upper=upper)
 
 
 def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Shares:

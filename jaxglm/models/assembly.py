@@ -2,20 +2,23 @@
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, per_row
 from jaxglm.errors import warn
 from jaxglm.estimation.aliasing import settle
+from jaxglm.estimation.bounds import is_on_bound
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.penalty_factors import column_penalty
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
+from jaxglm.inference.covariance import Covariance, count_clusters, row_squares, sandwich
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.glm import GLM
+from jaxglm.penalties import Penalty
 from jaxglm.postfit.predictions import Limit
 from jaxglm.postfit.reading import column_marks, fingerprint
 
@@ -33,10 +36,12 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     if coef.ndim > 1 and options.penalised:
         centre_spared(coef, setup, options)
     aliased = np.zeros(len(coef), bool) if optimum.aliased is None else optimum.aliased
-    rank = (len(coef) - int(aliased.sum())) * (setup.shape[1] - 1 if coef.ndim > 1 else 1)
-    if options.l1:  # the lasso's degrees of freedom
-        rank = min(rank, int(np.count_nonzero(coef)))
-    statistics = statistics_of(setup, optimum, options, rank)
+    on_bound = None if options.bounds is None else is_on_bound(options.bounds, coef) & ~per_row(aliased, coef)
+    if on_bound is not None and not options.penalised:
+        on_bound &= setup.free(penalised=False).reshape(coef.shape)
+    penalty = column_penalty(setup, options) if options.penalised else None
+    spent = _degrees_of_freedom(coef, optimum, options, penalty, on_bound)
+    statistics, rank = statistics_of(setup, optimum, options, spent), round(spent)
     clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
     covariance = _covariance(setup, optimum, options.covariance, statistics, rank, clusterings)
     factor, deficit, blind = covariance.map(setup.to_user)
@@ -66,6 +71,9 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         statistics=statistics,
         rank=rank,
         penalties={"l1": options.l1, "l2": options.l2},
+        penalty=penalty and _curving_part(penalty, setup),
+        l2_criterion=options.l2_criterion,
+        on_bound=None if options.bounds is None else on_bound,
         firth=options.firth,
         steps=int(optimum.steps),
         fingerprint=fingerprint(setup),
@@ -76,12 +84,32 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     return model
 
 
+def _degrees_of_freedom(
+    coef: np.ndarray, optimum: Optimum, options: Options, penalty: Penalty | None, on_bound: np.ndarray | None
+) -> float:
+    n_columns = len(coef) - (0 if optimum.aliased is None else int(optimum.aliased.sum()))
+    count = n_columns * (coef.shape[1] - 1 if coef.ndim > 1 else 1)
+    if options.l1:
+        return min(count, int(np.count_nonzero(coef if on_bound is None else coef[~on_bound])))
+    count = max(0, count - (0 if on_bound is None else int(on_bound.sum())))
+    if penalty and options.covariance and optimum.factor is not None and optimum.f.family.estimates_dispersion:
+        return float(count - np.nan_to_num(penalty.l2 @ row_squares(optimum.factor)))  # the hat matrix's trace
+    return count
+
+
+def _curving_part(penalty: Penalty, setup: Setup) -> Penalty:
+    """What a model keeps. A ridge that is the same for every term is one number."""
+    ridge = penalty.l2[setup.f.intercept :]
+    is_uniform = len(ridge) and (ridge == ridge[0]).all()
+    return Penalty(l2=float(ridge[0]) if is_uniform else penalty.l2, group_l1=penalty.group_l1, groups=penalty.groups)
+
+
 def spared_columns(setup: Setup, options: Options) -> np.ndarray:
     """Those that a penalty leaves alone."""
     spared = setup.intercepts
     if options.penalty_factors is not None:
         spared[int(setup.f.intercept) :] = options.penalty_factors == 0
-    return spared
+    return spared if options.bounds is None else spared & np.isinf(options.bounds).all(axis=0)
 
 
 def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
@@ -90,7 +118,7 @@ def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
     coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
 
 
-def statistics_of(setup: Setup, optimum: Optimum, options: Options, rank: int) -> Statistics:
+def statistics_of(setup: Setup, optimum: Optimum, options: Options, rank: float) -> Statistics:
     family = optimum.f.family
     statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter

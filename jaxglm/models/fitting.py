@@ -1,7 +1,7 @@
 """`fit`: from the user's data to a fitted model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,8 +30,10 @@ def fit(
     exposure: Any = None,
     trials: Any = None,
     l1: float = 0.0,
-    l2: float = 0.0,
+    l2: float | Literal["auto"] = 0.0,
     penalty_factors: Any = None,
+    penalty_groups: Any = None,
+    bounds: Any = None,
     standardize: bool = False,
     intercept: bool = True,
     power: float | None = None,
@@ -58,7 +60,9 @@ def fit(
 
     The intercept is never penalised. `penalty_factors` multiplies both penalties for each other term: one
     number for each, or a dict from some terms' names. `standardize` penalises each coefficient times its
-    column's standard deviation; `coef` stays in the given units.
+    column's standard deviation; `coef` stays in the given units. With `penalty_groups`, "terms" or a label for
+    each coefficient, `l1` is a group lasso. `l2="auto"` minimises the leave-one-out loss. `bounds` is
+    (lower, upper) for all but the intercept, or a dict from some terms' names.
 
     >>> model = fit([0, 0, 0, 0, 1, 1, 1, 1], [1, 0, 0, 0, 1, 1, 1, 0], family="binomial")
     >>> model.coef.round(4).tolist(), model.predict([0, 1]).round(4).tolist()
@@ -73,6 +77,12 @@ def fit(
         )
     if firth and solver != "newton":
         raise InputError(f"firth=True has its own iteration, so it does not go with solver={solver!r}. Leave that out.")
+    if bounds is not None and (firth or solver != "newton"):
+        raise InputError("bounds= does not go with firth= or solver=. Leave those out.")
+    if tunes := isinstance(l2, str):
+        if l2 != "auto" or l1 or firth:
+            raise InputError(f"l2={l2!r} must be a number, or 'auto' without l1= and firth=. fit_path chooses a lasso.")
+        l2 = 1.0  # until it is chosen
     max_steps = _MAX_STEPS[solver] if max_steps is None else max_steps
     with prepared(fit, locals(), absorbs=solver == "newton" and start is None) as (setup, options):
         kind = _covariance_kind(covariance, setup, options.penalised)
@@ -82,6 +92,10 @@ def fit(
             from jaxglm.models.absorbing import absorbed_model
 
             return absorbed_model(setup, options)
+        if tunes:
+            from jaxglm.models.ridge_choice import with_best_ridge
+
+            options = with_best_ridge(setup, options)
         return model_at(setup, estimate(setup, options), options)
 
 

@@ -17,6 +17,7 @@ from jaxglm.inference.covariance import Covariance, row_squares
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
+from jaxglm.penalties import Penalty
 from jaxglm.postfit import (
     cautions,
     delta,
@@ -64,6 +65,9 @@ class GLM:
     statistics: Statistics = field(default_factory=Statistics)
     rank: int = 0
     penalties: Mapping[str, float] = field(default_factory=dict)
+    penalty: Penalty | None = None  # its terms that curve, for each column and for the summed loss
+    l2_criterion: str = ""  # "leave-one-out" or "folds", if l2="auto" chose it
+    on_bound: np.ndarray | None = None  # which coefficients, if the fit had bounds
     firth: bool = False
     method: str = ""  # what gave the coefficients, if `fit` did not
     steps: int = 0
@@ -100,13 +104,21 @@ class GLM:
 
     @property
     def estimated(self) -> np.ndarray:
-        """Which coefficients are neither fixed at 0 nor infinite."""
-        estimated = np.isfinite(self.coef)
+        """Which coefficients are not fixed at 0, on a bound or infinite."""
+        estimated = np.isfinite(self.coef) & (True if self.on_bound is None else ~self.on_bound)
         if self.aliased_columns is not None:
             estimated[self.aliased_columns] = False
         if estimated.ndim > 1 and not self.penalised:
             estimated[:, 0] = False
         return estimated
+
+    @property
+    def l1(self) -> float:
+        return self.penalties.get("l1", 0.0)
+
+    @property
+    def l2(self) -> float:
+        return self.penalties.get("l2", 0.0)
 
     @property
     def penalised(self) -> bool:
@@ -153,18 +165,22 @@ class GLM:
         margin = self.critical_value(level) * np.asarray(self.std_errors)
         return np.stack([self.coef - margin, self.coef + margin], axis=-1)
 
-    def critical_value(self, level: float) -> float:
+    def critical_value(self, level: float, *, for_means: bool = False) -> float:
         """How many standard errors a two-sided interval reaches."""
         from scipy.special import stdtrit
 
         if not 0 < level < 1:
             raise InputError(f"level={level} must lie between 0 and 1, as in level=0.95.")
-        self.require_inference()
+        self.require_inference(for_means=for_means)
         return float(stdtrit(self.test_df, (1 + level) / 2))
 
-    def require_inference(self) -> Covariance:
-        """The covariance, if tests and intervals are valid for this model."""
-        if self.penalised:
+    def require_inference(self, *, for_means: bool = False) -> Covariance:
+        """The covariance, if tests and intervals are valid. A ridge's is a posterior's, which will do for means."""
+        if for_means and self.l2 and not self.l1 and self.covariance_factor is None:
+            raise InputError(
+                "A penalty leaves no covariance unless asked. For Laplace intervals pass covariance='classical'."
+            )
+        if self.l1 or (self.l2 and not for_means):
             raise InputError("A penalty biases the coefficients, so tests and intervals do not hold. Refit without it.")
         if self.method:
             raise InputError(f"A {self.method} model has no standard errors. Use fit for tests and intervals.")
@@ -265,6 +281,8 @@ class GLM:
     score = scores.score
     residuals = diagnostics.residuals
     leverage = diagnostics.leverage
+    leave_one_out = diagnostics.leave_one_out
+    as_function = predictions.as_function
     cooks_distance = diagnostics.cooks_distance
     plot_residuals = diagnostics.plot_residuals
     plot_calibration = diagnostics.plot_calibration

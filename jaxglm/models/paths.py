@@ -11,9 +11,10 @@ from jaxglm.arrays import Array
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.estimate import Options, default_start
+from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import require_converged
-from jaxglm.estimation.penalised import base_fit, optimum_at, require_finite_evaluation, summed_penalty
-from jaxglm.estimation.penalty_factors import shares_of
+from jaxglm.estimation.penalised import base_fit, flat_penalty, optimum_at, require_finite_evaluation
+from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import FamilyLike, parameter_option
 from jaxglm.inputs.vectors import as_numbers
@@ -22,10 +23,11 @@ from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.objectives.objective import Objective, on_columns, total_weight
+from jaxglm.penalties import Penalty
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
 from jaxglm.solvers.continuation import Stretch, follow
-from jaxglm.solvers.proximal import Penalty, evaluate
+from jaxglm.solvers.proximal import evaluate
 
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
 _LEAST_L1_RATIO = 1e-3
@@ -112,6 +114,8 @@ def fit_path(
     groups: Any = None,
     seed: int = 0,
     penalty_factors: Any = None,
+    penalty_groups: Any = None,
+    bounds: Any = None,
     standardize: bool = False,
     link: str | None = None,
     weights: Any = None,
@@ -175,8 +179,11 @@ def _opening(setup: Setup, options: Options) -> tuple[np.ndarray, Penalty]:
     shares = shares_of(setup, options.penalty_factors, options.standardize)
     if not shares.l1.any():
         raise InputError("The model has no terms beside the intercept, so there is nothing to penalise.")
-    base = base_fit(setup, shares, (default_start(setup).reshape(setup.shape).T * setup.intercepts).T)
-    return base.params, summed_penalty(setup, shares, options.l1, options.l2, base.aliased)
+    base = base_fit(setup, shares, (default_start(setup).reshape(setup.shape).T * setup.intercepts).T, options.bounds)
+    held = np.zeros(setup.shape, bool)
+    held[base.aliased] = True
+    unit = flat_penalty(column_penalty(setup, options, shares), held)
+    return unit.clip(base.params.ravel()).reshape(setup.shape), unit
 
 
 def _grid(setup: Setup, start: np.ndarray, unit: Penalty, l1_ratio: float, asked: Any, min_ratio: Any) -> np.ndarray:
@@ -192,8 +199,10 @@ def _grid(setup: Setup, start: np.ndarray, unit: Penalty, l1_ratio: float, asked
         min_ratio *= 1 if l1_ratio > _LEAST_L1_RATIO else _LEAST_L1_RATIO
     if int(asked) < 1 or not (isinstance(min_ratio, Real) and 0 < float(min_ratio) < 1):
         raise InputError(f"penalties={asked} must be at least 1, and min_ratio={min_ratio!r} between 0 and 1.")
-    cost = unit.l1 if l1_ratio > _LEAST_L1_RATIO else _LEAST_L1_RATIO * (unit.l1 + unit.l2)
-    largest = (abs(at.gradient[cost > 0]) / cost[cost > 0]).max()
+    if l1_ratio <= _LEAST_L1_RATIO:
+        unit = replace(unit, l1=_LEAST_L1_RATIO * (unit.l1 + unit.l2), groups=None)
+    eagerness = unit.eagerness(0 * at.params, at.gradient)
+    largest = eagerness[eagerness < np.inf].max(initial=0)
     if not largest > 0:
         raise InputError("No term improves the fit at any penalty. Check that the response and the columns vary.")
     return largest * np.geomspace(1, float(min_ratio), int(asked))
@@ -242,6 +251,7 @@ def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> n
             if setup.shift.any():
                 coefs[done] = setup.to_user(coefs[done])
             done += 1
+    settle_levels(coefs, setup, options)
     if len(setup.shape) > 1:
         centre_spared(coefs, setup, options)
     return coefs

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxglm.errors import InputError
+from jaxglm.estimation.bounds import checked_bounds
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.optimum import NonFiniteStart
-from jaxglm.estimation.penalty_factors import checked_factors
+from jaxglm.estimation.penalty_factors import checked_factors, checked_groups
 from jaxglm.estimation.setup import Setup, prepare
 from jaxglm.families.base import CLASSES, Family, traced_family
 from jaxglm.families.lookup import resolve
@@ -40,6 +41,11 @@ def prepared(
     refuse_mistyped(given["mistyped"], function)
     family = resolve(given["family"], given["link"], **{name: given[name] for name in ("power", "theta", "threshold")})
     l1, l2 = (require_size(name, given[name], zero=True) for name in ("l1", "l2"))
+    bounds, penalty_groups = given.get("bounds"), given.get("penalty_groups")
+    if penalty_groups is not None and (bounds is not None or not l1):
+        raise InputError(
+            "penalty_groups= says what the lasso drops together. It needs a lasso penalty, and no bounds=."
+        )
     firth, max_steps = given.get("firth", False), require_count("max_steps", given["max_steps"])
     if l1 and firth:
         raise InputError("l1= makes a kink at zero, so it does not go with firth=. Leave one of them out.")
@@ -48,7 +54,7 @@ def prepared(
     if are_formulas(given["X"]) and given["features"] is not None:
         raise InputError("features= maps one formula's columns. With several, write poly(...) or bs(...) in each.")
     claim_runtime()
-    absorbs = absorbs and not (l1 or l2 or firth or family.is_vector) and given["features"] is None
+    absorbs = absorbs and bounds is None and not (l1 or l2 or firth or family.is_vector) and given["features"] is None
     problem = _read(given, family, labels or "cluster", penalised=l1 > 0 or l2 > 0, absorbs=absorbs)
     groups = None
     if labels and "cluster" in problem.columns:
@@ -65,8 +71,10 @@ def prepared(
         setup = prepare(problem, traced_family(family), with_response=with_response)
         setup = setup if groups is None else replace(setup, labels=groups)
         factors = checked_factors(given["penalty_factors"], problem)
+        options = Options(l1, l2, factors, given["standardize"], firth, max_steps=max_steps)
+        options = replace(options, bounds=checked_bounds(bounds, setup), groups=checked_groups(penalty_groups, setup))
         try:
-            yield setup, Options(l1, l2, factors, given["standardize"], firth, max_steps=max_steps)
+            yield setup, options
         except NonFiniteStart:
             require_finite(problem.design, problem.encoder.terms)
             raise

@@ -1,4 +1,4 @@
-"""Residuals, leverage and influence. These are methods of `GLM`, and take its training data again."""
+"""Residuals, leverage, influence and leave-one-out. These are methods of `GLM`, and take its training data again."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,14 +7,22 @@ import numpy as np
 from jaxglm.arrays import Array, namespace
 from jaxglm.design import base
 from jaxglm.design.base import Design
-from jaxglm.errors import InputError, unknown
+from jaxglm.errors import InputError, unknown, warn
 from jaxglm.estimation.aliasing import orthonormaliser
+from jaxglm.estimation.estimate import require_room_for_hessian
+from jaxglm.families import rows
 from jaxglm.inference.covariance import squared_norms
-from jaxglm.objectives.objective import Objective
+from jaxglm.inference.leave_one_out import left_out
+from jaxglm.objectives.hessians import restrict
+from jaxglm.objectives.objective import Objective, chain_curvature
+from jaxglm.penalties import Penalty
 from jaxglm.postfit import predictions
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.predictions import Predictor
 from jaxglm.postfit.reading import Observed, fitted, observed_rows, training_rows
+from jaxglm.solvers.directions import spectrum
+from jaxglm.solvers.expansions import Expansion
+from jaxglm.solvers.penalised_steps import on_face
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -33,7 +41,7 @@ def residuals(model: "GLM", X: Any, y: Any = None, *, kind: str | None = None, *
 
 
 def leverage(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.ndarray:
-    """The diagonal of the hat matrix, w·E[ℓ″]·xᵀ(XᵀWX)⁻¹x, for each fitted row."""
+    """The diagonal of the hat matrix, w·E[ℓ″]·xᵀ(XᵀWX + any ridge)⁻¹x, for each fitted row."""
     return np.array(_leverage(model, training_rows(model, X, y, options)))
 
 
@@ -42,6 +50,30 @@ def cooks_distance(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.nd
     training = training_rows(model, X, y, options)
     hat, scale = _leverage(model, training), float(model.rank * (model.dispersion or np.nan))
     return np.array(training.f.map(_influence, hat, predictor=model.predictor, scale=scale))
+
+
+def leave_one_out(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.ndarray:
+    """Each fitted row's linear predictor, had the row been left out, by one Newton step from the fit to all.
+
+    It is exact for least squares. A penalty keeps its strength on the summed loss, and zeros of a lasso and
+    coefficients on a bound stay where they are.
+    """
+    refuse_absorbed(model, "leave_one_out", "Score the model on held-out rows")
+    if model.firth or model.method:
+        raise InputError("leave_one_out needs the minimum of a loss, which a Firth or Naive Bayes fit is not.")
+    require_room_for_hessian(model.finite_coef.size)
+    setup, predictor = training_rows(model, X, y, options).setup, model.predictor
+    limit = predictor.limit and predictor.limit._replace(
+        direction=setup.from_user(predictor.limit.direction), drift=None
+    )
+    shifted = predictor._replace(coef=setup.from_user(predictor.coef), limit=limit, null=None)
+    factor = _inverse_factor(model, setup.f.reduce(_observed_hessian, predictor=shifted, width=model.coef[0].size ** 2))
+    found = np.array(
+        setup.f.map(_left_out, predictor=shifted, factor=factor, width=factor[0].size * model.coef[0].size)
+    )
+    if count := np.isnan(found).reshape(len(found), -1).any(axis=1).sum():
+        warn(f"{count:,} of {len(found):,} rows get NaN: each alone determines a coefficient.")
+    return found
 
 
 def plot_residuals(
@@ -117,14 +149,47 @@ def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
 def _leverage(model: "GLM", training: Observed) -> Array:
     refuse_absorbed(model, "Leverage", "Use residuals")
     _require_one_predictor(model, "Leverage")
-    if model.penalised or model.family.mean is None:
-        raise InputError(
-            "Leverage is defined for an unpenalised likelihood. Refit with a built-in family and no penalty."
-        )
+    if model.l1 or model.family.mean is None:
+        raise InputError("Leverage is defined for a likelihood without a lasso. Use leave_one_out for any fit.")
     design, information = training.setup.f.design, training.f.map(_information, predictor=model.predictor)
     gram = design.reduce(base.gram, information)
-    factor = orthonormaliser(design, information, training.setup.shift, np.ones(len(gram), bool), gram)
+    if model.penalised or model.on_bound is not None:
+        factor = _inverse_factor(model, gram)
+    else:
+        factor = orthonormaliser(design, information, training.setup.shift, np.ones(len(gram), bool), gram)
     return design.map(_hat, information, factor=factor)
+
+
+def _inverse_factor(model: "GLM", hessian: np.ndarray) -> np.ndarray:
+    """F such that F Fᵀ inverts the loss's Hessian plus the penalty's, in the coefficients that are free to move."""
+    if model.penalised and model.penalty is None:
+        raise InputError("The model was saved without the details of its penalty. Fit it again.")
+    coef = model.finite_coef
+    penalty, w = (model.penalty or Penalty()).on(coef, model.intercept), coef.ravel()
+    hessian = hessian + np.diag(penalty.curvature_times(np.ones(len(w))))
+    hessian = on_face(Expansion.formed(0, 0 * w, hessian, 0), penalty, w).matrix
+    free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ((w != 0) | (not model.l1))
+    values, vectors, scale, floor = spectrum(restrict(hessian, free))
+    factor = np.zeros((len(w), max(1, len(values))))
+    factor[free, : len(values)] = vectors / scale[:, None] / np.sqrt(np.where(values > floor, values, np.inf))
+    return factor
+
+
+def _observed_terms(f: Objective, predictor: Predictor) -> tuple[Array, Array, Array]:
+    """η, wℓ′ and wℓ″. A separated row has no say."""
+    eta = predictions.linear(f.design, f.offset, predictor)
+    xp = namespace(eta)
+    weights = (1.0 if f.weights is None else f.weights) * (xp.isfinite(eta) if eta.ndim == 1 else xp.ones(len(eta)))
+    finite = xp.where(xp.isinf(eta), 200 * xp.sign(eta), eta)
+    return eta, *rows.over_rows(rows.observed, f.family, finite, f.y, weights)[1:]
+
+
+def _observed_hessian(f: Objective, predictor: Predictor) -> Array:
+    return chain_curvature(f.design, _observed_terms(f, predictor)[2])
+
+
+def _left_out(f: Objective, predictor: Predictor, factor: Array) -> Array:
+    return left_out(f.design, *_observed_terms(f, predictor), factor)
 
 
 def _information(f: Objective, predictor: Predictor) -> Array:

@@ -127,9 +127,9 @@ def likelihood_ratio_test(
 
 def require_likelihood(model: "GLM") -> int:
     """The number of parameters, if a likelihood ratio holds for this model."""
-    if model.statistics.n_parameters is None or model.firth:
+    if model.statistics.n_parameters is None or model.firth or model.on_bound is not None:
         raise InputError(
-            "A likelihood ratio needs maximum-likelihood fits, without a penalty or firth=. Use a Wald test."
+            "A likelihood ratio needs maximum-likelihood fits, without a penalty, bounds= or firth=. Use a Wald test."
         )
     if model.covariance_type == "cluster":
         raise InputError("A likelihood ratio assumes independent rows, and these are clustered. Use a Wald test.")

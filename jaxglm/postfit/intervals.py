@@ -33,9 +33,9 @@ def mean_intervals(
     """Confidence intervals for `predict(new)`: its shape, then (lower, upper).
 
     They are formed for the linear predictor, so they stay within the mean's range. A row that depends on a
-    separated term gets NaN.
+    separated term gets NaN. For a ridge fit with a covariance they are Laplace's approximation of credible intervals.
     """
-    critical, encoded = model.critical_value(level), model.encode(new, offset, exposure, unseen)
+    critical, encoded = model.critical_value(level, for_means=True), model.encode(new, offset, exposure, unseen)
     if not model.family.is_vector:
         return encoded.spread(_with_errors(model, _mean_bounds, encoded, critical=critical))
     width = model.coef.size * (len(model.family.predictors) if model.classes is None else len(model.classes))
@@ -60,7 +60,9 @@ def prediction_intervals(
     """
     from scipy.special import stdtrit
 
-    of_mean = model.critical_value(level)  # few clusters leave the mean's error in doubt, but not the scatter
+    of_mean = model.critical_value(
+        level, for_means=True
+    )  # few clusters leave the mean's error in doubt, but not the scatter
     critical = stdtrit(model.df_residual if model.family.estimates_dispersion else math.inf, (1 + level) / 2)
     if trials is None and "trials" in model.row_options and (trials := model.row_options["trials"]) is None:
         raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
@@ -82,7 +84,7 @@ def prediction_intervals(
 def _with_errors(model: "GLM", function: Any, encoded: Rows, **shared: Any) -> np.ndarray:
     """Evaluate a function of the rows and the covariance, and say if that leaves some rows without an error."""
     refuse_absorbed(model, "An interval for a row", "Use predict")
-    covariance = model.require_inference()
+    covariance = model.require_inference(for_means=True)
     values = model.over_rows(function, encoded, covariance=covariance, **shared)
     if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():
         eta = np.asarray(model.design_of(encoded).map(linear, None, predictor=model.predictor))

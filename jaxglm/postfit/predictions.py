@@ -1,15 +1,23 @@
 """From a block of rows to its predictions, in one pass. A row that the fit does not determine gets NaN."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.arrays import Array, matmul, namespace, per_row
 from jaxglm.design.base import Design
+from jaxglm.errors import InputError, listing
 from jaxglm.families import rows
 from jaxglm.families.base import Family
+from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.objectives.layout import with_offset
+
+if TYPE_CHECKING:
+    from jaxglm.models.glm import GLM
 
 _DRIFT_TIE = 1e-6
 
@@ -31,6 +39,31 @@ class Predictor(NamedTuple):
     limit: Limit | None
     null: Array | None  # a row whose product with this exceeds `tie` is unlike any combination of the fitted ones
     tie: float
+
+
+def as_function(model: "GLM") -> tuple[jax.Array, Callable[..., jax.Array]]:
+    """The coefficients, in JAX's present precision, and `predict(params, X, offset=None)`, a pure form of `predict`.
+
+    An exposure enters as its logarithm, in the offset.
+    """
+    encoder, family, intercept = model.encoder, model.family, model.intercept
+    columns = tuple(variable.name for variable in getattr(encoder, "variables", ()) if variable.is_column)
+    is_plain = isinstance(encoder, MatrixEncoder) or encoder.terms == columns
+    if not is_plain or model.absorbed is not None or family.has_layout:
+        raise InputError("as_function is for a model of an array's own columns. Build the columns, and fit those.")
+    if separated := model.separated:
+        raise InputError(f"The coefficients of {listing(separated)} are infinite. Fit with a penalty such as l2=0.01.")
+    needs_offset = bool({"offset", "exposure"} & model.row_options.keys())
+
+    def predict(params: jax.Array, X: Array, offset: Array | None = None) -> jax.Array:
+        """X is one row or a matrix of them."""
+        if needs_offset and offset is None:
+            raise InputError("The model was fitted with an offset or exposure, so pass offset=, or offset=0 for none.")
+        eta = matmul(jnp.asarray(X), params[int(intercept) :]) + (params[0] if intercept else 0)
+        eta = eta if offset is None else eta + per_row(jnp.asarray(offset), eta)
+        return mean_of(family, eta.reshape(-1, *params.shape[1:])).reshape(eta.shape)
+
+    return jnp.asarray(model.coef), predict
 
 
 def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:

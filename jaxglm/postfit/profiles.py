@@ -38,8 +38,10 @@ def profile_intervals(
     """
     refuse_absorbed(model, "A profile", "Use confidence_intervals")
     critical = model.critical_value(level)
-    if model.firth or model.covariance_type != "classical":
-        raise InputError("A profile needs a maximum-likelihood fit with classical errors. Use confidence_intervals.")
+    if model.firth or model.covariance_type != "classical" or model.on_bound is not None:
+        raise InputError(
+            "A profile needs a maximum-likelihood fit with classical errors and no bounds. Use confidence_intervals."
+        )
     training = training_rows(model, X, y, options)
     names = model.terms.tolist() if terms is None else [terms] if isinstance(terms, str) else terms
     positions = [position for name in names for position in term_positions(model.encoder, model.intercept, name)]

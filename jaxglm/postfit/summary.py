@@ -146,6 +146,8 @@ def _cells(model: "GLM", most_rows: int | None) -> tuple[list[list[str]], int]:
     """The header and the rows, and how many more rows there are."""
     table = columns(model)
     remarks = dict.fromkeys(model.aliased, "aliased") | dict.fromkeys(model.separated, "separated")
+    if model.on_bound is not None:
+        remarks |= dict.fromkeys(model.terms[model.on_bound.reshape(len(model.terms), -1).any(axis=1)], "on a bound")
     titles = {"std_error": "std error", "p_value": "p", "lower": "2.5%", "upper": "97.5%"}
     formats = {"z": ".2f", "t": ".2f", "p_value": ".3g"}
 
@@ -167,6 +169,7 @@ def _heading(model: "GLM") -> list[str]:
     if option := parameter_option(family):
         details.append(f"{option} = {family.parameter:.6g}")
     details += [f"{name} = {value:g}" for name, value in model.penalties.items() if value]
+    details += [f"chosen by {model.l2_criterion}"] * bool(model.l2_criterion)
     details += ["Firth's bias reduction"] * model.firth
     lines = [", ".join([f"{model.method or family.name} model of {model.response_name}", *details])]
     if model.classes is not None and family.is_binomial:

@@ -64,6 +64,7 @@ def _likely_columns(eagerness: np.ndarray, f: Objective, spare: int) -> np.ndarr
     """Those in the model and those nearest to entering, or all if that is most. A parameter enters at 1."""
     p = f.design.shape[1]
     eagerness = eagerness.reshape(p, -1).max(axis=1)
+    eagerness[: f.intercept] = np.inf
     within_reach = np.count_nonzero(eagerness > 0.8) + spare // 20
     count = f.design.padded(int(min(3 * np.count_nonzero(eagerness == np.inf) + spare, within_reach)), p)
     return np.arange(p) if 2 * count > p else np.sort(np.argpartition(-eagerness, count)[:count])

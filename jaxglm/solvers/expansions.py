@@ -80,7 +80,9 @@ def expander(
         if w.size <= MOST_FORMED:
             return Expansion.formed(value, gradient, _columns(times, w), abs(value))
         diagonal = abs(times(fixed_noise(w)))
-        return Expansion(value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)), is_diagonal_known=False)
+        return Expansion(
+            value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)), is_diagonal_known=False
+        )
 
     return expand
 

@@ -123,7 +123,7 @@ def _probe(
     """Its memory is where its direction ends. With the function's `total`, it looks around before it stops."""
     xp, norms = namespace(w), replace(penalty, l2=None, matrix=None)
     w = norms.clip(w)
-    at, cost = expand(w), norms.change(xp.zeros_like(w), w)
+    at, cost = expand(w), norms.norms(w)
     value, gradient, at = at.value + cost, norms.optimality_gap(w, at.gradient), at._replace(size=at.size + cost)
     extent = matmul(at.diagonal, w**2)
     stopping = rounding_rule(at.size, extent, matmul(at.diagonal, start**2), start.dtype)

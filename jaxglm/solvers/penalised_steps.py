@@ -104,7 +104,9 @@ def _units(expansion: Expansion, penalty: Penalty) -> Array:
     if penalty.groups is None:
         return units
     squares = penalty.group_l1**2
-    return xp.where(squares > 0, squares * penalty.group_sums(xp.where(squares > 0, units, 0)) / penalty.group_sums(squares), units)
+    return xp.where(
+        squares > 0, squares * penalty.group_sums(xp.where(squares > 0, units, 0)) / penalty.group_sums(squares), units
+    )
 
 
 def _convex(expansion: Expansion, free: Array, units: Array) -> Expansion:

@@ -237,7 +237,7 @@ class Proximal:
 
 
 def _value(at: Evaluation, penalty: Penalty) -> float:
-    return at.value + penalty.change(0 * at.params, at.params) + penalty.l2 @ at.params**2 / 2
+    return at.value + penalty.norms(at.params) + penalty.l2 @ at.params**2 / 2
 
 
 def _any_step(quadratic: UpdatedCholesky | Products, gradient: np.ndarray, w: np.ndarray, norms: Penalty) -> np.ndarray:

@@ -33,6 +33,7 @@ RECORDS = MODELS | {
     "statistics": "jaxglm.inference.likelihood.Statistics",
     "separation_limit": "jaxglm.models.glm.Limit",
     "absorbed_effects": "jaxglm.postfit.absorbed.Absorbed",
+    "penalty": "jaxglm.penalties.Penalty",
     "matrix_encoder": "jaxglm.inputs.arrays.MatrixEncoder",
     "table_encoder": "jaxglm.inputs.formulas.encoder.TableEncoder",
     "layout_encoder": "jaxglm.inputs.predictors.LayoutEncoder",

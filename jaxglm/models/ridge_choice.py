@@ -1,0 +1,152 @@
+"""`l2="auto"`: the ridge penalty with the least leave-one-out loss, or else with the least loss over folds."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.interpolate import CubicSpline
+
+from jaxglm.design.moments import column_moments
+from jaxglm.design.threads import single_threaded_blas
+from jaxglm.errors import InputError, warn
+from jaxglm.estimation.estimate import Options, estimate
+from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.penalty_factors import column_penalty, shares_of
+from jaxglm.estimation.setup import Setup
+from jaxglm.inference.leave_one_out import RidgeFit
+from jaxglm.inputs.responses import factorise
+from jaxglm.models.folds import make_folds
+from jaxglm.solvers.proximal import can_form
+
+_FOLDS = 5
+_FORECAST_POINTS, _MOST_FITS = 24, 20
+_MARGIN = 1e4  # this far beyond the data's least and greatest curvature, a ridge changes nothing more
+_NEAR = 0.15  # in log l2: over such a distance a forecast is as good as a fit
+
+
+def with_best_ridge(setup: Setup, options: Options) -> Options:
+    """The options with `l2` chosen, and a start near its fit."""
+    options = replace(options, l2=_first_guess(setup, options))
+    plain = replace(options, covariance=None, solver="newton")
+    if "cluster" in setup.problem.columns:
+        cause = "the rows of a cluster are not independent"
+    elif options.bounds is not None:
+        cause = "leaving a row out can move a coefficient off its bound"
+    elif not can_form(*setup.f.design.shape, math.prod(setup.shape[1:])):
+        cause = f"{math.prod(setup.shape):,} coefficients of so many rows are too many for their Hessian"
+    else:
+        with single_threaded_blas():
+            if found := _by_leaving_out(setup, plain):
+                return replace(options, l2=found[0], start=found[1], l2_criterion="leave-one-out")
+        cause = "one Newton step does not show what leaving a row out does here"
+    l2 = _by_folds(setup, plain)
+    warn(f"l2='auto' chose {l2:.3g} by folds, and not by leave-one-out, because {cause}.")
+    return replace(options, l2=l2, l2_criterion="folds")
+
+
+def _first_guess(setup: Setup, options: Options) -> float:
+    """The ridge of a prior under which the predictor has a variance of about 1."""
+    sums, squares = (total / setup.null.weight for total in column_moments(setup.f.design, setup.f.weights))
+    shares = shares_of(setup, options.penalty_factors, options.standardize).l2
+    if not shares.any():
+        raise InputError("The model has no terms beside the intercept, so l2='auto' has nothing to penalise.")
+    total = (abs(squares - setup.f.intercept * sums**2) / shares)[shares > 0].sum()
+    return float(total if 0 < total < np.inf else 1) / setup.null.n_rows
+
+
+def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] | None:
+    """The ridge and nearby parameters, or None if the approximation fails.
+
+    Each fit forecasts the loss over the whole range, so a lower minimum elsewhere is seen. The next fit is where the
+    forecast of the nearest one is least.
+    """
+    places: list[float] = []  # in log l2, as is the grid
+    curves, starts, grid, place = [], [], None, math.log(options.l2)
+    for _ in range(_MOST_FITS):
+        options = replace(options, l2=math.exp(place))
+        optimum = estimate(setup, options)
+        if grid is None:  # a family's own parameter is held at its first estimate, so that the losses compare
+            setup = replace(setup, f=replace(setup.f, family=optimum.f.family))
+        if (fit := _ridge_fit(setup, options, optimum)) is None:
+            return None
+        if grid is None:
+            grid = place + _range(fit.shares)
+            fine = np.linspace(grid[0], grid[-1], 4000)
+        if (curve := _corrected(grid - place, *fit.outlook(setup.f, np.exp(grid - place)))) is None:
+            return None
+        places.append(place), curves.append(curve(fine - place)), starts.append(optimum.params)
+        nearest = abs(fine - np.array(places)[:, None]).argmin(axis=0)
+        best = int(np.argmin(np.choose(nearest, curves)))
+        place, source = float(fine[best]), nearest[best]
+        options = replace(options, start=starts[source])
+        if abs(place - places[source]) < _NEAR:
+            break
+    # Where the classes are separated, one step can understate what a row costs, and ever more as the ridge falls.
+    if best == 0 and setup.f.family.support.open_side is not None and fit.shares.max() > 0.01:
+        return None
+    if best == len(fine) - 1:
+        warn("l2='auto' finds that the terms predict nothing, so their coefficients are all but 0.")
+    return math.exp(place), starts[source]
+
+
+def _ridge_fit(setup: Setup, options: Options, optimum: Optimum) -> RidgeFit | None:
+    """None if its Hessian is not positive definite."""
+    w = optimum.params.reshape(setup.shape)
+    ridge, free = column_penalty(setup, options).on(w).l2, np.ones(setup.shape, bool)
+    if w.ndim > 1:
+        free[ridge.reshape(w.shape)[:, 0] == 0, 0] = False
+    if optimum.aliased is not None:
+        free[optimum.aliased] = False
+    try:
+        return RidgeFit.of(setup.f, w, ridge, free.ravel())
+    except np.linalg.LinAlgError:
+        return None
+
+
+def _range(shares: np.ndarray) -> np.ndarray:
+    """The logarithms of factors on the ridge that reach from no effect to nothing left."""
+    curvatures = 1 / shares[(shares > 1e-13) & (shares < 1 - 1e-11)] - 1  # the data's, as multiples of the ridge
+    low, high = curvatures.min(initial=1), curvatures.max(initial=1)
+    return np.linspace(math.log(low / _MARGIN), math.log(high * _MARGIN), _FORECAST_POINTS)
+
+
+def _corrected(
+    distances: np.ndarray, loss: float, slope: float, forecast: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray] | None:
+    """The forecast as a function of the distance, with the right value and derivative at 0."""
+    known = np.isfinite(forecast)
+    if not np.isfinite(loss + slope) or known.sum() < 2:
+        return None
+    # A spline would swing wildly beside a value that is far too high to matter.
+    ceiling = 10 * (loss - forecast[known].min()) + abs(loss)
+    spline = CubicSpline(distances, np.where(known, np.minimum(forecast, loss + ceiling), loss + ceiling))
+    return lambda distance: spline(distance) - spline(0) + loss + (slope - spline(0, 1)) * np.tanh(distance)
+
+
+def _by_folds(setup: Setup, options: Options) -> float:
+    """Go down from a ridge that leaves nothing, until the held-out loss has stopped falling."""
+    groups = setup.problem.columns.get("cluster")
+    groups = groups if groups is None or groups.ndim == 1 else min(groups.T, key=lambda codes: codes.max())
+    available = setup.null.n_rows if groups is None else len(factorise(groups, "cluster").classes)
+    folds = make_folds(setup, min(_FOLDS, available), groups, seed=0)
+    first = estimate(setup, replace(options, l2=options.l2 * setup.null.n_rows))
+    setup = replace(setup, f=replace(setup.f, family=first.f.family))
+    curvature = setup.f.derivatives(first.params.reshape(setup.shape), None).sizes.curvature / setup.null.weight
+    grid = options.l2 * setup.null.n_rows * (curvature or 1) * np.logspace(2, -12, 29)
+    trainings, starts, losses = [setup.reweighted(fold.training) for fold in folds], [first.params] * len(folds), []
+    for l2 in grid:
+        total = 0.0
+        for index, (fold, training) in enumerate(zip(folds, trainings, strict=True)):
+            starts[index] = estimate(training, replace(options, l2=l2, start=starts[index])).params
+            total += setup.f.take_rows(fold.held_out).derivatives(starts[index].reshape(setup.shape), None).value
+        losses.append(total if total == total else np.inf)
+        gained = losses[0] - min(losses)
+        has_levelled = len(losses) > 4 and np.ptp(losses[-4:]) < 1e-5 * gained
+        if has_levelled or (len(losses) - np.argmin(losses) > 2 and losses[-1] - min(losses) > 0.01 * gained > 0):
+            break
+    best = int(np.argmin(losses))
+    if not (0 < best < len(losses) - 1 and np.isfinite(losses[best + 1] + losses[best - 1])):
+        return float(grid[best])
+    before, least, after = losses[best - 1 : best + 2]
+    return float(grid[best] * (grid[1] / grid[0]) ** ((before - after) / (2 * (before + after - 2 * least))))
