@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxglm.arrays import Array, even_slices, namespace
-from jaxglm.design.base import Design, symmetric_index
+from jaxglm.design.base import Design, dot, symmetric_index, transpose_dot
 from jaxglm.design.dense import Dense
 from jaxglm.design.groups import gram_of_sums
 from jaxglm.design.vectors import over_vectors, summarised, tally
@@ -79,12 +79,14 @@ def sandwich(
     clusterings: Sequence[Array],
     weights: Array | None,
     by_fewest: bool = False,
+    firth: bool = False,
 ) -> Covariance:
     """B·M·B, where B = bread·breadᵀ is the inverse information and M the scores' own covariance.
 
     Each clustering numbers the rows' clusters from 0. `weights` say which clusters count, separated or not.
     Each part is corrected by G/(G − 1) for its own number of clusters or, `by_fewest`, for the least of them.
     """
+    ridge = f.ridge(w).reshape(-1, 1)
     if f.family.is_vector and kind in ("HC2", "HC3"):
         raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
     design, basis, inner = f.design, None, bread
@@ -112,11 +114,16 @@ def sandwich(
     least = max(1e-11, 1e-14 * inflation) * max(typical, meat.diagonal().max(initial=0))
     root, deficit, null = _split(meat, least)
     nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings) or 1]]
+    if firth or ridge.any():  # residuals then cancel only in part, so the meat does not show where to look
+        nulls = [np.eye(len(meat))] * len(nulls)
+    row_information = sizes[:, 1] if clusterings and w.ndim == 1 else None
     confined = [
-        _confined(design, f.weights, inner, part, np.arange(design.shape[0]) if codes is None else codes)
+        _confined(design, f.weights, row_information, inner, part, codes)
         for part, codes in itertools.zip_longest(nulls, clusterings)
-        if part.size and not np.any(f.l2)  # a penalty keeps residuals from cancelling
+        if part.size
     ]
+    if ridge.any():  # discount what the penalty determines, and withhold an error only if most of it is unseen
+        confined = [ROUNDING**0.5 * (part - bread.T @ (ridge * bread @ part)) for part in confined]
     if sum(part.shape[1] for part in confined) < null.shape[1]:
         confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
     blind = np.hstack([null[:, :0], *confined]) * np.sqrt(typical)
@@ -188,19 +195,28 @@ def _split(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.n
     return scaled[:, values > least], scaled[:, values < -least], vectors[:, abs(values) <= least]
 
 
-def _confined(design: Design, weights: Array | None, bread: np.ndarray, null: np.ndarray, codes: Array) -> np.ndarray:
+def _confined(
+    design: Design, weights: Array | None, information: Array | None, bread: Array, null: Array, codes: Array | None
+) -> np.ndarray:
     """The null directions that move the rows of only one cluster, whose residuals then cancel whatever y is.
 
     Mark each cluster with a random number. Along such a direction, the marks of the moved rows have no variance.
     """
     from scipy.linalg import eigh
 
-    marks = namespace(codes).take(np.random.default_rng(0).uniform(-1, 1, len(codes)), codes)
+    rng = np.random.default_rng(0)
+    marks = rng.uniform(-1, 1, design.shape[0])
+    marks = marks if codes is None else namespace(codes).take(marks, codes)
+    if information is not None:  # they all do if a random one, times the marks, is still one of them
+        marked = marks * design.map(dot, w=bread @ (null @ rng.normal(size=null.shape[1])))
+        within = design.reduce(transpose_dot, information * marked) @ bread @ null
+        if within @ within > (1 - 1e-9) * float(information @ marked**2):
+            return null
     moves = (bread @ null).reshape(design.shape[1], -1)
     directions = moves.reshape(len(bread), -1)
     grams = design.reduce(_marked_grams, marks, weights)
     total, first, second = (directions.T @ (gram @ moves).reshape(directions.shape) for gram in grams)
-    means, vectors = eigh(first, total)
+    means, vectors = eigh(first, total + 1e-13 * total.diagonal().max() * np.eye(len(total)))  # a ridge has idle ones
     found = vectors[:, np.einsum("ij,ij->j", vectors, second @ vectors) - means**2 < 1e-9]
     return null @ (found / np.linalg.norm(found, axis=0))
 

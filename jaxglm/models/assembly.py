@@ -43,7 +43,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     spent = _degrees_of_freedom(coef, optimum, options, penalty, on_bound)
     statistics, rank = statistics_of(setup, optimum, options, spent), round(spent)
     clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
-    covariance = _covariance(setup, optimum, options.covariance, statistics, rank, clusterings)
+    covariance = _covariance(setup, optimum, options, statistics, rank, clusterings)
     factor, deficit, blind = covariance.map(setup.to_user)
     is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
     limit, encoder = limit_of(setup, optimum), problem.encoder
@@ -134,9 +134,9 @@ def clusterings_of(setup: Setup) -> list[Array]:
 
 
 def _covariance(
-    setup: Setup, optimum: Optimum, kind: str | None, statistics: Statistics, rank: int, clusterings: list[Array]
+    setup: Setup, optimum: Optimum, options: Options, statistics: Statistics, rank: int, clusterings: list[Array]
 ) -> Covariance:
-    if kind is None:
+    if (kind := options.covariance) is None:
         return Covariance(None)
     if (bread := optimum.factor) is None:
         warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
@@ -148,7 +148,7 @@ def _covariance(
     if n <= rank or not np.isfinite(bread).all():  # without spare rows, residuals show no scatter
         return Covariance(bread * np.nan)
     w = optimum.params.reshape(setup.shape)
-    found = sandwich(optimum.f, w, bread, optimum.inflation, kind, clusterings, setup.f.weights)
+    found = sandwich(optimum.f, w, bread, optimum.inflation, kind, clusterings, setup.f.weights, firth=options.firth)
     correction = {"HC1": n, "cluster": n - 1}.get(kind, n - rank) / (n - rank)
     return found.map(lambda part: part * correction**0.5)
 
