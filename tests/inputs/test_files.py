@@ -167,6 +167,12 @@ def test_totals_wherever_they_are(data, write, above, below, row, column):
         jaxglm.read_table(write("\n".join(["shop,x", *lines[:30], summaries["Total"], *lines[30:]])))
 
 
+@pytest.mark.parametrize("below", [",\n,31", ",31\n,5.17", ",\n,31\n,\nSource: us,"])
+def test_totals_without_a_label_beside_other_such_rows(write, below):
+    with pytest.raises(InputError, match="which is the sum"):
+        jaxglm.read_table(write("shop,x\na,9\nb,8\nc,6\nd,4\ne,3\nf,1\n" + below))
+
+
 def test_small_whole_numbers_are_seldom_taken_for_totals(rng):
     tables = [*rng.integers(-3, 4, (500, 12)), *rng.poisson(2, (500, 12))]
     found = [row_of_totals(1.0 * values, lambda row: True) for values in tables]

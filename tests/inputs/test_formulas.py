@@ -116,3 +116,16 @@ def test_any_name_may_be_quoted_in_an_expression(name, tmp_path):
         assert model.terms[1].startswith(terms.format(name))
         assert_allclose(model.predict(data), X @ np.linalg.lstsq(X, data.y)[0])
     assert intake(f"log(`{name}`) ~ .", data).terms == ("Intercept", "y", "No")
+
+
+def test_a_level_with_unpaired_brackets_can_be_named(tmp_path):
+    data = {"x": [1, 1, 5, 5, 9, 9], "band": ["(0,2]"] * 2 + ["2) mid"] * 2 + ["[7"] * 2, "y": [1, 3, 6, 8, 20, 22]}
+    for terms in [
+        "C(cut(x, [0, 2, 7, 9]), Treatment('(2,7]'))",
+        "C(band, Treatment('2) mid'))",
+        "I(band == '(0,2]') + I(band == '[7')",
+    ]:
+        jaxglm.fit(f"y ~ {terms}", data, family="gaussian").save(tmp_path / "model.json")
+        model = jaxglm.load(tmp_path / "model.json")
+        np.testing.assert_allclose(model.coef, [7, -5, 14])
+        assert model.terms[1].startswith(terms[:18])

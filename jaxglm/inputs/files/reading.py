@@ -28,6 +28,7 @@ from jaxglm.inputs.tables.numerals import PLAIN
 _DELIMITERS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 _SAMPLE_ROWS, _SAMPLE_BYTES = 200, 2**20
 _LONGEST_CELL = 2**24
+_MOST_UNLABELLED = 5  # summaries and the blank rows between them
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _NOT_READ = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".zip", ".feather", ".dta", ".sav", ".rds", ".pkl", ".npy")
 
@@ -184,8 +185,8 @@ def _delimited(file: Path, content: bytes, text: Mapping[str, Collection[str]], 
     places = Places(lambda row: f"row {_row_number(content, layout, row)} of {file.name}", is_typed=False)
 
     def is_odd(row: int) -> bool:
-        label = cells[0][row]
-        return not _is_number(label.as_py()) and pc.sum(pc.equal(cells[0], label)).as_py() == 1
+        label = cells[0][row].as_py()
+        return not _is_number(label) and pc.sum(pc.equal(cells[0], label)).as_py() <= (1 if label else _MOST_UNLABELLED)
 
     def fetch(position: int) -> pd.Series:
         name, index = names[position], kept[position]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxglm.errors import InputError, listing, unknown
-from jaxglm.inputs.formulas.terms import python_in, unquoted
+from jaxglm.inputs.formulas.terms import STRING_OR_BACKTICKS, python_in, unquoted
 
 _NUMPY = (
     *("abs", "sign", "sqrt", "cbrt", "square", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -44,7 +44,6 @@ _FROM_R = {
     "factor": "Write C(column).",
     "c": "Write a list, as in [0, 20, 50].",
 }
-_STRING_OR_BACKTICKS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 # A string, the name in Q("name") or backticks, or a name that is neither called nor a keyword's.
 _WORD = re.compile(r"""\bQ\(["'](.*?)["']\)|"[^"]*"|'[^']*'|`([^`]*)`|\b([^\W\d][\w.]*+)(?!\s*(?:\(|=(?!=)))""")
 _COLUMN = "_column_"
@@ -73,8 +72,12 @@ class Expression(NamedTuple):
         """A spline without its options, as in bs(age), or else nothing."""
         match self.body:
             case ast.Call(ast.Name(function), [argument, *_]) if function in _SPLINES:
-                return f"{function}({_shown(argument, self)})"
+                return f"{function}({self.shown(argument)})"
         return ""
+
+    def shown(self, node: ast.AST) -> str:
+        """A part of it as text, with the columns' own names."""
+        return re.sub(rf"{_COLUMN}(\d+)", lambda match: self.columns[int(match[1])], ast.unparse(node))
 
     def nodes(self) -> Iterator[ast.AST]:
         return (node for part in self.parts for node in ast.walk(part))
@@ -83,7 +86,7 @@ class Expression(NamedTuple):
 @lru_cache(maxsize=1024)
 def expression_of(text: str, available: tuple[str, ...]) -> Expression:
     """Parse without running anything. A column is `name`, `dotted.name`, in backticks, or Q("name")."""
-    source = _STRING_OR_BACKTICKS.sub(lambda match: match[1] or f" Q({match[2]!r})", text).strip()
+    source = STRING_OR_BACKTICKS.sub(lambda match: match[1] or f" Q({match[2]!r})", text).strip()
     finder = _ColumnFinder(available)
     try:
         body, coding = finder.visit(ast.parse(source, mode="eval").body), None
@@ -312,16 +315,12 @@ def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:
         node = pending.pop()
         if isinstance(node, ast.Call):
             if _dotted(node.func) not in _STORABLE_FUNCTIONS:
-                return f"the function {_shown(node.func, expression)}"
+                return f"the function {expression.shown(node.func)}"
             if words := [word.arg for word in node.keywords if word.arg not in _STORABLE_KEYWORDS]:
                 return f"the option {words[0] or '**'}"
             pending += [*node.args, *(word.value for word in node.keywords)]
         elif isinstance(node, _STORABLE_SYNTAX):
             pending += ast.iter_child_nodes(node)
         elif _dotted(node) not in constants:
-            return _shown(node, expression) or f"the operator {type(node).__name__}"
+            return expression.shown(node) or f"the operator {type(node).__name__}"
     return None
-
-
-def _shown(node: ast.AST, expression: Expression) -> str:
-    return re.sub(rf"{_COLUMN}(\d+)", lambda match: expression.columns[int(match[1])], ast.unparse(node))

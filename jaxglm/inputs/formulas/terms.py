@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jaxglm.errors import InputError
 
 _QUOTED = re.compile(r"`([^`]*)`")
+STRING_OR_BACKTICKS = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 
 
 class Factor(NamedTuple):
@@ -54,7 +55,7 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
         sides[1:] = sides[1]
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
         raise InputError(f"The formula {text!r} needs one tilde, and at most one bar after it. {example}")
-    tokens = list(tokenize(text))
+    tokens = list(tokenize(_with_escapes(text)))
     _refuse_idle_power(tokens)
     left, right, *beyond = ([tuple(term.factors) for term in side] for side in sides)  # type: ignore[union-attr]
     if len(left) != 1 or len(left[0]) != 1:
@@ -116,10 +117,16 @@ def _python_alias(quoted: re.Match[str]) -> str:
     return quoted[0] if is_kept and not keyword.iskeyword(name) else f"`#:{name.encode().hex()}#`"
 
 
+def _with_escapes(text: str) -> str:
+    """formulaic pairs up the brackets inside a string too, and a level such as '(0,20]' has unpaired ones."""
+    escapes = {ord(bracket): f"\\x{ord(bracket):x}" for bracket in "()[]"}
+    return STRING_OR_BACKTICKS.sub(lambda match: match[1].translate(escapes) if match[1] else match[0], text)
+
+
 def _with_aliases(text: str) -> str:
     from formulaic.parser.algos import tokenize
 
-    text = _QUOTED.sub(lambda match: f"`{_alias(match[1])}`", text)
+    text = _QUOTED.sub(lambda match: f"`{_alias(match[1])}`", _with_escapes(text))
     for token in list(tokenize(text)):
         if token.kind is token.Kind.PYTHON:
             text = text.replace(token.token, _QUOTED.sub(_python_alias, token.token))
