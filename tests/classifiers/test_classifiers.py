@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
@@ -51,9 +50,9 @@ def test_missing_values_and_unseen_levels(learn):
 
 
 @each_learner
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_the_shading_is_the_predicted_class(learn, frame):
-    data = frame({"a": X[:, 0], "b": X[:, 1]})
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_the_shading_is_the_predicted_class(learn, library):
+    data = pytest.importorskip(library).DataFrame({"a": X[:, 0], "b": X[:, 1]})
     model = learn(data, Y)
     ax = drawn(model, data, Y)
     left, right, bottom, top = ax.images[0].get_extent()
