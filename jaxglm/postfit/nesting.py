@@ -1,6 +1,7 @@
 """Whether one model contains another: by the data if they are given, and otherwise by the terms."""
 
-import re
+import ast
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, listing
 from jaxglm.estimation.aliasing import orthonormaliser
-from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.inputs.problem import INTERCEPT
+from jaxglm.inputs.term_lookup import term_variables
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import training_rows
 
@@ -18,8 +20,7 @@ if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
 _OFFSETS = {"offset", "exposure"}
-# Terms of these functions can span a column itself, or a polynomial in it.
-_POLYNOMIAL, _SPLINES = {"I", "C", "poly", "scale", "center", "standardize"}, {"bs", "ns", "cr"}
+Monomials = set[tuple[str, ...]]  # each is the sorted texts of what it multiplies, with repeats
 
 
 def require_nested(smaller: tuple["GLM", Any], larger: tuple["GLM", Any], y: Any, options: dict[str, Any]) -> None:
@@ -47,25 +48,23 @@ def _lacking(small: "GLM", large: "GLM") -> list[str]:
     if small.column_marks is not None and large.column_marks is not None:
         found = np.isclose(small.column_marks[:, None], large.column_marks, rtol=1e-5, atol=0).any(axis=1)
         return [f"the smaller's {name}" for name, held in zip(small.encoder.terms, found, strict=True) if not held]
-    offered, widths = term_variables(large.encoder), whole_terms(large.encoder, large.intercept)
+    offered = [*term_variables(large.encoder).values(), *[set()] * large.intercept]
     if not hasattr(small.encoder, "products") or not hasattr(large.encoder, "products"):
         return [name for name in small.encoder.terms if name not in large.encoder.terms]
 
-    def is_held(variables: set[Any], width: int) -> bool:
-        columns = _columns(variables)
-        related = {name: own for name, own in offered.items() if _columns(own) & columns}
-        if any(_names(variables) == _names(own) or columns <= _factors(own) for own in related.values()):
-            return True
-        flexible = {name: own for name, own in related.items() if _functions(own) <= _POLYNOMIAL | _SPLINES}
-        covered = [_columns(own) for own in flexible.values()]
-        covers = any(columns <= some for some in (covered if len(variables) > 1 else [set().union(*covered)]))
-        return _functions(variables) <= _POLYNOMIAL and covers and sum(len(widths[name]) for name in flexible) >= width
+    factors = set().union(*map(_factors, offered))
 
-    own_widths = whole_terms(small.encoder, small.intercept)
-    lacking = [n for n, own in term_variables(small.encoder).items() if not is_held(own, len(own_widths[n]))]
+    def is_held(variables: set[Any]) -> bool:
+        by_level = {variable for variable in variables if set(variable.columns) <= factors}
+        spanned = (_spanned(own, is_offered=True) for own in offered if _columns(by_level) <= _factors(own))
+        is_shared = any(_names(variables) == _names(own) for own in offered)
+        return is_shared or _spanned(variables - by_level) <= set().union(*spanned)
+
+    wanted = term_variables(small.encoder) | {INTERCEPT: set()} if small.intercept else term_variables(small.encoder)
+    lacking = [name for name, own in wanted.items() if not is_held(own)]
     sources = [{model.row_options[name] for name in _OFFSETS & model.row_options.keys()} for model in (small, large)]
     if None not in sources[1]:  # otherwise the larger's offset has no name to compare
-        lacking += sorted(sources[0] - sources[1] - {None} - _columns(set().union(*offered.values())))
+        lacking += sorted(sources[0] - sources[1] - {None} - _columns(set().union(*offered)))
     return lacking
 
 
@@ -78,12 +77,48 @@ def _columns(variables: set[Any]) -> set[str]:
 
 
 def _factors(variables: set[Any]) -> set[str]:
-    """The columns that these give a coefficient for every value of, if they are all factors."""
-    return _columns(variables) if all(v.levels is not None and not v.is_computed for v in variables) else set()
+    """The columns that these give a coefficient for every value of."""
+    return _columns({v for v in variables if v.levels is not None and not v.is_computed})
 
 
-def _functions(variables: set[Any]) -> set[str]:
-    return {name for v in variables if v.is_computed for name in re.findall(r"\w+(?=\()|[<>%]|[=!]=", v.name)}
+def _spanned(variables: set[Any], is_offered: bool = False) -> Monomials:
+    """What a term is made of. One column that sums several things offers none of them."""
+    parts = []
+    for v in variables:
+        own = _monomials(v.expression.body, v.expression) if v.is_computed else {v.columns}
+        if v.levels is not None:  # only two levels are the same as a number
+            own = {(), *(own if len(v.levels.values) == 2 else [(v.name,)])}
+        elif is_offered and len(own) > 1 and len(v.labels) == 1:
+            own = {(v.name,)}
+        parts.append(own)
+    return _product(parts)
+
+
+def _monomials(node: ast.expr, expression: Any) -> Monomials:
+    """Shifts and scales are ignored, and anything but a polynomial stands for itself."""
+    text = expression.shown(node).replace("np.", "")
+    match node:
+        case ast.Constant():
+            return {()}
+        case ast.Call(ast.Name("I" | "scale" | "center" | "standardize"), [inner, *_]) | ast.BinOp(
+            inner, ast.Div(), ast.Constant()
+        ):
+            return _monomials(inner, expression)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as operator, right):
+            sides = [_monomials(side, expression) for side in (left, right)]
+            return _product(sides) if isinstance(operator, ast.Mult) else (sides[0] | sides[1]) - {()}
+        case ast.BinOp(inner, ast.Pow(), ast.Constant(int(power))) if power < 20:
+            return _product([_monomials(inner, expression)] * power)
+        case ast.Call(ast.Name("poly" | "bs" | "ns" | "cr" as function), [inner, *others], keywords):
+            given = [word.value for word in keywords if word.arg == "degree"] + others * (function == "poly")
+            degree = getattr(given[0], "value", 1) if given else 3 if function == "bs" else 1
+            powers = (_product([_monomials(inner, expression)] * power) for power in range(1, degree + 1))
+            return set().union(*powers, [(text,)] * (function != "poly"))
+    return {(text,)}
+
+
+def _product(parts: list[Monomials]) -> Monomials:
+    return {tuple(sorted(itertools.chain(*chosen))) for chosen in itertools.product(*parts)}
 
 
 def _spans(large: "GLM", large_data: Any, small: "GLM", small_data: Any, y: Any, options: dict[str, Any]) -> bool:

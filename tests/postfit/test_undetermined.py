@@ -62,6 +62,18 @@ def test_a_factor_clustered_by_itself_has_no_errors(family):
             assert np.isnan(result()).all()
 
 
+@pytest.mark.parametrize("options", [{"l2": 1e-4}, {"l2": 0.01}, {"firth": True}], ids=str)
+def test_shrinkage_does_not_give_errors_to_a_factor_clustered_by_itself(rng, options):
+    data = {"g": np.arange(120) % 8, "x": rng.normal(size=120), "y": rng.poisson(3, 120), "h": np.arange(120) % 15}
+    with pytest.warns(FitWarning, match="single cluster"):
+        model = jaxglm.fit("y ~ x + C(g)", data, family="poisson", cluster="g", **options)
+    assert np.isnan(model.std_errors[2:]).all()
+    with pytest.warns(FitWarning, match="single cluster"):
+        plain = jaxglm.fit("y ~ x + C(g)", data, family="poisson", cluster="g")
+    assert_allclose(model.std_errors[1], plain.std_errors[1], rtol=0.02)
+    assert np.isfinite(jaxglm.fit("y ~ x + C(g)", data, family="poisson", cluster="h", **options).std_errors).all()
+
+
 def test_a_slope_within_clusters_keeps_its_error_beside_their_effects(rng):
     g, x = np.arange(120) % 8, rng.normal(size=120)
     data = {"g": g, "x": x, "y": x + g + rng.normal(size=120)}
@@ -189,11 +201,24 @@ def test_models_that_are_not_nested_are_refused(rng):
         return jaxglm.likelihood_ratio_test(*models, *data)
 
     table = data
-    for small, large in [("g", "h"), ("log(x)", "x + h"), ("x:z", "x + z + h"), ("bs(x, df=4)", "bs(x, df=5) + h")]:
+    apart = [("g", "h"), ("log(x)", "x + h"), ("x:z", "x + z + h"), ("bs(x, df=4)", "bs(x, df=5) + h")]
+    apart += [("x", "x:z + h"), ("g", "g:x + z"), ("I(x**2)", "x + g"), ("x", "I(x + z) + h"), ("x", "0 + x + z + x:z")]
+    for small, large in [*apart, ("poly(x, 2)", "ns(x, df=4)")]:
         for given in ([], [data]):
             with pytest.raises(jaxglm.InputError, match="not nested"):
                 test(small, large, *given)
-    for small, large in [("x", "ns(x, df=3)"), ("x + I(x**2)", "poly(x, 3)"), ("I(x + z)", "x + z"), ("g", "g:h")]:
+    nested = [("x", "ns(x, df=3)"), ("x + I(x**2)", "poly(x, 3)"), ("I(x + z)", "x + z"), ("g", "g:h")]
+    nested += [
+        ("log(x)", "poly(np.log(x), 2)"),
+        ("ns(x, df=2)", "g / ns(x, df=2)"),
+        ("poly(x, degree=3)", "bs(x, df=5)"),
+    ]
+    for small, large in [
+        *nested,
+        ("x", "0 + g + scale(x)"),
+        ("C(coarse)", "coarse + x"),
+        ("x * z", "x + z + I(x * z) + g"),
+    ]:
         assert test(small, large) == test(small, large, data)
     with pytest.raises(jaxglm.InputError, match=r"lacks 'coarse'.*pass the data"):
         test("coarse", "h")
