@@ -75,8 +75,10 @@ class Cells:
         return int(cells.sum())
 
     def without(self, separated: np.ndarray) -> Objective:
-        """The objective in the limit, where the separated cells cost nothing."""
+        """The objective in the limit, where the separated cells no longer pull on the parameters."""
         f = self.f
+        if _is_gaussian(f):
+            return replace(f, offset=_EXCLUDED * separated[:, 0] + (0 if f.offset is None else f.offset))
         if not f.family.is_vector:
             return replace(f, weights=~separated[:, 0] * (1.0 if f.weights is None else f.weights))
         return replace(f, offset=f.map(_limiting_offset, separated, width=self.per_row))
@@ -178,6 +180,11 @@ def open_sides(f: Objective, per_row: int = 1) -> Array:
     return (1.0 * fades(1) - fades(-1))[:, None]
 
 
+def _is_gaussian(f: Objective) -> bool:
+    """Under its log link, responses of both signs can together send a mean to 0, where they still cost y²/2."""
+    return f.family.name == "gaussian"
+
+
 def _own_class(f: Objective, n_classes: int) -> Array:
     """Of soft labels, the one with the largest share. Others with any share are tied to it."""
     return (f.y if f.y.ndim == 1 else f.y.argmax(axis=1))[:, None] == np.arange(n_classes)
@@ -198,7 +205,9 @@ def _limiting_offset(f: Objective, separated: Array) -> Array:
 def _saturated(f: Objective, *, w: Array, limit: Array) -> Array:
     slopes = f.row_terms(rows.cheapest(f.family), w)[1]
     slopes = slopes if slopes.ndim == 2 else slopes[:, None]
-    return _counted_and_open(f, per_row=slopes.shape[1])[1] & (abs(slopes) <= limit)
+    counted, is_open = _counted_and_open(f, per_row=slopes.shape[1])
+    has_faded = _is_gaussian(f) and (f.design.namespace.exp(f.predictor(w)) < 1e-6 * abs(f.y))[:, None]
+    return (is_open & (abs(slopes) <= limit)) | (counted & has_faded)
 
 
 def _margins(f: Objective, *, directions: Array) -> Array:
@@ -206,7 +215,7 @@ def _margins(f: Objective, *, directions: Array) -> Array:
     moves, xp = moves_along(f.design, directions), f.design.namespace
     if f.family.support is CLASSES:
         return xp.take_along_axis(moves, _own_class(f, moves.shape[1]).argmax(axis=1)[:, None, None], axis=1) - moves
-    return moves * xp.where(open_sides(f, moves.shape[1]) < 0, -1, 1)[..., None]
+    return moves * xp.where((open_sides(f, moves.shape[1]) < 0) | _is_gaussian(f), -1, 1)[..., None]
 
 
 def _clear_margins(f: Objective, cells: Array, *, directions: Array, noise: Array) -> Array:
