@@ -78,7 +78,7 @@ class Cells:
         """The objective in the limit, where the separated cells no longer pull on the parameters."""
         f = self.f
         if _is_gaussian(f):
-            return replace(f, offset=_EXCLUDED * separated[:, 0] + (0 if f.offset is None else f.offset))
+            return replace(f, offset=(0 if f.offset is None else f.offset) - _INFINITE * separated[:, 0])
         if not f.family.is_vector:
             return replace(f, weights=~separated[:, 0] * (1.0 if f.weights is None else f.weights))
         return replace(f, offset=f.map(_limiting_offset, separated, width=self.per_row))
@@ -206,8 +206,11 @@ def _saturated(f: Objective, *, w: Array, limit: Array) -> Array:
     slopes = f.row_terms(rows.cheapest(f.family), w)[1]
     slopes = slopes if slopes.ndim == 2 else slopes[:, None]
     counted, is_open = _counted_and_open(f, per_row=slopes.shape[1])
-    has_faded = _is_gaussian(f) and (f.design.namespace.exp(f.predictor(w)) < 1e-6 * abs(f.y))[:, None]
-    return (is_open & (abs(slopes) <= limit)) | (counted & has_faded)
+    saturated = is_open & (abs(slopes) <= limit)
+    if _is_gaussian(f):
+        mean = f.design.namespace.exp(f.predictor(w))
+        saturated |= counted & ((mean**2 <= limit) & (mean < 1e-3 * abs(f.y)))[:, None]
+    return saturated
 
 
 def _margins(f: Objective, *, directions: Array) -> Array:

@@ -104,7 +104,8 @@ class QuasiNewton:
 
         spread = residual_scale(sizes)
         accuracy = self._relative_tolerance(direction, decrement, spread, sizes, order)
-        rule = stopping_rule(accuracy, spread, sizes.loss, extent, is_exact=order is not None)
+        size = sizes.loss + fixed_extent(self.f, sizes)  # a row's terms can cancel, as in μ − y·η at y = e
+        rule = stopping_rule(accuracy, spread, size, extent, is_exact=order is not None)
         # A convex problem's last step is safe with an old Hessian. Any other could be at a saddle.
         may_stop = order is not None or not (self.needs_information or not self.f.family.is_builtin)
         next_order = self._next_order(decrement, rule.tolerance, previous) if inverse else rows.observed

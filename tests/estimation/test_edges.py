@@ -115,6 +115,23 @@ def test_a_level_of_zeros_is_separated_under_a_log_link(family, y):
     assert_allclose([model.coef, model.predict({"g": ["a", "b"]})], [[np.log(np.mean(y)), -np.inf], [np.mean(y), 0]])
 
 
+@pytest.mark.parametrize("level", [[1, -2], [3, -3], [0, -1]], ids=str)
+def test_a_gaussian_level_whose_mean_is_not_positive_is_separated(level):
+    data = {"g": list("aabbcc"), "y": [1, 2, *level, 4, 5]}
+    with pytest.warns(FitWarning, match="Partial separation"):
+        model = fit("y ~ g", data, family="gaussian", link="log")
+    deviance = 1 + np.square(level).sum()
+    assert_allclose([*model.coef, model.deviance], [np.log(1.5), -np.inf, np.log(3), deviance])
+    assert_allclose(model.std_errors[0], (deviance / 3 / 2) ** 0.5 / 1.5)
+
+
+@pytest.mark.parametrize(("family", "eta"), [("poisson", 1), ("gamma", -1)])
+def test_an_exact_fit_stops_where_each_loss_cancels_to_zero(family, eta, rng):
+    for start in rng.normal(size=(40, 2)):
+        model = fit([0, 1, 0, 1, 1], np.full(5, np.exp(eta)), family=family, start=start)
+        assert_allclose(model.coef, [eta, 0], atol=1e-12)
+
+
 @pytest.mark.parametrize("options", [{"family": "quasi_poisson"}, {"family": "negative_binomial", "covariance": "HC1"}])
 def test_a_row_without_exposure_counts_for_nothing_and_predicts_zero(options):
     data = {"x": [9, 0, 1, 2, 3, 4], "y": [0, 1, 9, 0, 14, 5], "years": [0, 1, 2, 1, 3, 2]}
