@@ -30,7 +30,9 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     if family.is_least_squares:
         refined, loss = refined_fit(setup, optimum)
         coef = refined if options.solver == "newton" else coef
-        optimum = optimum._replace(loss=loss, pearson=2 * loss)
+        optimum = optimum._replace(loss=loss)
+    if family.name == "gaussian":  # this counts the rows whose mean has gone to 0, too
+        optimum = optimum._replace(pearson=2 * optimum.loss)
     coef = coef.reshape(setup.shape)
     settle_levels(coef, setup, options)
     if coef.ndim > 1 and options.penalised:

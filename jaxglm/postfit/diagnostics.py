@@ -135,6 +135,8 @@ def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
     eta, loss, slope, information = fitted(f, predictor)
     xp, mean = namespace(eta), predictions.mean_of(f.family, eta)
     response = _like(f.y, mean) - mean
+    if kind == "pearson" and f.family.name == "gaussian":  # the same, and it holds where the mean has gone to 0
+        kind = "deviance"
     if kind == "response":
         return response
     if kind == "deviance":

@@ -123,6 +123,7 @@ def test_a_gaussian_level_whose_mean_is_not_positive_is_separated(level):
     deviance = 1 + np.square(level).sum()
     assert_allclose([*model.coef, model.deviance], [np.log(1.5), -np.inf, np.log(3), deviance])
     assert_allclose(model.std_errors[0], (deviance / 3 / 2) ** 0.5 / 1.5)
+    assert_allclose(model.residuals(data, kind="pearson")[2:4], level)
 
 
 @pytest.mark.parametrize(("family", "eta"), [("poisson", 1), ("gamma", -1)])
