@@ -30,14 +30,27 @@ def term_variables(encoder: Any) -> dict[str, set[Any]]:
     return found
 
 
-def term_positions(encoder: Encoder, intercept: bool, name: str) -> range:
+def baselines(encoder: Encoder, intercept: bool) -> dict[str, int]:
+    """The label of each factor's baseline, which has no coefficient, and where it would stand among them."""
+    found, positions = {}, whole_terms(encoder, intercept)
+    for name, (variable, *others) in ((name, own) for name, own in term_variables(encoder).items() if own):
+        levels = variable.levels
+        if not others and levels and levels.contrasts is None and len(positions[name]) < len(levels.values):
+            label = f"{variable.short_name or variable.name}[{levels.values[levels.base]}]"
+            found[label] = positions[name].start + levels.base
+    return found
+
+
+def term_positions(encoder: Encoder, intercept: bool, name: str, *, or_baseline: bool = False) -> range:
     """The coefficient of this name, or all those of the factor, spline or interaction of this name.
 
     Spaces and the order in an interaction do not matter, and a column stands for the only term that is made of it.
+    A baseline level, where one is accepted, has no position.
     """
     columns = enumerate((INTERCEPT,) * intercept + encoder.terms)
     whole = whole_terms(encoder, intercept)
     known = whole | {column: range(position, position + 1) for position, column in columns}
+    known |= dict.fromkeys(baselines(encoder, intercept) if or_baseline else (), range(0))
     if name in known:
         return known[name]
     typed, variables = _bare(str(name)), getattr(encoder, "variables", ())

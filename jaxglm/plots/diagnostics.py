@@ -50,7 +50,10 @@ def calibration_plot(
 
 
 def effect_plots(
-    panels: Mapping[str, tuple[np.ndarray, np.ndarray]], label: str, level: float, classes: np.ndarray | None = None
+    panels: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    label: str,
+    level: float | None,
+    classes: np.ndarray | None = None,
 ) -> Any:
     """A figure. Each column has its values, numbers or levels, and values × curves × (estimate, lower, upper)."""
     import matplotlib.pyplot as plt
@@ -79,7 +82,8 @@ def effect_plots(
         ax.grid(axis="y", alpha=0.3)
     for ax in axes.flat[len(panels) :]:
         ax.remove()
-    figure.supylabel(f"{literal(label)}\nwith {100 * level:g}% intervals", fontsize="medium", multialignment="center")
+    intervals = "" if level is None else f"\nwith {100 * level:g}% intervals"
+    figure.supylabel(literal(label) + intervals, fontsize="medium", multialignment="center")
     if classes is not None:
         figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=min(6, len(classes)))
     return figure

@@ -103,7 +103,9 @@ def restrictions(model: "GLM", hypothesis: Any) -> np.ndarray:
         return matrix
 
     def combined(multipliers: Mapping[str, float]) -> np.ndarray:
-        places = [term_positions(model.encoder, model.intercept, name) for name in multipliers]
+        places = [
+            term_positions(model.encoder, model.intercept, name, or_baseline=True) or [-1] for name in multipliers
+        ]
         amounts = as_numbers(list(multipliers.values()), "A multiplier")
         if len(set(map(len, places))) != 1 or amounts.ndim != 1 or not np.isfinite(amounts).all():
             raise InputError(f"{multipliers} needs terms with equally many coefficients, and a finite number for each.")
@@ -122,7 +124,9 @@ class _Coefficients:
         self.model, self.values = model, values
 
     def __getitem__(self, name: str) -> Array:
-        places = term_positions(self.model.encoder, self.model.intercept, name)
+        places = term_positions(self.model.encoder, self.model.intercept, name, or_baseline=True)
+        if not places:
+            return 0 * self.values[0]
         return self.values[places[0]] if len(places) == 1 else self.values[places.start : places.stop]
 
 

@@ -87,10 +87,10 @@ def average_predictions(
 
     `at` sets columns to chosen values in every row, such as {"smoke": [0, 1]}, in every combination. `by` names
     columns whose groups are averaged apart. Both become the index. Rows count by their weights and trials.
+    A model without p-values, such as a penalised one, gives only `estimate`.
     """
     from jaxglm.postfit.samples import sample_of
 
-    model.critical_value(level)
     if not isinstance(at := at or {}, Mapping):
         raise InputError(f"at={at!r} must give values by column, as in at={{'dose': [0, 1]}}.")
     return _averages(sample_of(model, X, y, options, unseen, by), at, level)
@@ -119,7 +119,7 @@ def plot_effects(
         else:
             continue
         if columns is not None or (len(panels) < _MOST_PANELS and len(values) <= _CURVE_POINTS):
-            table = _averages(sample, {name: values}, level)[["estimate", "lower", "upper"]]
+            table = _averages(sample, {name: values}, level).reindex(columns=["estimate", "lower", "upper"])
             table = table if model.classes is None else table.clip(0, 1)
             panels[name] = shown, table.to_numpy().reshape(len(values), -1, 3)
     if not panels:
@@ -127,7 +127,8 @@ def plot_effects(
     label = f"average predicted {model.response_name}"
     if model.classes is not None:
         label = f"probability of {model.response_name}" + f" = {model.classes[1]}" * model.family.is_binomial
-    return effect_plots(panels, label, level, None if model.family.is_binomial else model.classes)
+    coverage = None if model.test_statistics is None else level
+    return effect_plots(panels, label, coverage, None if model.family.is_binomial else model.classes)
 
 
 def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> Any:
@@ -147,7 +148,7 @@ def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> Any:
     names = [*grid, *(f"{name} (observed)" if name in grid else name for name in sample.labels)]
     index = pd.MultiIndex.from_tuples(keys, names=names) if names else pd.Index(["average"])
     index = index.get_level_values(0) if len(names) == 1 else index
-    return _table(sample.model, index, effects, level).drop(columns="p_value")
+    return _table(sample.model, index, effects, level).drop(columns="p_value", errors="ignore")
 
 
 def _table(model: "GLM", index: Any, effects: Sequence[Effect], level: float) -> Any:
@@ -162,6 +163,8 @@ def _table(model: "GLM", index: Any, effects: Sequence[Effect], level: float) ->
     if len(value) > len(index):
         labels = index.repeat(len(value) // len(index)).to_frame(index=False)
         index = pd.MultiIndex.from_frame(labels.assign(**{"class": np.tile(np.asarray(model.classes), len(index))}))
+    if model.test_statistics is None:
+        return pd.DataFrame({"estimate": value}, index)
     return pd.DataFrame(delta_method(model, value, jacobian, level, _TOLERATED)._asdict(), index)
 
 

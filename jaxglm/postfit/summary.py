@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import parameter_option
-from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.inputs.term_lookup import baselines
 from jaxglm.postfit.reading import are_other_rows
 from jaxglm.text import printable
 
@@ -49,9 +49,11 @@ def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> Any:
     if any(a.n_rows != b.n_rows or are_other_rows(a.fingerprint, b.fingerprint) for a, b in pairwise(given.values())):
         warn("The models were fitted on different rows, responses or weights, so their AIC cannot be compared.")
     terms, figures = dict[str, dict[tuple[str, str], float]](), dict[str, dict[tuple[str, str], float]]()
+    spellings = dict[tuple[str, ...], str]()  # a:b and b:a share a row
     for name, model in given.items():
         table = columns(model, exponentiate=exponentiate)
-        labels = table["term"] if "class" not in table else map("{}: {}".format, table["class"], table["term"])
+        labels = [spellings.setdefault(tuple(sorted(term.split(":"))), term) for term in table["term"]]
+        labels = labels if "class" not in table else list(map("{}: {}".format, table["class"], labels))
         shown = [figure for figure in ("coef", "std_error", "p_value") if figure in table]
         terms[name] = {
             (label, figure): np.nan if term in model.aliased else table[figure][row]
@@ -96,12 +98,8 @@ def _as_ratios(model: "GLM", table: dict[str, np.ndarray]) -> tuple[np.ndarray, 
     table["coef"][np.isin(model.terms, model.aliased)] = np.nan
     if "std_error" in table:
         table["std_error"] = table["std_error"] * table["coef"]
-    places, labels, positions = [], [], whole_terms(model.encoder, model.intercept)
-    for name, (variable, *others) in ((name, own) for name, own in term_variables(model.encoder).items() if own):
-        levels = variable.levels
-        if not others and levels and levels.contrasts is None and len(positions[name]) < len(levels.values):
-            places.append(positions[name].start + levels.base)
-            labels.append(f"{variable.short_name or variable.name}[{levels.values[levels.base]}]")
+    found = baselines(model.encoder, model.intercept)
+    labels, places = list(found), list(found.values())
     table = {name: np.insert(values, places, 1 if name == "coef" else np.nan, 0) for name, values in table.items()}
     return np.insert(model.terms, places, labels), table
 

@@ -275,3 +275,26 @@ def test_a_plot_of_effects_shows_the_average_predictions(low, births):
     bars = np.array(panels["race"].containers[0][2][0].get_segments())[:, :, 1]
     assert_allclose(bars, low.average_predictions(births, at={"race": [1, 2, 3]})[["lower", "upper"]])
     plt.close("all")
+
+
+def test_a_baseline_level_counts_as_zero_in_a_contrast():
+    model = jaxglm.fit("y ~ g", {"g": list("aabbcc"), "y": [1, 3, 6, 8, 20, 22]}, family="poisson")
+    for given in [{"g[c]": 1, "g[a]": -1}, {"g[T.c]": 1, "g[T.a]": -1}, lambda coef: coef["g[c]"] - coef["g[a]"]]:
+        assert_allclose(model.contrast(given)[:2], [np.log(42 / 4), (1 / 42 + 1 / 4) ** 0.5])
+
+
+def test_an_interaction_has_one_row_in_a_comparison():
+    data = {"a": [1, 2, 3, 4], "b": [1, 0, 2, 1], "y": [1, 3, 6, 8]}
+    table = jaxglm.compare(*(jaxglm.fit(f"y ~ {term}", data, family="poisson") for term in ("a:b", "b:a")))
+    assert_allclose(*table.loc["a:b"].T.to_numpy())
+    assert "b:a" not in table.index
+
+
+def test_a_penalised_model_has_averages_without_errors():
+    data = {"g": list("aabbcc"), "y": [1, 3, 6, 8, 20, 22]}
+    model = jaxglm.fit("y ~ g", data, family="gaussian", l2=1 / 3)
+    assert_allclose(model.average_predictions(data, at={"g": list("abc")}), [[6], [8.5], [15.5]])
+    figure = model.plot_effects(data)
+    assert_allclose(np.array(figure.axes[0].lines[0].get_ydata(), float), [6, 8.5, 15.5])
+    assert "intervals" not in figure.get_supylabel()
+    plt.close(figure)
