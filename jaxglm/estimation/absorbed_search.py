@@ -98,12 +98,13 @@ class AbsorbedSearch(Search):
         if moves(step, slice(4096))[1].min() < -0.05:  # which spares most steps a pass
             return
         change, gains = moves(step)
-        if gains.max() > 0.3 and gains.min() > -0.05:
-            held, least = 1.0 * live * (gains < 0.1), 1e-10 * len(live) * (np.arange(len(step)) < self.x.shape[1])
+        small = 0.01 * min(gains.max(), 1)  # a logit's steps towards infinity stay at 1, but a probit's shrink
+        if small > 1e-4 and gains.min() > -5 * small:
+            held, least = 1.0 * live * (gains < small), 1e-10 * len(live) * (np.arange(len(step)) < self.x.shape[1])
             hessian = CrossedHessian(self.factors, held, self.x, least)
             step = step - hessian.solve(self.factors.sums(held * change, self.x), absolute=1e-24 * (change @ change))
             gains = moves(step)[1]
-            if (gained := gains > 0.02).any() and abs(gains[~gained]).max(initial=0) < 1e-7:
+            if (gained := gains > small / 2).any() and abs(gains[~gained]).max(initial=0) < 1e-6 * small:
                 raise Separated(step / gains[gained].min())
 
 

@@ -106,8 +106,8 @@ def test_it_is_the_fit_with_dummies(panel, response, options):
     assert_allclose(model.predict(data), dummies.predict(data), rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("family", ["poisson", "binomial"])
-def test_small_sparse_problems_have_the_estimates_that_dummies_have(family):
+@pytest.mark.parametrize(("family", "link"), [("poisson", "log"), ("binomial", "logit"), ("binomial", "cloglog")])
+def test_small_sparse_problems_have_the_estimates_that_dummies_have(family, link):
     """Most have separated levels, and many a term that is separated or absorbed together with the effects."""
     unestimated = 0
     for seed in range(30):
@@ -117,12 +117,12 @@ def test_small_sparse_problems_have_the_estimates_that_dummies_have(family):
         counts = rng.poisson(np.exp(data.x + rng.normal(size=12)[data.a] - 1))
         data["y"] = counts if family == "poisson" else counts > 0
         try:
-            dummies = fit("y ~ C(a) + C(b) + x + rare", data, family=family)
+            dummies = fit("y ~ C(a) + C(b) + x + rare", data, family=family, link=link)
         except SeparationError:
             with pytest.raises(SeparationError):
-                fit("y ~ x + rare | a + b", data, family=family)
+                fit("y ~ x + rare | a + b", data, family=family, link=link)
             continue
-        model = fit("y ~ x + rare | a + b", data, family=family)
+        model = fit("y ~ x + rare | a + b", data, family=family, link=link)
         assert_array_equal(model.estimated, dummies.estimated[-2:])
         assert_allclose(model.coef[model.estimated], dummies.coef[-2:][model.estimated], rtol=1e-6)
         assert_array_equal(model.coef[np.isinf(model.coef)], dummies.coef[-2:][np.isinf(model.coef)])
