@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from experiments import __main__ as runner
-from experiments import normal_equations
+from experiments import batch_sizes, double_descent, normal_equations
 
 
 @pytest.fixture
@@ -56,6 +56,7 @@ def test_least_squares_classifier(run):
 def test_convex_losses(run):
     numbers = run("convex_losses")
     assert [name for name, refuted in numbers["refuted"].items() if refuted] == ["zero-one", "ramp", "sigmoid"]
+    assert list(numbers["proofs"]) == [name for name, refuted in numbers["refuted"].items() if not refuted]
     assert numbers["smallest_slack_of_the_bound"] > 0
 
 
@@ -68,3 +69,31 @@ def test_ridge_tuning(run):
     numbers = run("ridge_tuning")
     assert numbers["l2_by_descent"] == pytest.approx(numbers["l2_by_grid"], rel=0.04)
     assert numbers["largest_difference_from_finite_differences"] < 1e-3
+
+
+def test_edge_of_stability(run):
+    numbers = run("edge_of_stability")
+    assert numbers["late_sharpness"] == pytest.approx(2 / np.array(numbers["step_sizes"]), rel=0.03)
+    assert max(numbers["first_sharpness"]) < 2
+    assert max(numbers["final_loss"]) < min(numbers["first_loss"]) / 20
+
+
+def test_maximum_margin(run):
+    numbers = run("maximum_margin")
+    assert numbers["has_minimum"] is False
+    assert numbers["degrees"] == sorted(numbers["degrees"], reverse=True)
+    assert 0.95 < numbers["margins"][-1] / numbers["maximum_margin"] <= 1
+
+
+def test_batch_sizes(run, monkeypatch):
+    monkeypatch.setattr(batch_sizes, "BATCH_SIZES", [2, 32])
+    small, large = run("batch_sizes")["best_step_size"].values()
+    assert large > 3 * small
+
+
+def test_double_descent(run, monkeypatch):
+    monkeypatch.setattr(double_descent, "WIDTHS", [25, 100, 400])
+    numbers = run("double_descent")
+    few, peak, many = numbers["minimum norm"]
+    assert many < few < peak / 10
+    assert numbers["ridge"] == sorted(numbers["ridge"], reverse=True)

@@ -56,9 +56,8 @@ def _falls_beyond(landscape: Landscape, found: Minimum, move: np.ndarray) -> boo
 
 def penalised_minimum(landscape: Landscape, start: np.ndarray, penalty: Penalty) -> Minimum:
     found = jax.device_get(newton(landscape.f, landscape.unflatten(start), penalty=penalty, history=True))
-    point, value = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(found.params)]), float(found.value)
-    losses = found.history.values[: found.steps + 1].astype(np.float64)
-    return Minimum(point.astype(np.float64), value, bool(found.converged), abs(value), losses)
+    value, losses = float(found.value), found.history.values[: found.steps + 1].astype(np.float64)
+    return Minimum(landscape.flatten(found.params), value, bool(found.converged), abs(value), losses)
 
 
 def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds: Any = None) -> Minimum:

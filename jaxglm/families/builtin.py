@@ -13,7 +13,7 @@ import numpy as np
 from jaxglm.arrays import Array, namespace
 from jaxglm.families import several
 from jaxglm.families.base import NON_NEGATIVE, POSITIVE, REAL, UNIT_INTERVAL, Family
-from jaxglm.families.links import LINKS, Function, Link, softplus
+from jaxglm.families.links import LINKS, Function, Link, logistic_loss, softplus
 from jaxglm.families.several import LOG_2PI
 
 
@@ -55,8 +55,14 @@ def gaussian(link: Link) -> Family:
 
 def binomial(link: Link) -> Family:
     logit = link is LINKS["logit"]
+
+    def cross_entropy(eta: Array, y: Array) -> Array:
+        if logit:
+            return logistic_loss(eta, y)
+        return -_times_log(y, link.log_mean, eta, link) - _times_log(1 - y, link.log_complement, eta, link)
+
     return Family(
-        lambda eta, y: -_times_log(y, link.log_mean, eta, link) - _times_log(1 - y, link.log_complement, eta, link),
+        cross_entropy,
         support=UNIT_INTERVAL._replace(open_side=NON_NEGATIVE.open_side) if link is LINKS["log"] else UNIT_INTERVAL,
         saturated=lambda y: -_x_log_x(y) - _x_log_x(1 - y),
         normaliser=lambda y, phi: 0 * y,

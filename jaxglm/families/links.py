@@ -58,6 +58,12 @@ def softplus(z: Array) -> Array:
     return jnp.where(z > 0, z, 0) + _logistic_tail(z)
 
 
+@jax.jit
+def logistic_loss(z: Array, y: Array) -> Array:
+    """softplus(z) − yz. The two terms of the cross-entropy share one tail, so it takes one exponential."""
+    return jnp.where(z > 0, 1 - y, -y) * z + _logistic_tail(z)
+
+
 # Φ(z) = φ(z)/|z| · (1 − 1/z² + 3/z⁴ − ...). Fifteen terms are good to 1e-11 from |z| = 8 on.
 _MILLS_SERIES = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in reversed(range(15))]
 

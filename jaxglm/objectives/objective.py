@@ -414,9 +414,10 @@ def _as_array(values: Any) -> Array:
 def _in_range(family: Family, y: Array) -> Array:
     xp = namespace(y)
     y = y if xp.issubdtype(y.dtype, xp.floating) else y.astype(float)
-    if family.is_binomial:
-        y = xp.where(y == -1, 0, y)
-    return xp.where(y >= 0 if y.ndim == 2 else family.support.contains(y), y, xp.nan)
+    with jax.enable_x64(jax.enable_x64.value or y.dtype == np.float64):  # or a float64 y on a device loses digits
+        if family.is_binomial:
+            y = xp.where(y == -1, 0, y)
+        return xp.where(y >= 0 if y.ndim == 2 else family.support.contains(y), y, xp.nan)
 
 
 def log_likelihood(w: Array, X: Any, y: Any, *, family: FamilyLike, dispersion: Any = 1.0, **options: Any) -> Array:

@@ -7,13 +7,13 @@ from jaxglm.text import printable
 Axes: TypeAlias = Any
 
 
-def axis(ax: Axes | None) -> Axes:
+def axis(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
     """The given axis, or that of a new figure."""
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
 
-    return plt.subplots(layout="constrained")[1]
+    return plt.subplots(figsize=size, layout="constrained")[1]
 
 
 def literal(text: object) -> str:

@@ -13,14 +13,15 @@ from jaxglm.plots.axes import Axes, axis, literal
 _STYLES = {
     "converged": ("-", "o", "tab:green"),
     "slow": ("-", "s", "tab:blue"),
-    "stuck": ("--", "X", "tab:purple"),
+    "stuck": ("--", "v", "tab:purple"),
     "oscillating": ("-", "D", "tab:orange"),
     "diverged": (":", "^", "tab:red"),
 }
 _EXCESS = "loss − minimum"
 _BESIDE = {"fontsize": "small", "loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
 _STAR = {"marker": "*", "s": 170, "color": "gold", "edgecolors": "k", "linewidths": 0.7, "zorder": 5, "label": "best"}
-_DEPTH = 1e-10  # of the start; what happens further down would squash the rest
+_SPIKES, _HEADROOM, _DEPTH = 1e7, 100, 1e-10  # times the start; what happens further out would squash the rest
+_WIDE = (8, 4.6)  # inches, for a legend beside the axis
 
 
 def loss_curves(
@@ -37,25 +38,24 @@ def loss_curves(
     """A curve against `steps` for each step size or label, from (curves, records) or (curves, seeds, records).
 
     Seeds give their mean, in a band of their range. `newton` is the same loss after each of Newton's steps. The view
-    holds every spike of the runs that did not diverge.
+    holds the spikes that a run recovers from.
     """
     from matplotlib import colormaps
 
-    ax, values = axis(ax), np.asarray(excess, float).reshape(len(outcomes), -1, len(steps))
-    start, kept = values[..., 0], values[np.asarray(outcomes) != "diverged"]
-    known = np.append(start, kept)
-    low, high = _fit_view(
-        ax, np.where(known > 0, np.maximum(known, _DEPTH * start.min()), known), len(kept) < len(values)
-    )
+    ax, values = axis(ax, _WIDE), np.asarray(excess, float).reshape(len(outcomes), -1, len(steps))
+    start, finite = values[..., 0], np.asarray(outcomes) != "diverged"
+    kept, usual = values[finite], np.fmax(abs(start).max(), np.fmax.reduce(abs(values[best or 0]), None))
+    known = np.append(start, kept[kept <= usual * np.where(kept[..., -1:] < kept[..., :1] / 2, _SPIKES, _HEADROOM)])
+    low, high = _fit_view(ax, np.where(known > 0, known.clip(_DEPTH * start.min()), known), not finite.all())
     values = np.fmin(values, high + 1e3 * abs(high - low)).clip(low - 1e3 * abs(high - low))  # overflows leave the view
     by_size = not isinstance(step_sizes[0], str)
     colours = (
-        colormaps["viridis"](np.linspace(0, 0.9, len(values))) if by_size else [f"C{i}" for i in range(len(values))]
+        colormaps["viridis"](np.linspace(0, 0.8, len(values))) if by_size else [f"C{i}" for i in range(len(values))]
     )
     for index, (runs, size, outcome, colour) in enumerate(zip(values, step_sizes, outcomes, colours, strict=True)):
         label = f"{size:.3g}" if by_size else literal(size)
         # A run that swings would hide the others, so it is drawn thin and beneath them.
-        width, layer = (0.7, 2) if outcome == "oscillating" else (1.3, 3)
+        width, layer = (0.7, 2.0) if outcome == "oscillating" else (1.3, 3.0)
         if index == best:
             width, layer, colour, outcome = (
                 width + 0.8,
@@ -80,7 +80,8 @@ def final_losses(
     excess: Any,
     outcomes: Any,
     *,
-    start: Any,
+    start: float,
+    others: Any = (),
     thresholds: Mapping[str, float] | None = None,
     label: str | None = None,
     best: float | None = None,
@@ -89,13 +90,14 @@ def final_losses(
 ) -> Axes:
     """Each run's last value against its step size, with a marker for its outcome. A second axis holds seeds.
 
-    The view also holds `start`, one value or several, and diverged runs sit on its top edge. With a `label`, the runs
-    share one colour, so that several sweeps can share the axis.
+    `start` is the value before the first step. Runs far above it sit on the top edge. With a `label`, the runs share
+    one colour, so that several sweeps can share the axis; its view then holds the `others`' values too.
     """
-    ax, order = axis(ax), np.argsort(step_sizes)
+    ax, order = axis(ax, None if label is None else _WIDE), np.argsort(step_sizes)
     sizes, outcomes = np.asarray(step_sizes)[order], np.asarray(outcomes)[order].reshape(len(order), -1)
     heights = np.where(outcomes == "diverged", np.inf, np.asarray(excess, float)[order].reshape(outcomes.shape))
-    top = _fit_view(ax, np.append(start, heights), False)[1]
+    known = np.r_[start, heights.ravel(), others]
+    top = _fit_view(ax, known[known <= _HEADROOM * max(abs(start), np.sort(abs(known))[len(known) // 4])], False)[1]
     means, heights = np.fmin(heights.mean(axis=1), top), np.fmin(heights, top)
     [line] = ax.plot(sizes, means, linewidth=1, **({"color": "0.6"} if label is None else {"label": literal(label)}))
     ax.fill_between(sizes, heights.min(axis=1), heights.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0)
@@ -115,7 +117,7 @@ def final_losses(
         ax.axvline(value, linewidth=1, label=f"{text} = {value:.3g}", **style)
     ax.set(xlabel="step size", ylabel=f"final {literal(name)}", xscale="log")
     entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda e: e[1] in [*_STYLES, "best"])
-    ax.legend(*zip(*entries, strict=True), **_BESIDE)
+    ax.legend(*zip(*entries, strict=True), **({"fontsize": "small"} if label is None else _BESIDE))
     return ax
 
 
@@ -133,7 +135,7 @@ def step_size_map(
     ax, every = axis(ax), np.array([value for row in rows.values() for value in row.values()])
     every = every[np.isfinite(every)] if np.isfinite(every).any() else np.ones(1)
     # A few wild runs would take all the colours.
-    low, high = every.min(), np.quantile(every, 0.9)
+    low, high = every.min(), np.quantile(every, 0.75)
     norm = colors.LogNorm(low, high) if 0 < 5 * low < high else colors.Normalize(low, high)
     palette = colormaps["viridis_r"].with_extremes(bad="0.85")
     for height, row in enumerate(rows.values()):

@@ -1,6 +1,6 @@
 """Gradient descent, and any optax optimizer, for a fixed number of steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Descent(NamedTuple):
 def descents_of(
     loss: Loss,
     optimizer: Optimizer,
-    settings: list[Setting],
+    settings: Sequence[Setting],
     w0: PyTree,
     options: Mapping[str, Array],
     penalty: Penalty | None,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxglm.arrays import Array, PyTree, namespace
+from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import View
 from jaxglm.errors import InputError
@@ -68,15 +69,15 @@ def on_rows(data: PyTree, rows: Array) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[rows], data)
     f, n, xp = data, row_count(data), namespace(rows)
     weights = (xp.ones(len(rows), f.y.dtype) if f.weights is None else f.weights[rows]) * (n / len(rows) / f.divisor)
-    if xp is not jnp or is_dense(f):
+    if xp is not jnp or isinstance(storage(f), Dense):
         return replace(f.take_rows(rows), weights=weights, reduction="sum")
     # Compiled code cannot pick sparse or sharded rows, whose shapes would vary. It gives the others no weight.
     return replace(f, weights=jnp.zeros(n, weights.dtype).at[rows].set(weights), reduction="sum")
 
 
-def is_dense(f: Objective) -> bool:
-    """Whether the entries of X are in one array."""
+def storage(f: Objective) -> Design:
+    """The design that holds the entries of X."""
     design = f.design
     while isinstance(design, View):
         design = design.inner
-    return isinstance(design, Dense)
+    return design

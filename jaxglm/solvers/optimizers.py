@@ -134,8 +134,7 @@ def _traced_rule(
         size, rule = build(setting)
         if penalty is not None and has_kinks(penalty):
             return _proximal_update(rule, run, gradient, penalty, size(step) if callable(size) else size)
-        extra = {"value": value, "grad": gradient, "value_fn": f}
-        extra |= {"obj_fn": f} if _parts(run.state, optax.contrib.HutchinsonState) else {}
+        extra = _extra_arguments(run.state, f, value, gradient)
         moves, state = optax.with_extra_args_support(rule).update(gradient, run.state, run.params, **extra)
         moved = Run(optax.apply_updates(run.params, moves), optax.tree.cast_like(state, run.state))
         return moved, Run(moves, None).training
@@ -144,6 +143,14 @@ def _traced_rule(
     run = jax.tree.unflatten(init.program.outputs, [_like(atom.aval) for atom in init.program.jaxpr.outvars])
     value = jax.ShapeDtypeStruct((), value_dtype(w0))
     return Rule(setting, init, traced(update, setting, run, np.int32(0), value, w0, f, penalty))
+
+
+def _extra_arguments(state: PyTree, f: Function, value: Array, gradient: PyTree) -> dict[str, Any]:
+    """Line searches and SAM refuse those that they do not use."""
+    if _parts(state, optax.contrib.SAMState):
+        return {"grad_fn": lambda params, _: jax.grad(f)(params)}
+    usual = {"value": value, "grad": gradient, "value_fn": f}
+    return usual | {"obj_fn": f} if _parts(state, optax.contrib.HutchinsonState) else usual
 
 
 def has_kinks(penalty: Penalty) -> bool:

@@ -159,7 +159,7 @@ WORKLOADS = [
     of_objective("sweep tall logistic", "none", 200_000, 10, 20, 100),
     of_network("sweep small network", "1×", 150, (4, 8, 3), 32, 200),
     of_network("sweep medium network", "1×", 1000, (20, 32, 32, 3), 16, 200),
-    of_network("sweep large network", "1×", 2000, (64, 256, 128, 10), 8, 100),
+    of_network("sweep large network", "1×", 1000, (64, 256, 128, 10), 8, 100),
     of_objective("device sweep large", "0.88 s on an H100", *LARGE),
     of_objective("device sweep large", "0.3 s on an H100", *LARGE, dtype="float32"),
     of_objective("device sweep small", "0.014 s on an H100", 20_000, 50, 64, 200),

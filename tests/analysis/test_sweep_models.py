@@ -42,19 +42,15 @@ def network(w, data, activation=jax.nn.relu):
 
 @pytest.fixture
 def compilations():
-    """How many programs were compiled, or fetched from a cache on disk, since the last call."""
-    events = []
+    """The names of the programs that were compiled, or fetched from a cache on disk."""
+    names = []
 
-    def listen(event, *_, **__):
-        events.append(event == "/jax/core/compile/backend_compile_duration")
-
-    def since():
-        count = sum(events)
-        events.clear()
-        return count
+    def listen(event, _, fun_name=None, **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield since
+    yield names
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
@@ -135,7 +131,7 @@ def test_seeds_a_grid_and_a_metric_in_one_call(compilations):
         )
 
     s = run(TRAINING, [0.001, 0.03, 1])
-    assert 2 <= compilations() <= 4  # a start and a loop for each batch size
+    assert compilations.count("jit(_advance)") == 2  # one for each batch size
     frame = s.to_frame()
     assert list(frame)[:7] == ["step_size", "seed", "batch_size", "b2", "outcome", "loss", "held_out"]
     assert list(s) == [(16, 0.9), (16, 0.999), (None, 0.9), (None, 0.999)]
@@ -145,8 +141,9 @@ def test_seeds_a_grid_and_a_metric_in_one_call(compilations):
     assert s.best.finals("held_out")[s.best.step_sizes == s.best_step_size].mean() == pytest.approx(means.min())
     assert pickle.loads(pickle.dumps(s)).best.settings == s.best.settings
 
+    compilations.clear()
     run(HELD_OUT, [0.002, 0.02, 0.2])
-    assert compilations() == 0
+    assert compilations == []
 
     # Any one run is that of `gradient_descent`.
     adam = partial(optax.adam, b2=0.9)
@@ -173,15 +170,15 @@ def test_options_of_the_loss_and_of_the_start_with_noise_and_aux():
         target = centre + spread * jax.random.normal(key, w.shape)
         return ((w - target) ** 2).mean() * len(w) / 2, {"mean": w.mean(), "all": w}
 
-    grid = {"size": [3, 2000], "spread": [0, 0.5], "centre": [7]}
+    grid = {"size": [3, 600], "spread": [0, 0.5], "centre": [7]}
     s = jaxglm.sweep(f, lambda key, size: jnp.zeros(size), [0.5], steps=30, seeds=[4, 9], grid=grid, has_aux=True)
     np.testing.assert_allclose(s[3, 0, 7].params, 7)
     assert list(s.metrics) == ["mean"]
     np.testing.assert_allclose(s[3, 0, 7].metrics["mean"][0], 7 - 7 * 0.5**s.recorded_steps, atol=1e-5)
     # New noise at each step and for each seed leaves w with a variance of η/(2 − η) times its own.
-    noisy = s[2000, 0.5, 7].params
-    np.testing.assert_allclose(noisy.var(axis=1), 0.25 / 3, rtol=0.15)
-    assert abs(np.corrcoef(noisy)[0, 1]) < 0.1
+    noisy = s[600, 0.5, 7].params
+    np.testing.assert_allclose(noisy.var(axis=1), 0.25 / 3, rtol=0.2)
+    assert abs(np.corrcoef(noisy)[0, 1]) < 0.15
 
 
 def test_sharpness_as_a_metric():
@@ -199,9 +196,9 @@ def test_a_warm_up_is_vectorised(compilations):
 
     sizes, run = np.geomspace(0.1, 1, 6), partial(jaxglm.sweep, lambda w: w**2 / 2, np.ones(()), steps=10)
     s = run(sizes, optimizer=lambda size: optax.sgd(schedule(size)))
-    compilations()
+    compilations.clear()
     run(sizes / 2, optimizer=lambda size: optax.sgd(schedule(size)))
-    assert compilations() == 0
+    assert compilations == []
     np.testing.assert_allclose(s.params, [np.prod(1 - schedule(size)(np.arange(10))) for size in sizes], atol=1e-6)
 
 

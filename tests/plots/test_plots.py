@@ -1,5 +1,6 @@
 """The pictures of the instruments. Each is drawn, so that a warning from matplotlib fails the test."""
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -42,6 +43,47 @@ def test_final_losses_mark_the_thresholds(sweeps, ax):
 
 def test_several_sweeps_share_an_axis(sweeps, ax):
     assert list(lines(sweeps.plot(ax=ax))) == ["l2=0", "l2=1"]
+
+
+def test_curves_keep_their_spikes_and_good_runs_lie_on_top(ax):
+    spiking, falling, lost = [1, 1e5, 0.1, 0.01], [1, 0.5, 0.2, 0.1], [1, 1e9, 1e30, np.nan]
+    plots.loss_curves(
+        range(4), [falling, spiking, lost], [1, 2, 3], ["slow", "oscillating", "diverged"], newton=[1, 1e-16], ax=ax
+    )
+    low, high = ax.get_ylim()
+    assert 1e-3 < low < 0.01
+    assert 1e5 < high < 1e7
+    assert ax.lines[0].get_zorder() > ax.lines[1].get_zorder()
+
+
+@pytest.fixture(scope="module")
+def seeded():
+    """Seed s starts at s + 1, and one step of size η at curvature c multiplies that by 1 − ηc."""
+
+    def start(key):
+        return 1.0 + int(jax.random.key_data(key)[-1])
+
+    options = {"seeds": 2, "steps": 1, "grid": {"c": [1.0, 4.0]}, "metrics": {"size": abs}, "select": "size"}
+    return jaxglm.sweep(lambda w, c: c * w**2 / 2, start, [0.125, 0.75], **options)
+
+
+def test_a_map_holds_the_mean_over_seeds(seeded, ax):
+    rows = [
+        cells.get_array()[0].tolist()
+        for cells in seeded.plot("map", ax=ax).collections
+        if cells.get_array() is not None
+    ]
+    assert rows == [[1.5 * 0.875, 1.5 * 0.25], [1.5 * 0.5, None]]
+    assert (ax.get_ylabel(), [tick.get_text() for tick in ax.get_yticklabels()]) == ("c", ["1", "4"])
+    assert ax.collections[-1].get_offsets().tolist() == [[0.75, 0]]  # the best
+    with pytest.raises(jaxglm.InputError, match="Choose from 'c', 'seed'"):
+        seeded.plot("map", against="b2", ax=ax)
+
+
+def test_a_metrics_curves_have_a_band_over_seeds(seeded, ax):
+    seeded[1].plot("size", ax=ax)
+    assert (ax.get_ylabel(), ax.lines[1].get_ydata().tolist()) == ("size", [1.5, 0.375])
+    assert set(ax.collections[1].get_paths()[0].vertices[:, 1]) == {1, 2, 0.25, 0.5}
 
 
 def test_solver_paths_frame_the_runs_that_descend(ax):

@@ -132,6 +132,7 @@ IDIOMS = {
     "one cycle": lambda size: optax.sgd(optax.cosine_onecycle_schedule(8, size)),
     "lookahead": lambda size: optax.chain(optax.clip(1), optax.lookahead(optax.sgd(size), 2, 0.5)),
     "accumulating": lambda size: optax.MultiSteps(optax.adam(size), 2),
+    "sam": lambda size: optax.contrib.sam(optax.sgd(size), optax.sgd(0.01), opaque_mode=True),
     "injected": optax.inject_hyperparams(optax.adam),
     "plateau": lambda size: optax.chain(optax.sgd(size), optax.contrib.reduce_on_plateau()),
 }
@@ -151,7 +152,9 @@ def test_every_optimizer_takes_the_steps_that_optax_documents(optimizer):
     state, extra = rule.init(w), {"obj_fn": bowl} if optimizer is optax.contrib.sophia else {}
     for _ in range(3):
         value, gradient = jax.value_and_grad(bowl)(w.fast if paired else w)
-        moves, state = rule.update(gradient, state, w, value=value, grad=gradient, value_fn=bowl, **extra)
+        given = {"value": value, "grad": gradient, "value_fn": bowl} | extra
+        given = {"grad_fn": lambda w, _: jax.grad(bowl)(w)} if optimizer is IDIOMS["sam"] else given
+        moves, state = rule.update(gradient, state, w, **given)
         w = optax.apply_updates(w, moves)
     if isinstance(state, optax.contrib.ScheduleFreeState):
         w = optax.contrib.schedule_free_eval_params(state, w)

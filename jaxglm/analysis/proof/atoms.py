@@ -136,6 +136,7 @@ FUNCTIONS: list[tuple[str, Callable[..., Array], Callable[..., Node | None]]] = 
     ("log_ndtr", jax.scipy.special.log_ndtr, lambda x: make("log_normal_cdf", x)),
     ("softplus", links.softplus, lambda x: make("softplus", x)),
     ("log_sigmoid", links.log_sigmoid, lambda x: negative(make("softplus", negative(x)))),
+    ("logistic_loss", links.logistic_loss, lambda x, y: subtract(make("softplus", x), multiply(y, x))),
     ("log_normal_cdf", links.log_normal_cdf, lambda x: make("log_normal_cdf", x)),
     ("log_gumbel_cdf", links.log_gumbel_cdf, lambda x: make("log_gumbel_cdf", x)),
 ]

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxglm.analysis.sweeps import outcomes
-from jaxglm.analysis.sweeps.plans import Plan, Study
+from jaxglm.analysis.sweeps.plans import Study
 from jaxglm.analysis.sweeps.results import COLUMNS, Sweep, Sweeps
 from jaxglm.analysis.sweeps.runs import Trace, recorded_steps, run_all
 from jaxglm.analysis.sweeps.theory import Theory
@@ -79,52 +79,48 @@ def sweep(
             recorded = np.append(np.arange(0, steps, require_count("record_every", record_every)), steps)
         with progress("Sweeping", steps * len(seed_list) * sum(len(plan.descents) for plan in plans)) as advance:
             traces = run_all(plans, seed_list, recorded, advance)
-        goals = {}
-        for theory in dict.fromkeys(plan.theory for plan in plans):
-            own = [(plan, trace) for plan, trace in zip(plans, traces, strict=True) if plan.theory is theory]
-            goals[theory] = _goal(theory, own, recorded, tolerance)
-
         results = {}
-        for variant, plan, trace in zip(variants, plans, traces, strict=True):
-            (goal, known), noisy = goals[plan.theory], plan.course.is_noisy
-            verdicts = outcomes.classify(trace, recorded, goal, noisy)
-            results[variant.key] = Sweep(
-                step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
-                seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
-                settings=variant.labels,
-                params=trace.params,
-                losses=trace.losses,
-                metrics=trace.metrics(names),
-                recorded_steps=recorded,
-                outcomes=verdicts,
-                steps_to_converge=outcomes.steps_to_converge(trace, recorded, goal, verdicts),
-                select=None if select == "loss" else select,
-                noisy=noisy,
-                minimum=goal.lowest,
-                has_minimum=goal.has_minimum,
-                rounding=float(goal.noise(trace.losses[:, 0]).max()),
-                **known,
-            )
-    return results[()] if not variants[0].labels else Sweeps(results)
+        for theory in dict.fromkeys(plan.theory for plan in plans):
+            own = [run for run in zip(variants, plans, traces, strict=True) if run[1].theory is theory]
+            goal, known = _goal(theory, [trace for _, _, trace in own], recorded, tolerance)
+            for variant, plan, trace in own:
+                verdicts = outcomes.classify(trace, recorded, goal, plan.course.is_noisy)
+                results[variant.key] = Sweep(
+                    step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
+                    seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
+                    settings=variant.labels,
+                    params=trace.params,
+                    losses=trace.losses,
+                    metrics=trace.metrics(names),
+                    recorded_steps=recorded,
+                    outcomes=verdicts,
+                    steps_to_converge=outcomes.steps_to_converge(trace, recorded, goal, verdicts),
+                    select=None if select == "loss" else select,
+                    noisy=plan.course.is_noisy,
+                    minimum=goal.lowest,
+                    has_minimum=goal.has_minimum,
+                    rounding=float(goal.noise(trace.losses[:, 0]).max()),
+                    **known,
+                )
+    return Sweeps({each.key: results[each.key] for each in variants}) if variants[0].labels else results[()]
 
 
 def _goal(
-    theory: Theory, own: list[tuple[Plan, Trace]], recorded: np.ndarray, tolerance: float
+    theory: Theory, traces: list[Trace], recorded: np.ndarray, tolerance: float
 ) -> tuple[outcomes.Goal, dict[str, Any]]:
     """What the runs on one function are measured against, and what theory says about it where it says anything."""
-    trace = jax.tree.map(lambda *parts: np.concatenate(parts), *(trace for _, trace in own))
+    trace = jax.tree.map(lambda *parts: np.concatenate(parts), *traces)
     losses = np.where(outcomes.ran_away(trace, recorded)[:, None], trace.losses[:, :1], trace.losses)
     lowest, best = float(losses.min()), losses[:, -1].argmin()
     eps = max(float(jax.numpy.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(trace.params))
     if not isinstance(theory.f, Objective):
         theory.evaluations = max(50, len(losses) * recorded[-1] / 32)
-    known: dict[str, Any] = dict.fromkeys(["newton_losses", "global_threshold", "local_threshold"])
     if not theory.applies:
-        return outcomes.Goal(lowest, abs(lowest), eps, tolerance, None, False), known
-    end = np.concatenate([np.ravel(leaf[best]).astype(np.float64) for leaf in jax.tree.leaves(trace.params)])
+        return outcomes.Goal(lowest, abs(lowest), eps, tolerance, None, False), {}
+    end = theory.landscape.flatten(jax.tree.map(lambda leaf: leaf[best], trace.params))
     theory.search_below(losses[best, -1], end)
     minimum, start = theory.minimum, theory.landscape.start
-    known |= {"newton_losses": minimum.newton_losses, "global_threshold": theory.global_threshold}
+    known = {"newton_losses": minimum.newton_losses, "global_threshold": theory.global_threshold}
     # Of many minima, the curvature matters only at one that the runs are heading for.
     if theory.looks_convex or np.linalg.norm(end - minimum.point) <= np.linalg.norm(start - minimum.point) / 2:
         known["local_threshold"] = theory.local_threshold

@@ -1,7 +1,7 @@
 """An objective as a sweep's loss: all the runs share one pass over the rows, and least squares needs none."""
 
+import math
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,24 @@ from jax.tree_util import Partial
 
 from jaxglm.analysis.landscape import MOST_DENSE, Landscape
 from jaxglm.arrays import Array, PyTree, matmul
+from jaxglm.design import devices
 from jaxglm.design.base import Design
+from jaxglm.design.dense import Dense
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import prepared
 from jaxglm.solvers.losses import Loss
+from jaxglm.solvers.minibatches import storage
+
+_MOST_COPIED = 2**27
 
 
-def is_traceable(f: Objective) -> bool:
-    """Whether X is made of arrays, as opposed to files or coded levels."""
-    return not any(isinstance(leaf, Design) for leaf in jax.tree.leaves(f.design))
+def stays_on_host(f: Objective) -> bool:
+    """Compiled code cannot read coded levels, needs a copy of X, and on one CPU trails SciPy on a sparse one."""
+    if any(isinstance(leaf, Design) for leaf in jax.tree.leaves(f.design)):
+        return True
+    if not f.design.on_host or devices.has_accelerator() or jax.local_device_count() > 1:
+        return False
+    return not isinstance(storage(f), Dense) or math.prod(f.design.shape) > _MOST_COPIED
 
 
 def in_dtype(tree: PyTree, dtype: np.dtype) -> PyTree:
@@ -31,11 +40,6 @@ def in_dtype(tree: PyTree, dtype: np.dtype) -> PyTree:
 def compiled_loss(f: Objective, w0: Array) -> Loss:
     placed = in_dtype({name: getattr(f, name) for name in ("design", "y", "weights", "offset")}, w0.dtype)
     return Loss(Partial(_by_passes), Partial(_by_passes), prepared(replace(f, **placed), w0))
-
-
-def linear_loss() -> Loss:
-    """A step on a gradient g that was found outside compiled code is a step on the function g·w."""
-    return Loss(Partial(_linear), Partial(_linear))
 
 
 def quadratic_loss(landscape: Landscape, minimum: np.ndarray, dtype: np.dtype) -> Loss | None:
@@ -63,6 +67,10 @@ def _quadratic(terms: tuple[Array, ...], key: None, options: PyTree, w: Array) -
 
 def _linear(data: None, key: None, options: dict[str, Array], w: Array) -> tuple[Array, None]:
     return (options["gradient"] * w).sum(), None
+
+
+# A step on a gradient g that was found outside compiled code is a step on the function g·w.
+LINEAR = Loss(Partial(_linear), Partial(_linear))
 
 
 def _by_passes(f: Objective, key: None, options: PyTree, w: Array) -> tuple[Array, None]:
@@ -94,7 +102,7 @@ def _at_points(f: Objective, points: Array, *, gradients: bool) -> Array:
     def batched(count: int, varies: list[PyTree], f: Objective, points: Array) -> tuple[Array, bool]:
         if any(jax.tree.leaves(varies[0])):  # each seed has its own minibatch
             return jax.vmap(direct, jax.tree.map(lambda leaf: 0 if leaf else None, tuple(varies)))(f, points), True
-        found = partial(_at_points, gradients=gradients)(f, points.reshape(-1, *points.shape[2:]))
+        found = _at_points(f, points.reshape(-1, *points.shape[2:]), gradients=gradients)
         return found.reshape(count, -1, *found.shape[1:]), True
 
     return gathering(f, points)

@@ -1,12 +1,13 @@
 """How each run of a sweep ended, judged from the second half of its records."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxglm.analysis.sweeps.runs import Trace
 
-CONVERGED, SLOW, STUCK, OSCILLATING, DIVERGED = "converged", "slow", "stuck", "oscillating", "diverged"
+OUTCOMES = CONVERGED, SLOW, OSCILLATING, STUCK, DIVERGED = "converged", "slow", "oscillating", "stuck", "diverged"
 
 
 class Goal(NamedTuple):
@@ -51,10 +52,10 @@ def classify(trace: Trace, steps: np.ndarray, goal: Goal, noisy: bool) -> np.nda
         restless = worst[2] >= losses[:, marks[0] : marks[1] + 1].min(axis=1)
         restless &= (changes > noise[:, None]).any(axis=1)
     else:
-        # Momentum overshoots on its way to the minimum. That is stable if the swings die down.
-        damped = (
-            (slope[2] < 0.8 * slope[1]) & (slope[1] < 0.8 * slope[0]) & (worst[2] < worst[1]) & (worst[1] < worst[0])
-        )
+        # Momentum overshoots on its way to the minimum. That is stable if the swings die down. At a network's edge of
+        # stability they only shrink with the loss.
+        fading = 0.8 if goal.has_minimum else 0.4
+        damped = (slope[1:] < fading * slope[:-1]).all(axis=0) & (worst[1:] < worst[:-1]).all(axis=0)
         # A run can hop for ever between two points of equal loss, though each step promises a fall.
         hopping = (slope[2] >= 0.998 * slope[1]) & (slope[2] > 16 * noise) & (slope[2] > 16 * swing)
         restless = ((changes > noise[:, None]).any(axis=1) & (worse | ~damped)) | hopping
@@ -69,20 +70,17 @@ def classify(trace: Trace, steps: np.ndarray, goal: Goal, noisy: bool) -> np.nda
     converged = (close.all(axis=1) & (slope[2] <= 16 * allowed)) | (close[:, -1] & ~restless)
     if not goal.has_minimum:  # the best run is no yardstick for itself, unless it has come to rest
         converged &= (left <= allowed) & ~unmoved & (goal.has_minimum is None)
-    if noisy:
-        stuck = (swing <= 0.2 * gap) & (restless | (left <= 0.01 * gap)) & ~unmoved
-        stuck &= gap > 0.05 * (start - goal.lowest)  # any nearer, the noise itself may be what holds it up
+    if noisy:  # any nearer than this, the noise itself may be what holds a run up
+        stuck = (swing <= 0.2 * gap) & (restless | (left <= 0.01 * gap)) & (gap > 0.05 * (start - goal.lowest))
     else:
-        stuck = (np.maximum(swing, slope[2]) <= 0.01 * gap) & (left <= 0.01 * gap) & ~unmoved
-    if goal.convex:  # there is no other valley, so a run is stuck only if its steps have vanished
-        stuck &= (slope[2] == 0) & (gap > allowed)
+        stuck = np.max([swing, slope[2], left], axis=0) <= np.where(restless, 1e-2, 1e-3) * gap
+    # A convex loss has no other valley, so there a run is stuck only if its steps have vanished.
+    stuck &= ~unmoved & ((slope[2] == 0) | (not goal.convex))
+
     # Far worse off than at the start, and not even swinging, a run was thrown far out.
-    stranded = worse & (stuck | ~restless) & (gap > 2 * (start - goal.lowest))
-    diverged = (
-        ran_away(trace, steps)
-        | stranded
-        | (worse & (changes > 0).all(axis=1) & (len(late.T) > 3 or not noisy) & ~stuck)
-    )
+    stranded = (stuck | ~restless) & (gap > 2 * (start - goal.lowest))
+    climbing = (changes > 0).all(axis=1) & ~stuck & (not noisy)
+    diverged = ran_away(trace, steps) | (worse & (stranded | climbing))
     return np.select([diverged, converged, stuck, restless], [DIVERGED, CONVERGED, STUCK, OSCILLATING], SLOW)
 
 
@@ -104,7 +102,7 @@ def _marks(steps: np.ndarray) -> np.ndarray:
     return np.searchsorted(steps, steps[-1] * np.arange(1, 5) // 4)
 
 
-def _largest_by_quarter(records: np.ndarray, steps: np.ndarray, after_mark: bool = False) -> list[np.ndarray]:
+def _largest_by_quarter(records: np.ndarray, steps: np.ndarray, after_mark: bool = False) -> np.ndarray:
     """In the second, the third and the last."""
-    marks = _marks(steps)
-    return [records[:, min(marks[i] + after_mark, marks[i + 1]) : marks[i + 1] + 1].max(axis=1) for i in range(3)]
+    quarters = [slice(min(first + after_mark, last), last + 1) for first, last in pairwise(_marks(steps))]
+    return np.array([records[:, quarter].max(axis=1) for quarter in quarters])

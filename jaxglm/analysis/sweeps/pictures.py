@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxglm import plots
-from jaxglm.analysis.sweeps.outcomes import CONVERGED, DIVERGED, OSCILLATING, SLOW, STUCK
+from jaxglm.analysis.sweeps.outcomes import DIVERGED, OUTCOMES
 from jaxglm.errors import unknown
 from jaxglm.plots.axes import Axes
 
@@ -42,14 +42,15 @@ def draw(sweeps: list["Sweep"], best: "Sweep", kind: str, metric: str | None, ag
     ]
     if kind == "map":
         return _map(sweeps, ends, best, against, f"final {name}", ax)
-    known = np.concatenate([part.ravel() for part in (*ends, *(v[..., 0] for v in values))])
+    start, every = np.max([v[..., 0].max() for v in values]), np.concatenate([end.ravel() for end in ends])
     for each, end in zip(sweeps, ends, strict=True):
         alone = len(sweeps) == 1
         ax = plots.final_losses(
             _sizes(each),
             end,
             each.by_seed(each.outcomes),
-            start=known,
+            start=start,
+            others=every,
             thresholds=each.thresholds if alone else None,
             label=None if alone else each.label,
             best=best.best_step_size if each is best else None,
@@ -65,10 +66,6 @@ def _sizes(s: "Sweep") -> np.ndarray:
 
 def _best_index(s: "Sweep") -> int:
     return int(np.argmax(_sizes(s) == s.best_step_size))
-
-
-def _worst(outcomes: np.ndarray) -> str:
-    return next(each for each in (DIVERGED, STUCK, OSCILLATING, SLOW, CONVERGED) if each in outcomes)
 
 
 def _curves(sweeps: list["Sweep"], values: list[np.ndarray], best: "Sweep", name: str, excess: bool, ax: Axes) -> Axes:
@@ -87,7 +84,7 @@ def _curves(sweeps: list["Sweep"], values: list[np.ndarray], best: "Sweep", name
         best.recorded_steps,
         [v[index] for _, v, index in lines],
         labels,
-        [_worst(each.by_seed(each.outcomes)[index]) for each, _, index in lines],
+        [max(each.by_seed(each.outcomes)[index], key=OUTCOMES.index) for each, _, index in lines],
         newton=None if newton is None else np.maximum(newton - best.minimum, best.rounding),
         best=is_best.index(True) if any(is_best) else None,
         name=name,

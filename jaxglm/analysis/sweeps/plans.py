@@ -1,6 +1,6 @@
 """From a call's variants to the descents that run. Variants share whatever they have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -11,22 +11,21 @@ from jax.tree_util import Partial
 
 from jaxglm import penalties
 from jaxglm.analysis.sweeps import objectives
-from jaxglm.analysis.sweeps.programs import has_layers
+from jaxglm.analysis.sweeps.programs import has_layers, numbers_in
 from jaxglm.analysis.sweeps.theory import Theory
 from jaxglm.analysis.sweeps.variants import Options, Variant, floats_apart
 from jaxglm.arrays import Array, PyTree
-from jaxglm.design import devices
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import penalty_for, starting_point
 from jaxglm.solvers.gradient_descent import Descent, descents_of, draws_a_start
 from jaxglm.solvers.losses import UNTRACEABLE, Loss, loss_of, on_device, one_number
-from jaxglm.solvers.minibatches import checked_batch_size, is_dense
+from jaxglm.solvers.minibatches import checked_batch_size
 from jaxglm.solvers.optimizers import has_kinks, needs_values, value_dtype
 from jaxglm.tracing import Traced, traced
 
-_MOST_COPIED = 2**27  # compiled steps are faster than passes in NumPy, but need a copy of X
+_FEW_NUMBERS = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +80,19 @@ class Study:
 
     def plans(self, variants: list[Variant], step_sizes: np.ndarray | None) -> list[Plan]:
         planner = self._of_objective(self.f) if isinstance(self.f, Objective) else self._of_function()
-        plans, alike = [], dict[Any, list[tuple[Plan, dict[str, float]]]]()
+        plans, alike = [], dict[Hashable, list[tuple[Plan, Variant]]]()
         for variant in variants:
-            plan, (floats, fixed) = planner(variant), floats_apart(variant.of_optimizer)
+            plan = planner(variant)
             sizes = plan.theory.step_sizes(variant.rule) if step_sizes is None else step_sizes
             plans.append(plan._replace(step_sizes=sizes, descents=[]))
-            alike.setdefault((plan.course, variant.optimizer, fixed), []).append((plans[-1], floats))
+            kind = plan.course, id(variant.optimizer), floats_apart(variant.of_optimizer)[1]
+            alike.setdefault(kind, []).append((plans[-1], variant))
         # An optimizer is traced once for all the variants that differ only in floats.
-        for (course, optimizer, fixed), members in alike.items():
-            settings = [(size, floats) for plan, floats in members for size in plan.step_sizes.tolist()]
-            first, factory = members[0][0], partial(optimizer, **dict(fixed))
-            made = iter(descents_of(course.loss, factory, settings, course.starts[0], first.options, first.penalty))
+        for members in alike.values():
+            (course, _, options, penalty, *_), variant = members[0]
+            optimizer = partial(variant.optimizer, **dict(floats_apart(variant.of_optimizer)[1]))
+            settings = [(size, floats_apart(v.of_optimizer)[0]) for p, v in members for size in p.step_sizes.tolist()]
+            made = iter(descents_of(course.loss, optimizer, settings, course.starts[0], options, penalty))
             for plan, _ in members:
                 plan.descents.extend(Descent(next(made).rule, plan.options, plan.penalty) for _ in plan.step_sizes)
         return plans
@@ -99,7 +100,7 @@ class Study:
     def _of_function(self) -> Planner:
         data, starts = on_device(self.data), cache(self._starts)
         data = data if self.dtype is None else objectives.in_dtype(data, self.dtype)
-        metrics, theories = cache(lambda of_start: self._metrics(starts(of_start)[0])), {}
+        metrics, theories = cache(lambda of_start: self._metrics(starts(of_start)[0])), dict[Hashable, Theory]()
 
         @cache
         def course(floats: tuple[str, ...], fixed: Options, of_start: Options, batch_size: int | None) -> Course:
@@ -119,9 +120,8 @@ class Study:
             w0 = found.starts[0]
             options = {name: np.asarray(value, value_dtype(w0)) for name, value in floats.items()}
             penalty = self._penalty(w0, variant.penalties)
-            smooth, kinked = (None, penalty) if penalty and has_kinks(penalty) else (penalty, None)
-            theory = Theory(Partial(_value, found.loss, options, smooth), w0, kinked, _has_layers(found))
-            theory = theories.setdefault((variant.of_loss, variant.of_start, variant.penalties), theory)
+            key = variant.of_loss, variant.of_start, variant.penalties
+            theory = theories.setdefault(key, _theory_of(found.loss, w0, options, penalty))
             return Plan(found, theory, options, penalty)
 
         return plan
@@ -143,18 +143,17 @@ class Study:
         @cache
         def course(theory: Theory, batch_size: int | None, on_host: bool) -> Course:
             f, point = theory.landscape.f, theory.minimum.point
+            assert isinstance(f, Objective)
             if batch_size is None and (quadratic := objectives.quadratic_loss(theory.landscape, point, w0.dtype)):
                 return Course(quadratic, starts, metrics())
             if on_host:
-                return Course(objectives.linear_loss(), starts, metrics(), f, batch_size)
+                return Course(objectives.LINEAR, starts, metrics(), f, batch_size)
             loss = replace(compiled(), data=replace(compiled().data, l2=f.l2), batch_size=batch_size)
             return Course(loss, starts, metrics())
 
         def plan(variant: Variant) -> Plan:
             known = theory(variant.penalties)
-            on_host = _stays_on_host(whole) and not needs_values(variant.rule, w0)
-            if not (on_host or objectives.is_traceable(whole)):
-                raise InputError("This optimizer needs values of f inside compiled code, so X must be an array.")
+            on_host = objectives.stays_on_host(whole) and not needs_values(variant.rule, w0)
             found = course(known, checked_batch_size(variant.batch_size, whole), on_host)
             return Plan(found, known, {} if found.on_host is None else {"gradient": 0 * w0}, known.penalty)
 
@@ -164,7 +163,8 @@ class Study:
         def start(w0: PyTree) -> PyTree:
             w0 = np.asarray(w0, self.dtype) if isinstance(self.f, Objective) else starting_point(self.f, w0)
             w0 = jax.tree.map(partial(np.asarray, dtype=self.dtype), w0)
-            if not any(leaf.size for leaf in jax.tree.leaves(w0)) or not jax.tree.all(jax.tree.map(_is_finite, w0)):
+            leaves = jax.tree.leaves(w0)
+            if not (any(leaf.size for leaf in leaves) and all(np.isfinite(leaf).all() for leaf in leaves)):
                 raise InputError("w0 is empty or not finite. Pass the parameters to start from, such as zeros.")
             return w0
 
@@ -184,10 +184,8 @@ class Study:
     def _penalty(self, w0: PyTree, options: Options) -> Penalty | None:
         if self.penalty is None and not options:
             return None
-        added = [getattr(penalties, name)(strength) for name, strength in options]
-        return jax.device_get(
-            sum((penalty_for(self.f, w0, term) for term in added), penalty_for(self.f, w0, self.penalty))
-        )
+        terms = [self.penalty, *(getattr(penalties, name)(strength) for name, strength in options)]
+        return jax.device_get(sum(penalty_for(self.f, w0, term) for term in terms))
 
 
 def scalars_of(aux: PyTree) -> dict[str, Array]:
@@ -201,23 +199,14 @@ def scalars_of(aux: PyTree) -> dict[str, Array]:
     }
 
 
-def _has_layers(course: Course) -> bool:
-    sources = [frozenset([index]) for index, _ in enumerate(jax.tree.leaves(course.starts[0]))]
-    return isinstance(course.loss.on_all, Traced) and has_layers(course.loss.on_all.program.jaxpr, sources)
-
-
-def _is_finite(leaf: np.ndarray) -> bool:
-    return bool(np.isfinite(leaf).all())
+def _theory_of(loss: Loss, w0: PyTree, options: dict[str, Array], penalty: Penalty | None) -> Theory:
+    smooth, kinked = (None, penalty) if penalty and has_kinks(penalty) else (penalty, None)
+    assert isinstance(loss.on_all, Traced)
+    program, sources = loss.on_all.program.jaxpr, [frozenset([i]) for i in range(len(jax.tree.leaves(w0)))]
+    # One draw of a loss's noise has a minimum of its own, and a search on many rows would outlast their minibatches.
+    is_futile = loss.takes_key or (loss.is_noisy and numbers_in(program) > _FEW_NUMBERS)
+    return Theory(Partial(_value, loss, options, smooth), w0, kinked, has_layers(program, sources), is_futile)
 
 
 def _value(loss: Loss, options: dict[str, Array], penalty: Penalty | None, w: PyTree) -> Array:
     return loss.whole(options, w)[0] + (0 if penalty is None else penalty.smooth(w))
-
-
-def _stays_on_host(f: Objective) -> bool:
-    """On one CPU device, SciPy multiplies a sparse matrix faster than XLA does."""
-    if not objectives.is_traceable(f):
-        return True
-    if not f.design.on_host or devices.has_accelerator() or jax.local_device_count() > 1:
-        return False
-    return not is_dense(f) or np.prod(f.design.shape) > _MOST_COPIED

@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 
 def numbers_in(program: Jaxpr) -> int:
     """The entries of every array that it makes, all of which reverse mode may keep."""
     total = 0
     for equation in program.eqns:
-        inner = sum(map(numbers_in, _inner(equation))) * (equation.params.get("length") or 1)
-        total += inner or sum(math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars)
+        inner = sum(map(numbers_in, jaxprs_in_params(equation.params))) * (equation.params.get("length") or 1)
+        total += inner or _entries(equation)
     return total
 
 
@@ -25,16 +24,16 @@ def has_layers(program: Jaxpr, sources: list[frozenset[int]]) -> bool:
     for equation in program.eqns:
         operands = [frozenset() if isinstance(a, Literal) else depends.get(a, frozenset()) for a in equation.invars]
         name, union = equation.primitive.name, frozenset().union(*operands)
-        if name in ("dot_general", "conv_general_dilated") and all(operands) and equation.outvars[0].aval.shape:
+        if name in ("dot_general", "conv_general_dilated") and all(operands) and _entries(equation) > 1:
             return True
         if name == "mul" and all(operands) and operands[0].isdisjoint(operands[1]):
             return True
         given = [union] * len(operands) if name in ("scan", "while") else operands  # a loop mixes what it carries
-        if union and any(has_layers(inner, given) for inner in _inner(equation)):
+        if union and any(has_layers(inner, given) for inner in jaxprs_in_params(equation.params)):
             return True
         depends.update(dict.fromkeys(equation.outvars, union))
     return False
 
 
-def _inner(equation: JaxprEqn) -> list[Jaxpr]:
-    return [getattr(part, "jaxpr", part) for part in jax.tree.leaves(equation.params) if hasattr(part, "eqns")]
+def _entries(equation: JaxprEqn) -> int:
+    return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxglm.analysis.sweeps import pictures
-from jaxglm.analysis.sweeps.outcomes import CONVERGED, DIVERGED, OSCILLATING, SLOW, STUCK
+from jaxglm.analysis.sweeps.outcomes import CONVERGED, DIVERGED, OSCILLATING, OUTCOMES, SLOW, STUCK
 from jaxglm.arrays import PyTree
 from jaxglm.errors import InputError
 from jaxglm.plots.axes import Axes
@@ -39,9 +39,9 @@ class Sweep:
     minimum: float  # the best value known, from the runs or from Newton's method
     has_minimum: bool | None  # False if the loss falls for ever, and None if that is not known
     rounding: float  # differences in the loss below this mean nothing
-    newton_losses: np.ndarray | None  # from the same start
-    global_threshold: float | None  # 2/L, where the family bounds the curvature by L
-    local_threshold: float | None  # 2/λmax at the minimum
+    newton_losses: np.ndarray | None = None  # from the same start
+    global_threshold: float | None = None  # 2/L, where the family bounds the curvature by L
+    local_threshold: float | None = None  # 2/λmax at the minimum
 
     @property
     def stable(self) -> np.ndarray:
@@ -152,7 +152,9 @@ class Sweep:
             lines.append("  no minimum exists: the loss keeps falling as the parameters grow, as on separable classes")
         limits = self.thresholds
         if "observed" in limits:
-            lines.append(f"  stable up to {limits.pop('observed'):.3g} (observed)")
+            lines.append(
+                f"  {'no divergence' if self.noisy else 'stable'} up to {limits.pop('observed'):.3g} (observed)"
+            )
         if limits:
             theory = ", ".join(f"{name} = {value:.3g}" for name, value in limits.items())
             lines.append(f"  in theory, for plain gradient descent on all the rows: {theory}")
@@ -219,7 +221,7 @@ class Sweeps(Mapping[Hashable, Sweep]):
 
 def _verdict(outcomes: np.ndarray) -> str:
     """Over the seeds."""
-    return " or ".join(sorted(set(outcomes.tolist())))
+    return "/".join(outcome for outcome in OUTCOMES if outcome in outcomes)
 
 
 def _frame(sweeps: list[Sweep]) -> "pd.DataFrame":

@@ -83,7 +83,7 @@ def run_all(
     # Each stack's first group comes early, so that their programs compile side by side.
     turns = itertools.zip_longest(*([stack.run(*group) for group in stack.groups] for stack in stacks))
     jobs = [job for turn in turns for job in turn if job]
-    if all(stack.layout.cores > 1 for stack in stacks):
+    if all(stack.placement.cores > 1 for stack in stacks):
         _on_all_cores(jobs, advance)
     else:
         for amount in itertools.chain(*jobs):
@@ -116,12 +116,12 @@ class _Stack:
 
     def __init__(self, course: Course, descents: list[Descent], seeds: np.ndarray, recorded: np.ndarray) -> None:
         self.course, self.seeds, self.recorded = course, seeds, recorded
-        self.layout, self.structure = groups.layout_of(course), jax.tree.structure(descents[0])
-        self.groups, self.work = groups.grouped(course, self.layout, len(descents)), groups.work_of(course).step
+        self.placement, self.structure = groups.placement_of(course), jax.tree.structure(descents[0])
+        self.groups, self.work = groups.grouped(course, self.placement, len(descents)), groups.work_of(course).step
         self.share = len(descents) * len(seeds) / len(self.groups)
         self.leaves, self.axes = groups.stacked(descents)
         self.traces: dict[tuple[int, int], Trace] = {}
-        shared = jax.tree.map(self.layout.place, (course.loss, course.metrics))
+        shared = jax.tree.map(self.placement.place, (course.loss, course.metrics))
         free, columns = _is_free(course, descents[0]), len(course.names)
         self.advance = jitted(_advance, *shared, axes=self.axes, free=free, columns=columns)
 
@@ -129,7 +129,7 @@ class _Stack:
         """Run one group of seeds × settings. After each stretch of steps, yield how much of the work that was."""
         steps, host = self.recorded[-1], self.course.on_host
         leaves = (leaf if axis is None else leaf[columns] for leaf, axis in zip(self.leaves, self.axes, strict=True))
-        descents, seeds = self.structure.unflatten(leaves), self.seeds[rows]
+        descents, seeds = jax.tree.unflatten(self.structure, leaves), self.seeds[rows]
         starts = jax.tree.map(groups.stack, *(self.course.starts[row] for row in rows))
         runs = _start(descents, starts, self.axes)
         kept = np.zeros((len(self.recorded), len(rows), len(columns), 2 + len(self.course.names)))
@@ -139,7 +139,7 @@ class _Stack:
             taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
             records = np.searchsorted(self.recorded, taken).clip(max=len(kept) - 1)
             wanted = self.recorded[records] == taken
-            runs = jax.device_put(runs, self.layout.spread) if not done or self.layout.devices > 1 else runs
+            runs = jax.device_put(runs, self.placement.spread) if not done or self.placement.devices > 1 else runs
             gradients = host and _host_gradients(host, self.course.host_batch_size, runs, seeds[0], done)
             runs, params, log = self.advance(descents, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
             _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
@@ -192,7 +192,7 @@ def _over_runs(function: Callable[..., PyTree], descents: Descent, axes: tuple[i
     structure, leaves = jax.tree.structure(descents), jax.tree.leaves(descents)
 
     def one(leaves: list[Array], *arguments: PyTree) -> PyTree:
-        return function(structure.unflatten(leaves), *arguments)
+        return function(jax.tree.unflatten(structure, leaves), *arguments)
 
     size = next((len(leaf) for leaf, axis in zip(leaves, axes, strict=True) if axis == 0), 1)
     return partial(jax.vmap(jax.vmap(one, (list(axes), None, *by_run), axis_size=size), (None, 0, *by_run)), leaves)

@@ -1,5 +1,6 @@
 """What the minimum and the curvature say about step sizes. Each is worked out only when it is asked for."""
 
+import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,12 +11,13 @@ import optax
 from jaxglm.analysis.landscape import MOST_DENSE, Landscape, landscape_of
 from jaxglm.analysis.minima import Minimum, find_minimum, penalised_minimum
 from jaxglm.analysis.spectra import extremes_at, largest_eigenvalue
-from jaxglm.arrays import PyTree
+from jaxglm.arrays import Array, PyTree
 from jaxglm.families.lookup import resolve
 from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import Function
 from jaxglm.solvers.optimizers import needs_values, started
+from jaxglm.tracing import jitted, traced
 
 # With more parameters than this, a function that is not convex has too many minima for any one to matter.
 _FEW = 16
@@ -27,6 +29,7 @@ class Theory:
     w0: PyTree
     penalty: Penalty | None
     has_layers: bool = False
+    is_futile: bool = False  # whether a search would say nothing about the runs
     evaluations: float = np.inf  # that a search may take
 
     @cached_property
@@ -45,7 +48,8 @@ class Theory:
 
     @property
     def applies(self) -> bool:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.w0)) <= _FEW or self.looks_convex
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.w0))
+        return not self.is_futile and (size <= _FEW or self.looks_convex)
 
     @cached_property
     def minimum(self) -> Minimum:
@@ -127,14 +131,12 @@ def _edge(landscape: Landscape, point: np.ndarray) -> float | None:
 def _ignores_gradient_size(rule: optax.GradientTransformation, w0: PyTree) -> bool:
     """Adam's step size is a distance, where gradient descent's is a distance per unit of gradient."""
 
-    def travelled(slope: jax.Array) -> jax.Array:
-        gradient, (params, state) = (
-            jax.tree.map(lambda leaf: (0 * leaf + slope).astype(leaf.dtype), w0),
-            started(rule, w0),
-        )
+    def travelled(slope: Array) -> Array:
+        gradient = jax.tree.map(lambda leaf: (0 * leaf + slope).astype(leaf.dtype), w0)
+        params, state = started(rule, w0)
         for _ in range(2):  # a warm-up starts with no step at all
             moves, state = rule.update(gradient, state, params)
         return optax.tree.norm(moves)
 
-    gentle, steep = jax.jit(jax.vmap(travelled))(np.float32([10, 1000]))
-    return bool(steep < 10 * gentle)
+    move = jitted(operator.call, traced(travelled, np.float32(0)))
+    return float(move(np.float32(1000))) < 10 * float(move(np.float32(10)))
