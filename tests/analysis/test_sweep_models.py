@@ -149,8 +149,8 @@ def test_seeds_a_grid_and_a_metric_in_one_call(compilations):
     adam = partial(optax.adam, b2=0.9)
     alone = jaxglm.gradient_descent(network, init, 0.03, data=TRAINING, steps=40, optimizer=adam, batch_size=16, seed=1)
     np.testing.assert_allclose(s[16, 0.9].params["W2"][3], alone.params["W2"], atol=1e-4)
-    assert s[16, 0.9].losses[3, -1] == pytest.approx(network(alone.params, TRAINING), rel=1e-3)
-    assert s[16, 0.9].metrics["held_out"][3, -1] == pytest.approx(network(alone.params, HELD_OUT), rel=1e-3)
+    assert s[16, 0.9].losses[3, -1] == pytest.approx(float(network(alone.params, TRAINING)), rel=1e-3)
+    assert s[16, 0.9].metrics["held_out"][3, -1] == pytest.approx(float(network(alone.params, HELD_OUT)), rel=1e-3)
     assert network(s.best_params, HELD_OUT) == pytest.approx(s.best.finals("held_out")[s.best.best_run], rel=1e-4)
 
 
