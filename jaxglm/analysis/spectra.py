@@ -147,14 +147,17 @@ def extremes_at(
     return lanczos.extremes(partial(landscape.hessian_times, point), landscape.noise(k, seed), products)
 
 
+def extreme_eigenvalues(landscape: Landscape, point: np.ndarray) -> np.ndarray:
+    """The smallest and the largest; NaN at a kink."""
+    if landscape.size > MOST_DENSE:
+        return pairs.values if (pairs := extremes_at(landscape, point, 1, 60)) else np.full(2, np.nan)
+    hessian = landscape.derivatives(point)[2]
+    return np.linalg.eigvalsh(hessian)[[0, -1]] if np.isfinite(hessian).all() else np.full(2, np.nan)
+
+
 def largest_eigenvalue(landscape: Landscape, point: np.ndarray) -> float | None:
     """The largest curvature, if there is any."""
-    if landscape.size > MOST_DENSE:
-        largest = pairs.values[-1] if (pairs := extremes_at(landscape, point, 1, 60)) else np.nan
-    else:
-        hessian = landscape.derivatives(point)[2]
-        largest = np.linalg.eigvalsh(hessian)[-1] if np.isfinite(hessian).all() else np.nan
-    return float(largest) if largest > 0 else None
+    return largest if (largest := float(extreme_eigenvalues(landscape, point)[1])) > 0 else None
 
 
 def sharpness(f: Callable[..., Array], w: PyTree, *, data: PyTree = None) -> Array:

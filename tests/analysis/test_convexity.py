@@ -181,6 +181,12 @@ def test_no_rows_leave_the_device(kind, rng):
     assert found.largest[0] == pytest.approx(scale * np.linalg.norm(rows[0], 2) ** 2 / 6000 + ridge)
 
 
+def test_sharded_rows(rng):
+    rows, y = rng.normal(size=(8, 2)), rng.normal(size=8)
+    check = jaxglm.check_convexity(jaxglm.objective(*jaxglm.shard(rows, y), family="gaussian"), np.zeros(2))
+    assert [check.strong_convexity, check.smoothness] == pytest.approx(np.linalg.eigvalsh(rows.T @ rows / 8))
+
+
 def test_is_psd_eagerly_and_under_jit_and_vmap():
     cases = [
         ([[2, 1], [1, 2]], True),

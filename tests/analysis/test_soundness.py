@@ -70,11 +70,14 @@ OPERATIONS = [
     lambda xp, c, x, y, z: xp.where(x > c.a, y, z),
 ]
 
+# Rules most often go wrong on a curved function that changes its sign.
+LEAVES = [lambda xp, w, seen: w] * 4 + [lambda xp, w, seen: w * w - 1, lambda xp, w, seen: 2 - xp.exp(w)]
+
 
 def expression(rng, depth):
     """A function of an array module, the parameters, and a list that collects every intermediate value."""
     if not depth:
-        return lambda xp, w, seen: w
+        return rng.choice(LEAVES)
     operation, exponent = rng.choice(OPERATIONS), rng.choice(EXPONENTS)
     constants = SimpleNamespace(
         a=rng.choice(NUMBERS),
@@ -99,7 +102,7 @@ def expression(rng, depth):
 def examine(seed):
     """The proof, and the claims that the search refutes by more than rounding could explain."""
     rng = random.Random(seed)
-    body, sign = expression(rng, rng.choice([1, 2, 2, 3, 3, 4])), rng.choice([-1, 1, 1])
+    body, sign = expression(rng, rng.choice([1, 1, 2, 2, 3, 4])), rng.choice([-1, 1, 1])
     low, high = np.array(rng.choices(BOXES, k=SIZE) if rng.random() < 0.2 else [rng.choice(BOXES)] * SIZE, float).T
     proof = prove(lambda w: sign * body(jnp, w, []).sum(), np.zeros(SIZE), low, high)
     largest = [1.0]
@@ -130,5 +133,5 @@ def test_nothing_that_is_proved_is_refuted(x64):
     results = {seed: examine(seed) for seed in range(2000)}
     assert not {seed: (found, proof) for seed, (proof, found) in results.items() if proof.proved and found}
     # Neither side passes by doing nothing.
-    assert sum(proof.proved for proof, _ in results.values()) > 500
+    assert sum(proof.proved for proof, _ in results.values()) > 450
     assert sum("convexity" in found for _, found in results.values()) > 800

@@ -32,11 +32,19 @@ def join(*parts: Chords) -> Chords:
 class Search:
     """Evaluates f inside the box from `low` to `high`, and keeps count."""
 
-    def __init__(self, landscape: Landscape, low: np.ndarray, high: np.ndarray, advance: Callable[[float], None]):
+    def __init__(
+        self,
+        landscape: Landscape,
+        low: np.ndarray,
+        high: np.ndarray,
+        advance: Callable[[float], None],
+        *,
+        is_brief: bool = False,
+    ) -> None:
         self.landscape, self.low, self.high, self._advance = landscape, low, high, advance
         self.radius = (high - low) / 2
         self.evaluated = self.skipped = self.chords = 0
-        self.is_brief = False  # with no zooming and no descent
+        self.is_brief = is_brief  # with no zooming and no descent
 
     def values(self, points: np.ndarray) -> np.ndarray:
         """f along the last axis, with NaN for whatever is not finite."""

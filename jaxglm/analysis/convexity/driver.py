@@ -10,11 +10,10 @@ from jaxglm.analysis.convexity.chords import Chords, Search, join
 from jaxglm.analysis.convexity.hessians import Curvature, curvature_at
 from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
 from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape, landscape_of, precision
+from jaxglm.analysis.landscape import Landscape, landscape_of, precision
 from jaxglm.analysis.minima import quasi_newton
 from jaxglm.analysis.proof.objectives import prove_objective
 from jaxglm.analysis.proof.prover import Proof, prove
-from jaxglm.analysis.spectra import spectrum_at
 from jaxglm.arrays import Array, PyTree
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
@@ -63,12 +62,12 @@ def check_convexity(
     with precision(f, w0), progress("Checking convexity") as advance:
         landscape = landscape_of(f, w0, data)
         reach = _radius(landscape, radius)
-        search = Search(landscape, landscape.start - reach, landscape.start + reach, advance)
+        low, high = landscape.start - reach, landscape.start + reach
         if isinstance(landscape.f, Objective):
             proof = prove_objective(landscape.f, landscape.w0, reach)
         else:
-            proof = prove(landscape.f, landscape.w0, search.low, search.high)
-        search.is_brief = proof.proved and samples is None
+            proof = prove(landscape.f, landscape.w0, low, high)
+        search = Search(landscape, low, high, advance, is_brief=proof.proved and samples is None)
         lines = samples or (16 if proof.proved else min(max(2**19 // landscape.width, 16), 256))
         return _check(search, proof, lines, rng)
 
@@ -93,8 +92,8 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
     places = np.concatenate([[landscape.start, lowest], suspects[: few // 2], points[:few]])
     # Outside f's domain, automatic derivatives can be finite and meaningless.
     curvatures = [
-        curvature_at(landscape, place) if np.isfinite(value) else None
-        for place, value in zip(places, search.values(places), strict=True)
+        curvature_at(landscape, place, with_density=index == 0) if np.isfinite(value) else None
+        for index, (place, value) in enumerate(zip(places, search.values(places), strict=True))
     ]
     proposals = {
         "chord": (checked, violated, chords),
@@ -105,10 +104,7 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
     findings = {name: Finding(total, failed, bool(confirmed[name])) for name, (total, failed, _) in proposals.items()}
     best = max((each for each in confirmed.values() if each), key=lambda each: each.gap, default=None)
     profile = None if best is None else search.values(np.linspace(best.points[0], best.points[2], _PROFILE_POINTS))
-    at_start = (
-        spectrum_at(landscape, landscape.start, 1, 200) if curvatures[0] and landscape.size > MOST_DENSE else None
-    )
-    extremes = np.array([each.eigenvalues[[0, -1]] for each in (*curvatures, at_start) if each] or [np.full(2, np.nan)])
+    extremes = np.array([each.eigenvalues[[0, -1]] for each in curvatures if each] or [np.full(2, np.nan)])
     if proof.proved and best:
         proof = Proof(False, ["f is convex in exact arithmetic, but not as it is computed: it overflows or underflows"])
     return Convexity(
@@ -122,8 +118,8 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
         profile=profile,
         min_eigenvalue=max(float(extremes.min()), proof.strong_convexity or -np.inf),  # which rounding can hide
         max_eigenvalue=float(extremes.max()),
-        eigenvalues=first.eigenvalues if (first := at_start or curvatures[0]) else np.empty(0),
-        _estimate=at_start,
+        eigenvalues=curvatures[0].eigenvalues if curvatures[0] else np.empty(0),
+        _estimate=curvatures[0].estimate if curvatures[0] else None,
         evaluated=search.evaluated,
         skipped=search.skipped,
         **findings,

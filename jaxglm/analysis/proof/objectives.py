@@ -60,7 +60,7 @@ def _prove_classes(f: Objective, y: Interval, w0: np.ndarray, reach: np.ndarray)
         return Proof(False, ["there is no rule for this loss of several linear predictors"])
     if isinstance(f.design, Layout):
         cuts, moves = w0[-f.design.n_predictors :], reach[-f.design.n_predictors :]
-        if (np.diff(cuts) <= moves[1:] + moves[:-1]).any() or np.ndim(f.offset) > 1:
+        if (np.diff(cuts) <= moves[1:] + moves[:-1]).any() or (f.offset is not None and f.offset.ndim > 1):
             return Proof(False, ["the cuts may cross, where the loss is not defined. Try a smaller radius"])
         return Proof(True, ["one row's loss is −log of a log-concave density's mass between two cuts, which is convex"])
     most = (f.family.curvature_bound or np.inf) * (y.high.max() if f.y.ndim > 1 else 1)
