@@ -85,7 +85,7 @@ def _spanned(variables: set[Any], is_offered: bool = False) -> Monomials:
     """What a term is made of. One column that sums several things offers none of them."""
     parts = []
     for v in variables:
-        own = _monomials(v.expression.body, v.expression) if v.is_computed else {v.columns}
+        own: Monomials = _monomials(v.expression.body, v.expression) if v.is_computed else {v.columns}
         if v.levels is not None:  # only two levels are the same as a number
             own = {(), *(own if len(v.levels.values) == 2 else [(v.name,)])}
         elif is_offered and len(own) > 1 and len(v.labels) == 1:
