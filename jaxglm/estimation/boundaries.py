@@ -1,19 +1,16 @@
 """Losses of several predictors are seldom convex: a good start, and an optimum that lies at infinity or nowhere."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.design.base import dot, gram
-from jaxglm.errors import SeparationError, listing
+from jaxglm.errors import ConvergenceError, SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, Unconverged
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
-from jaxglm.families.base import Family
 from jaxglm.inference.rank import null_vectors
 from jaxglm.inference.separation import Cells
 from jaxglm.objectives.layout import with_offset
@@ -21,17 +18,36 @@ from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton, sample_of
 
+_PLENTY = 20  # rows for each coefficient
 _FAR = 40.0  # a move that takes an exponent to its limit
 _FADED = 1e-6  # the change of a row's loss, in nats, that such a move may make
 
 
-def staged_start(f: Objective, start: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """A rough fit of each predictor in turn, with the others held: by itself, each is usually convex."""
-    f = sample_of(f) or f
-    for block in np.unique(owners := f.design.owners):  # type: ignore[attr-defined]
-        provider = QuasiNewton(f, start.shape, free & (owners == block), False, tolerance=1e-3)
-        start = run(provider, provider(start, None), max_steps=60).at.params
-    return start
+def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, free: np.ndarray) -> Optimum:
+    """From the null model. Local optima are common where rows are few or a term is infinite, so more starts follow."""
+    found, failures = [], []
+    for guess in _starts(sample_of(f) or f, start, free):
+        try:
+            found.append(optimum_or_limit(setup, f, search, guess, free, may_sample=True))
+        except (ConvergenceError, SeparationError) as error:
+            failures.append(error)
+        if found and not found[0].separation and setup.null.n_rows > _PLENTY * len(start):
+            break
+    if not found:
+        raise failures[0]
+    least = min(optimum.loss for optimum in found)
+    return next(optimum for optimum in found if optimum.loss <= least + _FADED)
+
+
+def _starts(f: Objective, start: np.ndarray, free: np.ndarray) -> Iterator[np.ndarray]:
+    """Rough fits of each predictor in turn, with the others held: by itself, each is usually convex."""
+    owners = f.design.owners  # type: ignore[attr-defined]
+    for blocks in (np.unique(owners), [], np.unique(owners)[::-1]):
+        staged = start
+        for block in blocks:
+            provider = QuasiNewton(f, start.shape, free & (owners == block), False, tolerance=1e-3)
+            staged = run(provider, provider(staged, None), max_steps=60).at.params
+        yield staged
 
 
 def optimum_or_limit(
@@ -47,12 +63,12 @@ def optimum_or_limit(
         optimum = search.find(f, start, free, may_sample)
     except Unconverged as error:
         optimum, failure = error.reached, error
-    sides, collapsed = f.map(_examined, w=optimum.params, rounding=1e-13 if failure is None else 1e-7)
+    is_level, collapsed = f.map(_examined, w=optimum.params, rounding=1e-13 if failure is None else 1e-7)
     if collapsed.any():
         raise _without_spread(setup, collapsed, optimum.free)
-    separation = None
-    if sides.any():
-        cells, spared = Cells(replace(f, y=sides, l2=0.0), search.shape), optimum.free & search.spared(f)
+    separation, spared = None, optimum.free & search.spared(f)
+    if is_level.any():
+        cells = Cells(replace(f, y=f.map(_sides_reached, w=optimum.params), l2=0.0), search.shape)
         separation = cells.find(cells.open, spared)
     if separation is None:
         if failure:
@@ -67,28 +83,29 @@ def optimum_or_limit(
 
 
 def _examined(f: Objective, *, w: Array, rounding: Array) -> tuple[Array, Array]:
-    """For each row and predictor, the side on which it has reached its limit, or 0; and the rows without spread.
-
-    Such a row's loss curves so sharply that it feels the rounding of its first predictor.
-    """
+    """The rows whose loss is level in some predictor, and those whose loss feels the rounding of the first."""
     eta = f.predictor(w)
-    sides, curvature = rows.over_rows(_limits, f.family, eta, f.y, f.weights)
+    _, slope, curvature = rows.over_rows(rows.observed, f.family, eta, f.y, None)
+    is_level = (abs(slope) + abs(curvature.diagonal(0, 1, 2)) < 10 * _FADED).any(axis=1)
     size = abs(eta[:, 0]) + abs(eta[:, 0]).sum() / max(1, len(eta))
-    return sides, curvature * (rounding * size) ** 2 > 0.1
+    counts = True if f.weights is None else f.weights > 0
+    return counts & is_level, counts & (curvature[:, 0, 0] * (rounding * size) ** 2 > 0.1)
 
 
-def _limits(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-    def loss_at(values: Array) -> Array:
-        """With each predictor in turn at its value."""
-        return jax.vmap(partial(family.row_loss, y=y))(jnp.where(jnp.eye(len(eta), dtype=bool), values, eta))
+def _sides_reached(f: Objective, *, w: Array) -> Array:
+    """For each row and predictor, the side on which it has reached its limit, or 0."""
+    eta, xp = f.predictor(w), f.design.namespace
 
-    here = family.row_loss(eta, y)
-    below, above = (abs(loss_at(side * (abs(eta) + _FAR)) - here) < _FADED for side in (-1, 1))
-    # A predictor can also cease to matter because another has gone. It then goes the way that it was pulled.
-    pulled = jnp.where(jax.grad(family.row_loss)(eta, y) > 0, -1, 1)
-    idle = abs(loss_at(0 * eta) - here) < _FADED
-    side = jnp.where(idle, pulled, jnp.where(above & (eta > 0), 1, jnp.where(below & (eta < 0), -1, 0)))
-    return rows.weighted(jnp.sign(weight), side * (below | above) * 1.0, jax.hessian(family.row_loss)(eta, y)[0, 0])
+    def change(values: Array) -> Array:
+        """Of the loss, with each predictor in turn at its value."""
+        points = xp.where(np.eye(eta.shape[1], dtype=bool), values[:, None], eta[:, None])
+        return rows.over_points(rows.loss_alone, f.family, points, f.y, None)[0] - here
+
+    here = rows.over_rows(rows.loss_alone, f.family, eta, f.y, None)[0][:, None]
+    # A predictor can also cease to matter because another has gone. It then goes the way that it is pulled.
+    is_idle = (abs(change(0 * eta)) < _FADED) & (abs(eta) < _FAR / 3)
+    sides = xp.where(is_idle, xp.where(change(eta + 1) > 0, -1, 1), xp.sign(eta))
+    return sides * (abs(change(eta + sides * _FAR)) < _FADED)
 
 
 def _without_spread(setup: Setup, collapsed: Array, free: np.ndarray) -> SeparationError:

@@ -10,7 +10,7 @@ from jaxglm.design.base import gram
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
-from jaxglm.estimation.boundaries import optimum_or_limit, staged_start
+from jaxglm.estimation.boundaries import best_optimum, optimum_or_limit
 from jaxglm.estimation.bounds import within_face
 from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
@@ -109,7 +109,6 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
 
 def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:
     start = default_start(setup) if options.start is None else _from_first_class(options.start, free, setup)
-    start = staged_start(f, start, free) if f.family.predictors and options.start is None else start
     descending = options.solver == "gradient_descent"
     needs_information = bool(options.covariance) or descending or f.family.is_least_squares
     search = Search(setup.shape, setup.shift, needs_information, Options.max_steps if descending else options.max_steps)
@@ -126,6 +125,8 @@ def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: n
         from jaxglm.estimation.nuisance import joint_optimum
 
         return joint_optimum(f, search, start, free)
+    if f.family.predictors and may_sample and not np.any(f.l2):
+        return best_optimum(setup, f, search, start, free)
     if f.family.predictors:
         return optimum_or_limit(setup, f, search, start, free, may_sample)
     return optimum_within_domain(f, search, start, free, may_sample)

@@ -44,6 +44,9 @@ def bent(family: Family, pair: Array, y: Array, weight: Array) -> tuple[Array, .
 
 def observed(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     """(wℓ, wℓ′, wℓ″)"""
+    if family.is_vector:  # tracing the loss only once compiles sooner
+        first, linear = jax.linearize(partial(slope, family, y=y, weight=weight), eta)
+        return *first, jax.vmap(linear)(jnp.eye(len(eta), dtype=eta.dtype))[1]
     return *slope(family, eta, y, weight), *weighted(weight, jax.hessian(family.row_loss)(eta, y))
 
 
