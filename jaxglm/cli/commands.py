@@ -37,7 +37,8 @@ command = app.command(cls=_Command)
 # Spelled out because looking them up imports JAX. A test keeps the list complete.
 _FAMILIES = (
     "gaussian, binomial, multinomial, poisson, negative_binomial, gamma, inverse_gaussian, tweedie, huber, "
-    "quasi_binomial or quasi_poisson."
+    "quasi_binomial, quasi_poisson, ordinal, beta, location_scale, zero_inflated_poisson or "
+    "zero_inflated_negative_binomial."
 )
 
 

@@ -38,14 +38,15 @@ def predictions(
     means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
     empty = np.isnan(means if means.ndim == 1 else means[:, 0])
     binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
-    table = _by_class("prediction", means[:, 1] if binary and means.ndim == 2 else means, model)
+    table = _by_class("prediction", means[:, 1] if binary and means.ndim == 2 else means, model.classes)
     if model.classes is not None:  # as `classify` would give, without a second search or pass
         table["class"] = pd.Categorical.from_codes(np.where(empty, -1, means.argmax(axis=1)), model.classes.tolist())
     if linear:
-        table |= _by_class("linear", model.linear_predictor(new, **options), model)
+        names = [name for name in model.encoder.blocks if name] if model.family.has_layout else model.classes
+        table |= _by_class("linear", model.linear_predictor(new, **options), names)
     if interval is not None:
         bounds = model.mean_intervals(new, level=interval, **options)
-        table |= _by_class("lower", bounds[..., 0], model) | _by_class("upper", bounds[..., 1], model)
+        table |= _by_class("lower", bounds[..., 0], model.classes) | _by_class("upper", bounds[..., 1], model.classes)
     for name in kept.keys() & table.keys():
         raise InputError(f"The result has a column {name!r} of its own, so that one cannot be kept. Rename it.")
     if empty.any():
@@ -81,10 +82,10 @@ def _values(name: str, series: pd.Series) -> Any:
     return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf" else series.array
 
 
-def _by_class(name: str, values: np.ndarray, model: Any) -> dict[str, Any]:
+def _by_class(name: str, values: np.ndarray, labels: Any) -> dict[str, Any]:
     if values.ndim == 1:
         return {name: values}
-    return {f"{name}[{label}]": column for label, column in zip(model.classes, values.T, strict=True)}
+    return {f"{name}[{label}]": column for label, column in zip(labels, values.T, strict=True)}
 
 
 def _row_options(given: dict[str, str | None]) -> dict[str, Any]:

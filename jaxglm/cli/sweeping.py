@@ -10,7 +10,7 @@ import optax
 from jaxglm.analysis.sweeps import Sweep
 from jaxglm.cli.output import as_json, records
 from jaxglm.design.entries import dense, entries
-from jaxglm.errors import unknown
+from jaxglm.errors import InputError, unknown
 from jaxglm.families.lookup import resolve
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
@@ -40,6 +40,10 @@ def objective_and_start(
     require_size("l2", l2, zero=True)
     require_finite(problem.design, problem.encoder.terms)
     resolved = resolve(family, **family_options)
+    if resolved.has_layout:
+        raise InputError(
+            f"sweep starts from zeros, which does not suit the {family} family. Use jaxglm.sweep in Python."
+        )
     y, weights, offset, classes = response_for(problem, resolved)
     X: Any = problem.design
     if standardize and X.shape[1]:

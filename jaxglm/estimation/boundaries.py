@@ -21,6 +21,11 @@ from jaxglm.solvers.quasi_newton import QuasiNewton, sample_of
 _PLENTY = 20  # rows for each coefficient
 _FAR = 40.0  # a move that takes an exponent to its limit
 _FADED = 1e-6  # the change of a row's loss, in nats, that such a move may make
+# What it means if a predictor has gone to this side in every row.
+_LIMITS = {
+    ("zero", -1): "The counts have no excess zeros, so this is the fit without zero inflation.",
+    ("theta", 1): "Zeros aside, the counts vary no more than Poisson ones, so θ is infinite.",
+}
 
 
 def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, free: np.ndarray) -> Optimum:
@@ -68,7 +73,8 @@ def optimum_or_limit(
         raise _without_spread(setup, collapsed, optimum.free)
     separation, spared = None, optimum.free & search.spared(f)
     if is_level.any():
-        cells = Cells(replace(f, y=f.map(_sides_reached, w=optimum.params), l2=0.0), search.shape)
+        sides = f.map(_sides_reached, w=optimum.params)
+        cells = Cells(replace(f, y=sides, l2=0.0), search.shape)
         separation = cells.find(cells.open, spared)
     if separation is None:
         if failure:
@@ -79,7 +85,10 @@ def optimum_or_limit(
     held, free = separation.null @ optimum.params[gone], optimum.free & ~gone
     limit = replace(f, offset=with_offset(f.design, f.design.map(dot, w=held), f.offset))
     settled = search.find(limit, (optimum.params - held) * free, free, may_sample=False)
-    return settled._replace(steps=optimum.steps + settled.steps, aliased=optimum.aliased, separation=separation)
+    ends = zip(f.family.predictors, np.asarray((sides * separation.separated).sum(axis=0)), strict=True)
+    caution = " ".join(_LIMITS.get((name, total / setup.null.n_rows), "") for name, total in ends).strip()
+    settled = settled._replace(steps=optimum.steps + settled.steps, caution=caution * f.family.is_builtin)
+    return settled._replace(aliased=optimum.aliased, separation=separation)
 
 
 def _examined(f: Objective, *, w: Array, rounding: Array) -> tuple[Array, Array]:

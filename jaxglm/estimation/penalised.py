@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.errors import SeparationError, listing
-from jaxglm.estimation.optimum import Optimum, Search, require_converged, require_finite_start
+from jaxglm.estimation.optimum import Optimum, Search, Unconverged, require_converged, require_finite_start
 from jaxglm.estimation.penalty_factors import Shares
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
@@ -47,6 +47,9 @@ def base_fit(setup: Setup, shares: Shares, start: np.ndarray, bounds: np.ndarray
         optimum = search.find(on_columns(f, spared), params[spared].ravel(), free.ravel(), may_sample=False)
     except SeparationError:
         raise _separated(setup, spared) from None
+    except Unconverged as error:
+        if not f.family.predictors or (optimum := error.reached) is None:
+            raise  # otherwise a constant is on its way to the boundary, as the penalised fit will report
     if (separation := optimum.separation) is not None:
         infinite = limiting_signs(separation, separation.null).reshape(len(spared), -1).any(axis=1)
         raise _separated(setup, spared[infinite])

@@ -58,7 +58,8 @@ def intake(
             raise InputError(
                 "Absorbed effects, after the formula's |, are only for a plain `fit` with one predictor: no penalty, "
                 "bounds, firth=, features=, solver=, start= or refits. Leave that out, or write the factors as terms, "
-                "C(firm). In place of a bootstrap, fit with cluster=."
+                "C(firm). In place of a bootstrap, fit with cluster=. A family of several predictors takes a dict of "
+                "formulas, as in {'mean': 'y ~ a', 'zero': '~ b'}."
             )
     else:
         problem = matrix_problem(X, y, columns, intercept)

@@ -232,6 +232,8 @@ class GLM:
 
     @property
     def theta(self) -> float | None:
+        if self.family.name == "zero_inflated_negative_binomial" and self.terms[-1] == "theta: Intercept":
+            return float(np.exp(self.coef[-1]))
         return self.family.parameter if self.family.name == "negative_binomial" else None
 
     def _information_criterion(self, price: float) -> float | None:

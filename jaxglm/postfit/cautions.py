@@ -26,7 +26,12 @@ def cautions(model: "GLM") -> list[str]:
             "not estimated: its coefficient is held at 0, and the others are those of the model without it. "
             "Remove it, or the terms that it repeats."
         )
-    if separated := model.separated:
+    if (separated := model.separated) and model.family.predictors:
+        notes.append(
+            f"On the boundary: the likelihood is greatest where {listing(separated)} have no finite value. The other "
+            "terms are those of that limit. For finite values, merge rare levels or give that predictor fewer terms."
+        )
+    elif separated:
         firth = " or firth=True" if model.family.name in FIRTH_FAMILIES else ""
         notes.append(
             f"Partial separation: {listing(separated)} can predict some rows perfectly and have no finite estimate. "

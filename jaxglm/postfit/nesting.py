@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, per_row
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, listing
 from jaxglm.estimation.aliasing import orthonormaliser
 from jaxglm.inputs.problem import INTERCEPT
 from jaxglm.inputs.term_lookup import term_variables
+from jaxglm.objectives.layout import with_offset
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import training_rows
 
@@ -139,10 +140,13 @@ def _spans(large: "GLM", large_data: Any, small: "GLM", small_data: Any, y: Any,
 
 
 def _predictor(block: Design, offset: Array | None, other_offset: Array | None, coef: Array) -> Array:
-    return block.dot(coef) + (0 if offset is None else offset) - (0 if other_offset is None else other_offset)
+    return with_offset(
+        block, with_offset(block, block.dot(coef), offset), None if other_offset is None else -other_offset
+    )
 
 
 def _misfit(block: Design, target: Array, weights: Array | None, coef: Array) -> tuple[Array, Array]:
     residuals = target - block.dot(coef)
-    weighted = residuals if weights is None else namespace(residuals).where(weights > 0, weights * residuals, 0)
-    return weighted @ residuals, block.transpose_dot(weighted)
+    weights = 1.0 if weights is None else per_row(weights, residuals)
+    weighted = namespace(residuals).where(weights > 0, weights * residuals, 0)
+    return (weighted * residuals).sum(), block.transpose_dot(weighted)
