@@ -52,6 +52,25 @@ def _formula(text: str) -> str:
     return text
 
 
+def _l2(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
+def _bounds(given: list[str] | None) -> Any:
+    """From LOW:HIGH for every term, or TERM=LOW:HIGH for some. A side that is left empty has no bound."""
+    found: dict[str, Any] = {}
+    for text in given or ():
+        term, _, pair = text.rpartition("=")
+        try:
+            low, high = (float(side) if side else None for side in pair.split(":"))
+        except ValueError:
+            raise typer.BadParameter(f"{text!r} is not like 0: or age=-1:1", param_hint="--bounds") from None
+        if term in found or (found and "" in (term, *found)):
+            raise typer.BadParameter(f"{text!r} bounds a term a second time", param_hint="--bounds")
+        found[term] = low, high
+    return found.get("", found or None)
+
+
 Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a Parquet folder, or - for stdin.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit --save wrote.")]
 Formula = Annotated[str, Argument(metavar="FORMULA", callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")]
@@ -70,6 +89,8 @@ Encoding = Annotated[str | None, Option(help="Such as cp1252, for a file that is
 Text = Annotated[list[str] | None, _column("Read it as text, so that NA is a level. Repeatable.")]
 Intercept = Annotated[bool, Option(help="Whether the model has an intercept.")]
 Standardize = Annotated[bool, Option("--standardize", help="Penalise as if every column had variance 1.")]
+Bounds = Annotated[list[str] | None, Option(metavar="[TERM=]LOW:HIGH", help="On coefficients, as in 0:. Repeatable.")]
+PenaltyGroups = Annotated[str | None, Option(help="'terms' makes the lasso keep or drop whole terms.")]
 Save = Annotated[Path | None, Option(help="Write the model here, for predict.")]
 Exponentiate = Annotated[bool, Option("--exponentiate", help="Add exp(coef): odds ratios or relativities.")]
 TermTests = Annotated[bool, Option("--term-tests", help="Add a type II Wald test of each whole term.")]
@@ -126,8 +147,10 @@ def fit(
     trials: Trials = None,
     cluster: Annotated[list[str] | None, _column("Groups of rows that are not independent. Repeatable.")] = None,
     l1: Annotated[float, Option(help="The lasso penalty on the mean loss.")] = 0.0,
-    l2: L2 = 0.0,
+    l2: Annotated[Any, Option(parser=_l2, metavar="NUMBER", help="The ridge penalty on the mean loss, or auto.")] = 0.0,
     standardize: Standardize = False,
+    penalty_groups: PenaltyGroups = None,
+    bounds: Bounds = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
     text: Text = None,
@@ -142,7 +165,7 @@ def fit(
     """
     require_output(save, data)
     opened = start(source := Source(data, decimal, encoding, text, save))
-    options = _for_library(context, "exponentiate", "term_tests")
+    options = _for_library(context, "exponentiate", "term_tests") | {"bounds": _bounds(bounds)}
     options |= {"covariance": None if covariance.lower() == "none" else covariance, "cluster": cluster or None}
     with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
         model = jaxglm.fit(formula, opened(), **options)
@@ -180,6 +203,8 @@ def path(
     penalties: Annotated[int, Option(help="How many penalties to try.")] = 100,
     min_ratio: Annotated[float | None, Option(help="The smallest penalty, as a share of the largest.")] = None,
     standardize: Standardize = False,
+    penalty_groups: PenaltyGroups = None,
+    bounds: Bounds = None,
     folds: Annotated[int, Option(help="How many parts of the rows are held out in turn.")] = 5,
     groups: Annotated[str | None, _column("Rows that must stay in one fold.")] = None,
     seed: Annotated[int, Option(help="For the random folds.")] = 0,
@@ -196,7 +221,7 @@ def path(
     """
     require_output(save, data)
     table = start(Source(data, decimal, encoding, text, save))()
-    result = jaxglm.fit_path(formula, table, **_for_library(context, "one_se"))
+    result = jaxglm.fit_path(formula, table, **_for_library(context, "one_se") | {"bounds": _bounds(bounds)})
     _finish(result.one_se if one_se else result.best, save, json=json, path=result)
 
 

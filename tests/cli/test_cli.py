@@ -93,6 +93,10 @@ def test_json_has_every_digit_and_show_repeats_it(run):
         ("gaussian --cluster year --cluster bill_depth_mm", {"cluster": ["year", "bill_depth_mm"]}),
         ("gaussian --no-intercept --covariance HC3", {"intercept": False, "covariance": "HC3"}),
         ("gaussian --l1 0.5 --l2 2 --standardize", {"l1": 0.5, "l2": 2, "standardize": True}),
+        ("gaussian --l2 auto", {"l2": "auto"}),
+        ("gaussian --bounds :1", {"bounds": (None, 1)}),
+        ("gaussian --bounds bill_length_mm=-1:0.5", {"bounds": {"bill_length_mm": (-1, 0.5)}}),
+        ("gaussian --l1 9 --penalty-groups terms", {"l1": 9, "penalty_groups": "terms"}),
         ("binomial --trials year --covariance none", {"trials": "year", "covariance": None}),
     ],
 )
@@ -206,6 +210,15 @@ def test_predict_gives_a_column_for_each_class(run):
     assert_allclose(table.iloc[:, :3], softmax(eta, axis=1))
 
 
+def test_predict_gives_a_linear_column_for_each_predictor(run):
+    run("fit penguins.csv 'bill_depth_mm ~ 1' --family location_scale --save m.json")
+    depth, linear = PENGUINS.bill_depth_mm, run("predict m.json penguins.csv --linear").table.filter(like="linear[")
+    assert_allclose(linear.iloc[0], [depth.mean(), np.log(depth.std(ddof=0))], rtol=1e-6)
+    run("fit penguins.csv 'year ~ body_mass_g' --family ordinal --save m.json")
+    table = run("predict m.json penguins.csv --linear").table
+    assert_allclose(expit(table["linear[2007|2008]"]), table["prediction[2007]"])
+
+
 def test_predict_takes_a_model_that_was_fitted_on_arrays(run):
     jaxglm.nearest_neighbors([[0, 0], [0, 9]], ["near", "far"], k=1).save("m.json")
     Path("new.csv").write_text("a,id,b\n0,007,8\n1,NA,1\n")
@@ -272,6 +285,9 @@ def test_sweep_finds_the_edge_of_stability_and_draws_it(run):
         (f"{SEX} --weights year --weights=year", 2, "--weights is given 2 times"),
         (f"{SEX} --intercept --no-intercept", 2, "--intercept is given 2 times"),
         ("predict m.json penguins.csv -o a.csv --output b.csv", 2, "--output is given 2 times"),
+        (f"{SEX} --l2 some", 2, "--l2"),
+        (f"{SEX} --bounds 0", 2, "is not like 0:"),
+        (f"{SEX} --bounds 0: --bounds species=:1", 2, "a second time"),
         (f"{SEX} --text iland", 1, "Did you mean 'island'"),
         ("predict penguins.csv penguins.csv", 1, "not a saved jaxglm model"),
         ("predict m.json penguins.csv -o penguins.csv", 1, "would change the input"),

@@ -56,6 +56,8 @@ def test_a_lassos_coefficients_do_not_depend_on_the_levels_names(data, standardi
     a, b = (jaxglm.fit("y ~ g + h", rows, l1=0.01, **options) for rows in (data, renamed))
     assert_allclose(a.coef, b.coef[[0, 4, 3, 2, 1, 6, 5]], atol=1e-8)
     assert a.coef[5 + (data.h == "v").mean().round().astype(int)] == 0  # the commoner level
+    path = jaxglm.fit_path("y ~ g + h", renamed, penalties=[0.1, 0.01], folds=None, **options)
+    assert_allclose(path.coefs[-1], b.coef, atol=1e-8)
 
 
 @pytest.mark.parametrize(
