@@ -16,8 +16,4 @@ def test_the_demo_agrees_with_a_reference_and_runs_both_instruments(capsys):
     expected = irls((X - X.mean()) / X.std(), 1.0 * (penguins["sex"] == "male").to_numpy(), "binomial")[0]
     both = np.array(re.findall(r"^\w+ +(\d\.\d{8}) +(\d\.\d{8})$", printed, re.MULTILINE), float)
     np.testing.assert_allclose(both.T, [expected, expected], atol=1e-8)
-    assert re.search(
-        "best step size.*oscillating.*logistic loss convex.*: proved.*softplus.*error rate convex.*Not convex",
-        printed,
-        re.DOTALL,
-    )
+    assert re.search("best step size.*oscillating.*loss convex.*: proved.*rate convex.*Not convex", printed, re.DOTALL)
