@@ -12,12 +12,11 @@ from jaxglm.estimation.absorbed import Absorption
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
-from jaxglm.models.assembly import clusterings_of, statistics_of
+from jaxglm.models.assembly import clusterings_of, described, statistics_of
 from jaxglm.models.glm import GLM
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit.absorbed import Absorbed
 from jaxglm.postfit.predictions import Limit
-from jaxglm.postfit.reading import fingerprint
 
 
 @single_threaded_blas()
@@ -52,35 +51,26 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
         n_separated=n_separated,
         rows_per_effect=float(np.sum(outcomes * (weights > 0)) / (spare.sum() + 1)),
     )
-    model = GLM(
-        family=optimum.f.family,
+    if optimum.caution:
+        warn(optimum.caution)
+    return described(
+        setup,
+        optimum,
+        options,
+        covariance,
         encoder=encoder,
         intercept=False,
         finite_coef=absorbed.coef[:p],
-        classes=setup.classes,
         n_rows=counted.null.n_rows,
-        n_dropped=problem.n_dropped,
-        response_name=problem.response_name,
-        row_options={name: problem.sources.get(name) for name in problem.columns},
         aliased_columns=~found.kept,
         null_space=None if found.kept.all() else found.dependencies,
         null_tie=found.tie,
         limit=Limit(limit.direction[:p], limit.tie, limit.signs) if limit and limit.signs.any() else None,
-        covariance_type=None if covariance.factor is None else options.covariance,
-        covariance_factor=covariance.factor,
-        covariance_deficit=covariance.deficit,
-        covariance_blind=covariance.blind,
         n_clusters=tuple(count_clusters(codes, weights) for codes in clusterings),
         statistics=statistics._replace(loss=found.whole_loss),  # by which the methods know the fitted rows again
         rank=rank,
-        penalties={"l1": 0.0, "l2": 0.0},
-        steps=optimum.steps,
-        fingerprint=fingerprint(setup),
         absorbed=absorbed,
     )
-    for note in filter(None, [optimum.caution, *model.cautions()]):
-        warn(note)
-    return model
 
 
 def _is_nested(codes: np.ndarray, clusters: np.ndarray, counts: np.ndarray) -> bool:

@@ -1,5 +1,7 @@
 """From an optimum to the model that the user gets."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxglm.arrays import Array, per_row
@@ -46,40 +48,50 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     statistics, rank = statistics_of(setup, optimum, options, spent), round(spent)
     clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
     covariance = _covariance(setup, optimum, options, statistics, rank, clusterings)
-    factor, deficit, blind = covariance.map(setup.to_user)
     is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
     limit, encoder = limit_of(setup, optimum), problem.encoder
     if limit is not None and hasattr(encoder, "without_separated"):  # they have no share in an average level
         encoder = encoder.without_separated(limit.direction[problem.intercept :], limit.tie)
-    model = GLM(
-        family=family,
+    return described(
+        setup,
+        optimum,
+        options,
+        covariance.map(setup.to_user),
         encoder=encoder,
         intercept=problem.intercept,
         finite_coef=coef,
-        classes=setup.classes,
         n_rows=setup.null.n_rows,
-        n_dropped=problem.n_dropped,
-        response_name=problem.response_name,
-        row_options={name: problem.sources.get(name) for name in problem.columns},
         aliased_columns=aliased,
         null_space=None if found is None else found.null,
         null_tie=0.0 if found is None else found.tie,
         limit=limit,
-        covariance_type=None if factor is None else options.covariance,
-        covariance_factor=factor,
-        covariance_deficit=deficit,
-        covariance_blind=blind,
         n_clusters=tuple(count_clusters(codes, setup.f.weights) for codes in clusterings),
         statistics=statistics,
         rank=rank,
-        penalties={"l1": options.l1, "l2": options.l2},
         penalty=penalty and _curving_part(penalty, setup),
-        l2_criterion=options.l2_criterion,
         on_bound=None if options.bounds is None else on_bound,
+        column_marks=column_marks(problem.design) if is_comparable else None,
+    )
+
+
+def described(setup: Setup, optimum: Optimum, options: Options, covariance: Covariance, **fields: Any) -> GLM:
+    """The model with these further fields, after a warning for each of its cautions."""
+    model = GLM(
+        family=optimum.f.family,
+        classes=setup.classes,
+        n_dropped=setup.problem.n_dropped,
+        response_name=setup.problem.response_name,
+        row_options={name: setup.problem.sources.get(name) for name in setup.problem.columns},
+        covariance_type=None if covariance.factor is None else options.covariance,
+        covariance_factor=covariance.factor,
+        covariance_deficit=covariance.deficit,
+        covariance_blind=covariance.blind,
+        penalties={"l1": options.l1, "l2": options.l2},
+        l2_criterion=options.l2_criterion,
         firth=options.firth,
         steps=int(optimum.steps),
         fingerprint=fingerprint(setup),
-        column_marks=column_marks(problem.design) if is_comparable else None,
+        **fields,
     )
     for note in model.cautions():
         warn(note)

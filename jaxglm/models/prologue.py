@@ -81,9 +81,8 @@ def prepared(
 
 
 def _read(given: Mapping[str, Any], family: Family, labels: str, penalised: bool, absorbs: bool) -> Problem:
-    columns = {name: given[name] for name in ("weights", "offset", "exposure", "trials")} | {
-        "cluster": given.get(labels)
-    }
+    columns = {name: given[name] for name in ("weights", "offset", "exposure", "trials")}
+    columns["cluster"] = given.get(labels)
     every_level = penalised and (True if given["penalty_factors"] is None else given["penalty_factors"])
     X, y, intercept = given["X"], given["y"], given["intercept"]
     X, columns["soft"] = in_order(X, family) if are_formulas(X) else X, family.support is CLASSES

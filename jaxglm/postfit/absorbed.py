@@ -26,15 +26,9 @@ class Absorbed(NamedTuple):
     rows_per_effect: float  # or trials
 
     def cautions(self, is_binomial: bool) -> list[str]:
-        kinds = {
-            "singletons, each alone in a level": self.n_singletons,
-            "separated, as where a level's responses are all 0": self.n_separated,
-        }
-        notes = [
-            f"{count:,} of the rows are {kind}. They are fitted exactly, and do not count towards the errors or n_rows."
-            for kind, count in kinds.items()
-            if count
-        ]
+        kinds = {"Singletons, alone in a level": self.n_singletons, "Separated, as in a level of 0s": self.n_separated}
+        fate = "They are fitted exactly, and do not count towards n_rows or the standard errors."
+        notes = [f"{kind}: {count:,} of the rows. {fate}" for kind, count in kinds.items() if count]
         if is_binomial and self.rows_per_effect < _FEW_PER_EFFECT:
             notes.append(
                 f"With only {self.rows_per_effect:.3g} outcomes for each absorbed effect, binomial coefficients are "

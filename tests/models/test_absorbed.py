@@ -76,6 +76,20 @@ def test_coefficients_and_errors_equal_fixest(panel, case, errors):
         assert_allclose(model.std_errors[0], error, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("formula", "n_rows", "errors"),
+    [
+        ("y ~ x + I(firm / 10) | firm + year + shop", 398, [0.06059862, 0.05458943, 0.05580708, 0.06403848]),
+        ("y ~ x | firm + region:year", 355, [0.07406733, 0.0619172, 0.06739329, 0.05506786]),
+    ],
+)
+def test_degrees_of_freedom_equal_fixest(panel, formula, n_rows, errors):
+    clusters = [None, "region", ["firm", "shop"], ["firm", "shop", "year"]]
+    models = [fit(formula, panel, family="gaussian", cluster=cluster) for cluster in clusters]
+    assert models[0].n_rows == n_rows
+    assert_allclose([model.std_errors[0] for model in models], errors, rtol=1e-6)
+
+
 def test_theta_equals_fixest_without_the_singletons(panel):
     model = fit("wide ~ x + z | firm + year", panel, family="negative_binomial")
     assert_allclose([*model.coef, model.log_likelihood], [0.5055633418, -0.3728148142, -1036.077873], rtol=1e-8)
@@ -140,7 +154,7 @@ def test_rows_and_columns_that_do_not_count_are_named(panel):
     assert (model.aliased, model.separated, model.coef[2]) == (["size"], ["s"], -np.inf)
     assert_allclose(model.coef[1], rest.coef[0], rtol=1e-8)
     assert_allclose(model.std_errors, [np.nan, rest.std_errors[0], np.nan], rtol=1e-7)
-    for text in ("'size'. Each is a combination of 'firm'", "1 of the rows are singletons", "33 of the rows are sep"):
+    for text in ("'size'. Each is a combination of 'firm'", "in a level: 1 of the rows", "0s: 33 of the rows"):
         assert text in str(model)
         assert any(text in str(warning.message) for warning in caught)
     assert "absorbed: firm (63 levels), year (8 levels)" in str(model)
@@ -281,7 +295,7 @@ def test_methods_that_work_agree_with_dummies(panel):
     "method",
     [
         *("mean_intervals", "prediction_intervals", "marginal_effects", "average_predictions", "plot_effects"),
-        *("leverage", "cooks_distance", "profile_intervals", "term_tests"),
+        *("leverage", "cooks_distance", "profile_intervals", "term_tests", "leave_one_out"),
     ],
 )
 def test_methods_that_need_every_effects_hessian_refuse(panel, method):
@@ -295,6 +309,8 @@ def test_methods_that_need_every_effects_hessian_refuse(panel, method):
         *((function, {}) for function in (jaxglm.bootstrap, jaxglm.fit_path, jaxglm.fit_many)),
         *((fit, {name: value}) for name, value in [("l1", 0.1), ("l2", 0.1), ("firth", True), ("start", [0])]),
         *((fit, {"family": family}) for family in ("multinomial", "zero_inflated_poisson")),
+        (fit, {"l2": "auto"}),
+        (fit, {"bounds": (0, None)}),
         (fit, {"solver": "gradient_descent"}),
         (fit, {"covariance": "HC3"}),
     ],
