@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, even_slices, namespace
-from jaxglm.design.devices import host
+from jaxglm.design.devices import has_accelerator, host
 from jaxglm.families.base import Family
 from jaxglm.forks import claim_runtime
 
@@ -115,6 +115,9 @@ def over_points(function: RowFunction, family: Family, eta: Array, *columns: Arr
     """`over_rows` for an η of rows × points × ..., whose points share each row's columns."""
     n, count = eta.shape[:2]
     if namespace(eta) is not np:
+        if eta.ndim == 2 and not has_accelerator():  # with the points first, a CPU multiplies the result faster
+            outputs = jax.vmap(lambda eta: over_rows(function, family, eta, *columns))(eta.T)
+            return tuple(output.swapaxes(0, 1) for output in outputs)
         return jax.vmap(lambda eta: over_rows(function, family, eta, *columns), 1, 1)(eta)
     repeated = (None if column is None else np.repeat(column, count, axis=0) for column in columns)
     outputs = over_rows(function, family, eta.reshape(n * count, *eta.shape[2:]), *repeated)

@@ -131,7 +131,8 @@ class Objective:
         if xp is np and count > 1:
             points = np.resize(points, (f.design.padded(count, -(-count // 16) * 16), *points.shape[1:]))
         order = rows.cheapest(f.family) if values and gradients else rows.loss_alone if values else rows.slope_alone
-        width = 16 * points.size // points.shape[1]  # so that a block's predictors stay in cache
+        copies = 16 if xp is np else 2 if devices.has_accelerator() else 8  # so that a block's predictors stay in cache
+        width = copies * points.size // points.shape[1]
         sums, gradient = f.reduce(_at_points, points=points, order=order, width=width)
         ridge, flat = f.ridge(points[0]).ravel(), points[:count].reshape(count, -1)
         value, *sizes = sums[:, :count] / f.divisor

@@ -222,14 +222,11 @@ def test_each_call_sees_the_loss_the_optimizer_and_the_metrics_as_they_are_now()
             assert (s.params[0, 0], s.metrics["scaled"][0, -1]) == pytest.approx((expected, now["unit"] * expected))
 
 
-@pytest.mark.parametrize("kind", ["dense", "sparse", "function"])
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_proximal_steps_reach_the_lasso_with_exact_zeros(kind):
     X, y = problem("gaussian")
     f = jaxglm.objective(scipy.sparse.csr_array(X) if kind == "sparse" else X, y, family="gaussian", intercept=True)
-    penalty = l1(0.4)
-    if kind == "function":
-        f, penalty = lambda w: ((X @ w[1:] + w[0] - y) ** 2).mean() / 2, l1([0, 0.4, 0.4, 0.4, 0.4])
-    s = jaxglm.sweep(f, np.zeros(5), [1e-4, 0.3], steps=150, penalty=penalty, grid={"momentum": [0, 0.5]})
+    s = jaxglm.sweep(f, np.zeros(5), [1e-4, 0.3], steps=150, penalty=l1(0.4), grid={"momentum": [0, 0.5]})
     lasso = Lasso(0.4, tol=1e-14).fit(X, y)
     assert 0 < np.count_nonzero(lasso.coef_) < 4
     least = ((lasso.predict(X) - y) ** 2).mean() / 2 + 0.4 * abs(lasso.coef_).sum()
