@@ -73,7 +73,8 @@ def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
     known = xp.isfinite(eta)
     eta = with_offset(block, eta, offset)
     if predictor.null is not None:
-        known &= per_row(abs(block.dot(predictor.null)) <= predictor.tie, eta)
+        is_spanned = per_row(abs(block.dot(predictor.null)) <= predictor.tie, eta)
+        known &= is_spanned | (eta == -np.inf)  # without exposure the mean is 0, whatever the coefficients
     if limit is not None:
         side_of = partial(_side, is_relative=predictor.coef.ndim > 1)
         side = side_of(pull := block.dot(limit.direction), limit.tie)

@@ -133,6 +133,15 @@ def test_an_exact_fit_stops_where_each_loss_cancels_to_zero(family, eta, rng):
         assert_allclose(model.coef, [eta, 0], atol=1e-12)
 
 
+def test_a_level_that_never_had_exposure_predicts_zero_without_any():
+    data = {"g": list("aab"), "y": [1, 3, 0], "years": [1, 1, 0]}
+    with pytest.warns(FitWarning, match="Aliased"):
+        model = fit("y ~ g", data, family="poisson", exposure="years")
+    assert_allclose(model.predict(data), [2, 2, 0])
+    with pytest.warns(FitWarning, match="1 of 3 rows cannot be estimated"):
+        assert_allclose(model.predict(data, exposure=1), [2, 2, np.nan])
+
+
 @pytest.mark.parametrize("options", [{"family": "quasi_poisson"}, {"family": "negative_binomial", "covariance": "HC1"}])
 def test_a_row_without_exposure_counts_for_nothing_and_predicts_zero(options):
     data = {"x": [9, 0, 1, 2, 3, 4], "y": [0, 1, 9, 0, 14, 5], "years": [0, 1, 2, 1, 3, 2]}
