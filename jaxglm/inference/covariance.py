@@ -114,8 +114,11 @@ def sandwich(
     least = max(1e-11, 1e-14 * inflation) * max(typical, meat.diagonal().max(initial=0))
     root, deficit, null = _split(meat, least)
     nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings) or 1]]
-    if firth or ridge.any():  # residuals then cancel only in part, so the meat does not show where to look
-        nulls = [np.eye(len(meat))] * len(nulls)
+    # Under shrinkage residuals cancel only in part, so look along every direction that the data inform.
+    if firth or ridge.any():
+        share = np.eye(len(meat)) - bread.T @ (ridge * bread)
+        shares, directions = np.linalg.eigh(share)
+        nulls = [directions[:, shares > 1e-7]] * len(nulls)
     row_information = sizes[:, 1] if clusterings and w.ndim == 1 else None
     confined = [
         _confined(design, f.weights, row_information, inner, part, codes)
@@ -123,7 +126,7 @@ def sandwich(
         if part.size
     ]
     if ridge.any():  # discount what the penalty determines, and withhold an error only if most of it is unseen
-        confined = [ROUNDING**0.5 * (part - bread.T @ (ridge * bread @ part)) for part in confined]
+        confined = [ROUNDING**0.5 * share @ part for part in confined]
     if sum(part.shape[1] for part in confined) < null.shape[1]:
         confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
     blind = np.hstack([null[:, :0], *confined]) * np.sqrt(typical)
@@ -202,8 +205,6 @@ def _confined(
 
     Mark each cluster with a random number. Along such a direction, the marks of the moved rows have no variance.
     """
-    from scipy.linalg import eigh
-
     rng = np.random.default_rng(0)
     marks = rng.uniform(-1, 1, design.shape[0])
     marks = marks if codes is None else namespace(codes).take(marks, codes)
@@ -216,7 +217,10 @@ def _confined(
     directions = moves.reshape(len(bread), -1)
     grams = design.reduce(_marked_grams, marks, weights)
     total, first, second = (directions.T @ (gram @ moves).reshape(directions.shape) for gram in grams)
-    means, vectors = eigh(first, total + 1e-13 * total.diagonal().max() * np.eye(len(total)))  # a ridge has idle ones
+    sizes, axes = np.linalg.eigh(total)
+    basis = axes[:, (moving := sizes > 1e-15 * sizes[-1])] / np.sqrt(sizes[moving])
+    means, vectors = np.linalg.eigh(basis.T @ first @ basis)
+    vectors = basis @ vectors
     found = vectors[:, np.einsum("ij,ij->j", vectors, second @ vectors) - means**2 < 1e-9]
     return null @ (found / np.linalg.norm(found, axis=0))
 

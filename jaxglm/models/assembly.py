@@ -155,6 +155,9 @@ def _covariance(
     if (bread := optimum.factor) is None:
         warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
         return Covariance(None)
+    if len(setup.shape) > 1 and options.penalised:  # each row of the coefficients sums to zero
+        by_class = bread.reshape(*setup.shape, -1)
+        bread = (by_class - by_class.mean(axis=1, keepdims=True)).reshape(bread.shape)
     if kind == "classical":
         assert statistics.dispersion is not None
         return Covariance(bread * statistics.dispersion**0.5)

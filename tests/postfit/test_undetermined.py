@@ -74,6 +74,18 @@ def test_shrinkage_does_not_give_errors_to_a_factor_clustered_by_itself(rng, opt
     assert np.isfinite(jaxglm.fit("y ~ x + C(g)", data, family="poisson", cluster="h", **options).std_errors).all()
 
 
+@pytest.mark.parametrize("l2", [1e-7, 1e-5, 1e-3])
+def test_a_softmax_under_a_ridge_has_the_errors_of_its_centred_coefficients(rng, l2):
+    data = {"g": np.arange(120) % 4, "x": rng.normal(size=120), "y": rng.integers(0, 3, 120)}
+    with pytest.warns(FitWarning, match="single cluster"):
+        model = jaxglm.fit("y ~ x + C(g)", data, family="multinomial", cluster="g", l2=l2)
+    assert np.isnan(model.std_errors[2:]).all() and np.isfinite(model.std_errors[1]).all()
+    plain, ridge = (jaxglm.fit("y ~ x", data, family="multinomial", covariance="HC0", l2=size) for size in (0, l2))
+    centring = np.kron(np.eye(2), np.eye(3) - 1 / 3)
+    expected = centring @ np.nan_to_num(plain.covariance) @ centring
+    assert_allclose(ridge.std_errors.ravel(), expected.diagonal() ** 0.5, rtol=0.01)
+
+
 def test_a_slope_within_clusters_keeps_its_error_beside_their_effects(rng):
     g, x = np.arange(120) % 8, rng.normal(size=120)
     data = {"g": g, "x": x, "y": x + g + rng.normal(size=120)}
