@@ -35,6 +35,7 @@ KINDS = {
     "multinomial": (lambda: jaxglm.fit("island ~ bill_depth_mm", PENGUINS, family="multinomial"), FEW),
     "lasso": (lambda: jaxglm.fit(BILLS, FEW.body_mass_g, family="tweedie", power=1.5, l1=1, standardize=True), BILLS),
     "groups": (lambda: jaxglm.fit("year ~ island + sex", FEW, family="gaussian", l1=0.01, penalty_groups="terms"), FEW),
+    "absorbed": (lambda: jaxglm.fit("sex ~ bill_depth_mm | species + year", PENGUINS, family="binomial"), FEW),
     "separated": (lambda: jaxglm.fit([1, 1, 1, 1, 0, 0, 0], [0, 1, 0, 1, 1, 1, 1], family="binomial"), [1, 0]),
     "polynomial": (lambda: jaxglm.fit(BILLS, FEW.body_mass_g, family="huber", features=polynomial(2)), BILLS),
     "kernel": (

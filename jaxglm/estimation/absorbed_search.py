@@ -35,10 +35,10 @@ class AbsorbedSearch(Search):
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
         """For least squares, `start` must be the solution already."""
-        params, steps = (start, 0) if f.family.is_least_squares else self._descend(f, start)
+        params, steps = (start, 0) if f.family.is_least_squares else self._iterate(f, start)
         return Optimum(f, params, np.nan, np.nan, steps, free)
 
-    def _descend(self, f: Objective, start: np.ndarray) -> tuple[np.ndarray, int]:
+    def _iterate(self, f: Objective, start: np.ndarray) -> tuple[np.ndarray, int]:
         provider = partial(self._probe, replace(f, weights=self.weights))
         first = provider(start, None)
         if first.value == np.inf and f.family.predictor:  # a regression can leave the link's domain
@@ -48,8 +48,8 @@ class AbsorbedSearch(Search):
         if first.value == np.inf:
             raise NonFiniteStart("The loss is not finite where the fit starts. Check any offset, and the loss at 0.")
         state = run(provider, first, self.max_steps, record=partial(self._watch, f))
-        is_moving = self.sides.any() and abs(state.at.direction[self.factors.terms]).max(initial=0) > 1e-3
-        if state.status != Status.CONVERGED or is_moving:
+        is_moving = abs(state.at.direction[self.factors.terms]).max(initial=0) > 1e-3  # though the loss has settled
+        if state.status != Status.CONVERGED or (is_moving and (self.sides.any() or f.family.link == "log")):
             raise ConvergenceError(
                 f"The fit did not converge in {state.steps:,} steps. An effect or a coefficient may have its optimum "
                 "at infinity, on a kink of the loss or on the edge of the link's domain. Use a smooth loss and the "

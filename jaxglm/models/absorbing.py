@@ -33,7 +33,8 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
     statistics = statistics_of(counted, optimum, options, rank)
     clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
     nested = [any(_is_nested(codes, way, weights > 0) for way in clusterings) for codes in factors.codes]
-    covariance = _covariance(found, options.covariance, statistics.dispersion, rank - spare @ nested, clusterings)
+    kind = None if optimum.caution and optimum.f.family.name == "huber" else options.covariance  # its threshold is 0
+    covariance = _covariance(found, kind, statistics.dispersion, rank - spare @ nested, clusterings)
 
     limit, n_separated = None, int(found.separated.sum())
     if n_separated:

@@ -162,6 +162,12 @@ def test_rows_and_columns_that_do_not_count_are_named(panel):
     assert np.isnan(model.contrast("size").estimate)
 
 
+def test_a_term_at_infinity_that_no_response_of_zero_explains_is_no_estimate(panel):
+    data = panel.assign(s=1.0 * (panel.shop == 3), y=np.where(panel.shop == 3, -1, panel.cost))
+    with pytest.raises(ConvergenceError, match="at infinity"):
+        fit("y ~ x + s | region", data, family="gaussian", link="log")
+
+
 def test_a_difference_of_columns_can_be_absorbed(panel):
     model = fit("y ~ x + I(x + 1e6 * firm) + z | firm + year", panel, family="gaussian")
     assert_allclose(model.coef, [0.5021952428, 0, -0.2585546733], rtol=1e-7)
