@@ -16,3 +16,11 @@ def x64():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Each compiled program maps a few regions of memory, and Linux allows a process 65,530."""
+    yield
+    if len(jax.devices()[0].client.live_executables()) > 1500:
+        jax.clear_caches()

@@ -60,6 +60,8 @@ def fit(case, kind, X, y, **options):
             "categorical": lambda: pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": levels}),
             "streamed": lambda: np.load(Path(folder, "X.npy"), mmap_mode="r"),
         }[kind]()
+        if kind == "categorical" and options.keys() & {"l1", "l2"}:  # naming a contrast keeps the baseline, as X has it
+            options["penalty_factors"] = {"c[T.q]": 1}
         model = jaxglm.fit(data, y, **CASES[case][0], **options)
         return model, model.predict(data)
 

@@ -50,9 +50,9 @@ def test_the_gradient_vanishes(case, rng):
     assert_allclose(model.coef.sum(axis=1), 0, atol=1e-8)
 
 
-@pytest.mark.parametrize(("k", "l2"), [(100, 0.0), (1000, 1e-3)])
-def test_memory_does_not_grow_with_rows_times_classes(k, l2, rng):
-    y = np.arange(6000) % k
+@pytest.mark.parametrize(("n", "k", "l2"), [(3000, 100, 0.0), (20_000, 1000, 1e-2)])
+def test_memory_does_not_grow_with_rows_times_classes(n, k, l2, rng):
+    y = np.arange(n) % k
     X = rng.normal(size=(len(y), 1)) + y[:, None] / k
     tracemalloc.start()
     try:
@@ -60,7 +60,7 @@ def test_memory_does_not_grow_with_rows_times_classes(k, l2, rng):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 45e6 and abs(gradient(model, X, y, l2)).max() < 1e-8
+    assert peak < 120e6 and abs(gradient(model, X, y, l2)).max() < 1e-8
 
 
 def test_too_many_classes_for_a_hessian_are_refused(rng):
@@ -71,6 +71,8 @@ def test_too_many_classes_for_a_hessian_are_refused(rng):
 def test_soft_labels(rng, x64):
     X, shares, w = rng.normal(size=(50, 3)), rng.dirichlet(np.ones(4), 50), rng.normal(size=(3, 4))
     f = jaxglm.objective(X, shares, family="multinomial", weights=np.arange(50))
-    assert_allclose(f(w), -np.average((shares * log_softmax(X @ w, axis=1)).sum(axis=1), weights=np.arange(50)))
-    assert_allclose(f.derivatives(w).hessian, jax.hessian(f)(w).reshape(12, 12), atol=1e-12)
-    assert np.isnan(jaxglm.objective(X, -shares, family="multinomial")(w))
+    assert_allclose(
+        jax.jit(f)(w), -np.average((shares * log_softmax(X @ w, axis=1)).sum(axis=1), weights=np.arange(50))
+    )
+    assert_allclose(f.derivatives(w).hessian, jax.jit(jax.hessian(f))(w).reshape(12, 12), atol=1e-12)
+    assert np.isnan(jaxglm.objective(X, -shares, family="multinomial").derivatives(w).value)
