@@ -35,13 +35,16 @@ def optimum_within_domain(
     # A row that is fitted best at the edge does not resist a step across it, so Newton's method can jam there.
     # Moving such a response inwards adds a logarithmic barrier, and less and less of that leads to the optimum.
     for share in np.logspace(-1, -9, 9):
-        nudged = f.map(_inwards, by=float(share * mean))
-        inner = search.find(replace(f, y=nudged), start, free, may_sample=False)
+        inner = search.find(with_barrier(f, share * mean), start, free, may_sample=False)
         start = inner.params
     with suppress(ConvergenceError):
         return brief.find(f, start, free, may_sample=False)
     actual = optimum_at(replace(inner.f, y=f.y), start, inner.steps)
     return inner._replace(f=actual.f, loss=actual.loss, pearson=actual.pearson).without_errors(_account(f.family))
+
+
+def with_barrier(f: Objective, height: float) -> Objective:
+    return replace(f, y=f.map(_inwards, by=float(height)))
 
 
 def _inwards(f: Objective, *, by: float) -> Array:

@@ -1,7 +1,8 @@
 """`fit_path`: fits at a sequence of penalties, and the choice among them by cross-validation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
+from jaxglm.estimation.edges import with_barrier
 from jaxglm.estimation.estimate import Options, default_start
 from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import require_converged
 from jaxglm.estimation.penalised import base_fit, flat_penalty, optimum_at, require_finite_evaluation
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
+from jaxglm.families.builtin import reaches_edge
 from jaxglm.families.lookup import FamilyLike, parameter_option
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble, centre_spared
@@ -28,8 +31,10 @@ from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
 from jaxglm.solvers.continuation import Stretch, follow
 from jaxglm.solvers.proximal import evaluate
+from jaxglm.solvers.solution import Status
 
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
+_BARRIER = 1e-6
 _LEAST_L1_RATIO = 1e-3
 
 
@@ -216,7 +221,13 @@ def _follow(
     options: Options,
     advance: Callable[[float], None],
 ) -> Iterator[Stretch]:
-    for stretch in follow(setup.f, start, unit, strengths, options.max_steps):
+    stretches: Iterable[Stretch] = follow(setup.f, start, unit, strengths, options.max_steps)
+    if reaches_edge(setup.f.family):  # a path that jams on the edge of the link's domain is followed just inside it
+        stretches = list(takewhile(lambda stretch: stretch.last.status == Status.CONVERGED, stretches))
+        if sum(len(stretch.params) for stretch in stretches) < len(strengths):
+            inside = with_barrier(setup.f, _BARRIER * setup.null.mean)
+            stretches = follow(inside, start, unit, strengths, options.max_steps)
+    for stretch in stretches:
         require_converged(stretch.last, options.max_steps)
         advance(len(stretch.params))
         yield stretch

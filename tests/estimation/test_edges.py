@@ -86,6 +86,14 @@ def test_a_start_is_found_within_the_domain_or_shown_not_to_exist():
         fit([-1, 1, 2], [1, 2, 3], family="poisson", link="identity", intercept=False)
 
 
+def test_a_path_follows_the_edge():
+    x, y = np.repeat([0, 1], 4), [1, 0, 0, 0, 1, 1, 1, 1]
+    path = jaxglm.fit_path(x, y, family="binomial", link="log", penalties=[0.1, 0.03, 0.01], folds=None)
+    # With the second group at probability 1, the first has (3p/(1 − p) − 1)/8 = λ.
+    risks = (1 + 8 * path.penalties) / (4 + 8 * path.penalties)
+    assert_allclose(path.coefs, np.log(risks)[:, None] * [1, -1], atol=1e-5)
+
+
 def test_counts_that_are_all_zero_have_their_optimum_on_the_edge():
     with pytest.warns(FitWarning, match="on the edge"):
         assert_allclose(fit([0, 1, 2], [0, 0, 0], family="poisson", link="identity").coef, 0, atol=1e-8)
