@@ -97,3 +97,9 @@ def test_double_descent(run, monkeypatch):
     few, peak, many = numbers["minimum norm"]
     assert many < few < peak / 10
     assert numbers["ridge"] == sorted(numbers["ridge"], reverse=True)
+
+
+def test_mislabelled_digits(run):
+    numbers = run("mislabelled_digits")
+    assert numbers["wrong_among_the_first_100"] > 75
+    assert numbers["test_loss_after"] < 0.7 * numbers["test_loss_before"]

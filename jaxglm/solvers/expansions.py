@@ -39,7 +39,7 @@ class Expansion(NamedTuple):
 
 def whitened_columns(f: Function, w: PyTree, penalty: Penalty) -> Standardised | Whitened | None:
     """What an objective's columns say about a Hessian that is too large to form."""
-    if not isinstance(f, Objective) or w.size <= MOST_FORMED:
+    if not isinstance(f, Objective) or w.size <= MOST_FORMED or f.family.has_layout:
         return None
     f, (n, p) = f.on_device(), f.design.shape
     ridge = (f.ridge(w).ravel() + (0 if penalty.l2 is None else penalty.l2)).reshape(p, -1).mean(axis=1)
@@ -57,13 +57,20 @@ def expander(
     """Of f plus the penalty's quadratic part, at flat parameters."""
 
     def preconditioner(w: Array) -> Linear:
+        """The inverse Hessian as if every row had the mean curvature."""
         if columns is None or not isinstance(f, Objective):
             return lambda v: v
         g = f.on_device()
-        curvatures = g.reduce(_summed_curvatures, w=w, width=w.size // len(w))
-        scales = (curvatures / (g.design.shape[0] if g.weights is None else g.weights.sum())).astype(w.dtype)
-        scales = jnp.maximum(scales, jnp.finfo(w.dtype).eps * jnp.where(scales.any(), scales.max(), 1))
-        return lambda v: columns.solve(v.reshape(len(w), -1), scales[None]).ravel() * g.divisor
+        total = g.design.shape[0] if g.weights is None else g.weights.sum()
+        between = g.reduce(_summed_curvature, w=w, width=w.size // len(w)).astype(w.dtype) / total
+        scales, axes = jnp.linalg.eigh(between)
+        scales = jnp.maximum(scales, jnp.finfo(w.dtype).eps ** 0.5 * jnp.where(scales.any(), scales.max(), 1))
+
+        def precondition(v: Array) -> Array:
+            solved = columns.solve(matmul(v.reshape(len(w), -1), axes), scales[None])
+            return matmul(solved, axes.T).ravel() * g.divisor
+
+        return precondition
 
     def smooth(w: Array) -> Array:
         return f(unravel(w)).astype(w.dtype) + penalty.smooth(w)
@@ -87,9 +94,12 @@ def expander(
     return expand
 
 
-def _summed_curvatures(f: Objective, *, w: Array) -> Array:
-    """For each predictor. Of several, the slopes' sizes stand in for ℓ″."""
-    return steering_curvature(f, w).sum()[None] if w.ndim == 1 else abs(f.row_terms(rows.slope, w)[1]).sum(axis=0) / 2
+def _summed_curvature(f: Objective, *, w: Array) -> Array:
+    """Predictors × predictors. Of several, the products of the slopes stand in for ℓ″, which is their expectation."""
+    if w.ndim == 1:
+        return steering_curvature(f, w).sum().reshape(1, 1)
+    slope = f.row_terms(rows.slope, w)[1]
+    return matmul(slope.T, slope if f.weights is None else slope / jnp.where(f.weights == 0, 1, f.weights)[:, None])
 
 
 def fixed_noise(like: Array) -> Array:
