@@ -4,14 +4,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.moments import column_moments
 from jaxglm.families import rows
-from jaxglm.linalg import cholesky, triangular_inverse
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 
@@ -52,13 +50,10 @@ class Whitened(NamedTuple):
         gram = f.design.reduce(base.gram, weights)
         xp = namespace(gram)
         added = ridge + xp.finfo(gram.dtype).eps ** 0.625 * gram.diagonal()
-        both = gram + xp.diag(xp.where(added == 0, 1, added))
-        if xp is np:
-            variances, basis = scipy.linalg.eigh(gram, both, driver="gvd")
-            return cls(basis, variances.clip(0, 1))
-        inverse = triangular_inverse(cholesky(both))
-        variances, vectors = xp.linalg.eigh(matmul(inverse.T, matmul(gram, inverse)))
-        return cls(matmul(inverse, vectors), variances.clip(0, 1))
+        scale = xp.sqrt(xp.where(added == 0, 1, added))
+        values, vectors = xp.linalg.eigh(gram / scale[:, None] / scale[None])
+        values = xp.maximum(values, 0)
+        return cls(vectors / scale[:, None] / xp.sqrt(1 + values)[None], values / (1 + values))
 
     def solve(self, right: Array, scales: Array = 1.0) -> Array:
         diagonal = self.variances[:, None] * scales + (1 - self.variances[:, None])
