@@ -92,15 +92,15 @@ class Traced:
         return cls(program, list(constants))
 
 
-def traced(function: Callable[..., PyTree], *examples: PyTree) -> Traced:
-    """`function` as it is now, for arguments with the shapes and types of `examples`."""
+def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _ORDERS) -> Traced:
+    """`function` as it is now, for arguments like `examples`, and for derivatives up to so many `orders`."""
     if isinstance(function, Traced) and function.accepts(*examples):
         return function
     closed, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
     if any(map(_hides_constants, closed.jaxpr.eqns)):
         closed = jax.make_jaxpr(partial(_inlined, closed))(*map(_example, closed.jaxpr.invars))
     structures = jax.tree.structure(examples), jax.tree.structure(results)
-    program = Program(_fingerprint(closed.jaxpr, _ORDERS), *structures, closed.jaxpr)
+    program = Program(_fingerprint(closed.jaxpr, orders), *structures, closed.jaxpr)
     return Traced(program, [jnp.asarray(constant) for constant in closed.consts], function)
 
 

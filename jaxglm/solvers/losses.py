@@ -56,8 +56,9 @@ def loss_of(
     batch_size: int | None,
     has_aux: bool,
     options: Mapping[str, Array] | None = None,
+    orders: int = 2,
 ) -> Loss:
-    """f as it computes now. `options` are examples of the keyword arguments that it will get."""
+    """f as it computes now, with so many `orders` of derivatives. `options` are examples of its keyword arguments."""
     if isinstance(f, Objective):
         if has_aux:
             raise InputError("An objective returns only its value. Remove has_aux=True.")
@@ -75,10 +76,10 @@ def loss_of(
 
     key = jax.eval_shape(jax.random.key, 0) if key_name else None
     try:
-        on_all = on_batch = traced(evaluate, data, key, options, w0)
+        on_all = on_batch = traced(evaluate, data, key, options, w0, orders=orders)
         if batch_size is not None:
             batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), leaf.dtype), data)
-            on_batch = traced(evaluate, batch, key, options, w0)
+            on_batch = traced(evaluate, batch, key, options, w0, orders=orders)
     except UNTRACEABLE as error:
         raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
     return Loss(on_all, on_batch, data, batch_size, key_name is not None)

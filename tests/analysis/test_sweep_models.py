@@ -242,3 +242,16 @@ def test_a_grid_of_strengths_within_bounds():
         lambda w: ((w - target) ** 2).sum() / 2, np.full(3, -5.0), [0.5], penalty=box(0, 2.5), grid={"l1": [0.25, 1]}
     )
     np.testing.assert_allclose(s.params, [[2.5, 0.25, 0], [2, 0, 0]])
+
+
+def test_minibatches_of_many_rows_are_judged_on_all_of_them_at_few_steps():
+    X, y = problem("gaussian", n=50_000)
+
+    def f(w, data, scale):
+        return scale * ((data[0] @ w - data[1]) ** 2).mean()
+
+    s = jaxglm.sweep(
+        f, np.zeros(4), [0.01, 0.1], data=(X, y), batch_size=8, steps=20, seeds=2, grid={"scale": [1, 0.5]}
+    )
+    assert s.recorded_steps.tolist() == [0, 5, 10, 15, 20]
+    np.testing.assert_allclose(s.losses[:, -1], s.to_frame()["scale"] * ((s.params @ X.T - y) ** 2).mean(axis=1))

@@ -7,16 +7,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxglm.analysis.sweeps.plans import Course
-from jaxglm.analysis.sweeps.programs import numbers_in
+from jaxglm.analysis.sweeps.programs import numbers_read
 from jaxglm.arrays import Array, PyTree
 from jaxglm.design import devices
 from jaxglm.design.sparse import Sparse
 from jaxglm.design.threads import WORKERS
 from jaxglm.solvers.gradient_descent import Descent
 from jaxglm.solvers.minibatches import storage
-from jaxglm.tracing import Traced
 
-_MOST_HELD = 2**26  # numbers that a group may hold while its losses and metrics are evaluated on a CPU
+_MOST_HELD = 2**26  # numbers that a group may hold on a CPU
 _MOST_PREDICTORS = 64  # for one row and core: more do not make the matrix products any faster
 
 
@@ -29,13 +28,6 @@ class Placement(NamedTuple):
     def place(self, leaf: Array) -> Array:
         is_spread = isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1
         return leaf if is_spread else jax.device_put(leaf, self.shared)
-
-
-class Work(NamedTuple):
-    """How many numbers one run computes."""
-
-    step: int
-    record: int
 
 
 def placement_of(course: Course) -> Placement:
@@ -53,17 +45,6 @@ def placement_of(course: Course) -> Placement:
     return Placement(NamedSharding(mesh, jax.P()), NamedSharding(mesh, jax.P(None, "runs")), len(local), 1)
 
 
-def work_of(course: Course) -> Work:
-    loss, w0 = course.loss, course.starts[0]
-    size, f = sum(leaf.size for leaf in jax.tree.leaves(w0)), course.objective
-    if f is not None:
-        rows, classes = f.design.shape[0], size // len(w0)
-        step, record = (loss.batch_size or course.host_batch_size or rows) * classes, rows * classes
-    else:
-        step, record = _numbers(loss.on_batch), _numbers(loss.on_all)
-    return Work(step + 4 * size, record + size + sum(map(_numbers, course.metrics.values())))
-
-
 def grouped(course: Course, placement: Placement, settings: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The seeds and settings of each group, by number. All have one shape, so the last may repeat some."""
     seeds, lanes = len(course.starts), placement.cores * placement.devices
@@ -73,6 +54,12 @@ def grouped(course: Course, placement: Placement, settings: int) -> list[tuple[n
     columns = _equal_parts(settings, most, placement.devices)
     rows = _equal_parts(seeds, 1 if course.on_host else max(1, most // columns.shape[1]), 1)
     return [(row, column) for row in rows for column in columns]
+
+
+def records_take_turns(course: Course) -> bool:
+    """Whether the losses and metrics are too large for a core's cache to hold those of a whole group."""
+    is_large = course.work.loss + course.work.metrics > devices.block_entries()
+    return is_large and course.objective is None and not devices.has_accelerator()
 
 
 def stacked(descents: list[Descent]) -> tuple[list[Any], tuple[int | None, ...]]:
@@ -89,21 +76,20 @@ def stack(*leaves: PyTree) -> PyTree:
 
 def _most_runs(course: Course) -> int:
     """On one core, as many as stay in its cache. On an accelerator, as many as fit its memory."""
-    work, f, w0 = work_of(course), course.objective, course.starts[0]
+    work, f, w0, large = course.work, course.objective, course.starts[0], devices.has_accelerator()
     room = max(_MOST_HELD, devices.block_entries())
-    if f is None:
-        return max(1, min(devices.block_entries() // work.step, room // work.record))
+    if f is None and large:
+        return max(1, room // max(work.step, work.loss + work.metrics))
+    if f is None:  # where reading the data is most of the work, as in a linear model, many runs should share that
+        sharing = min(8 * numbers_read(course.loss.on_batch) // work.step, _MOST_PREDICTORS, room // work.step)
+        return max(1, devices.block_entries() // work.step, sharing)
     # A pass goes by blocks of rows, except that compiled code multiplies all the entries of a sparse X at once.
     stored, classes = storage(f), w0.size // len(w0)
     entries = max(stored.shape[0], len(stored.values)) if isinstance(stored, Sparse) and not course.on_host else 0
-    held = 4 * (w0.size + entries * classes) + sum(map(_numbers, course.metrics.values()))
-    return max(1, min(room // held, room if devices.has_accelerator() else _MOST_PREDICTORS // classes))
+    held = 4 * (w0.size + entries * classes) + work.metrics
+    return max(1, min(room // held, room if large else _MOST_PREDICTORS // classes))
 
 
 def _equal_parts(n: int, most: int, multiple: int) -> np.ndarray:
     count = -(-n // most)
     return np.resize(np.arange(n), (count, multiple * -(-n // (count * multiple))))
-
-
-def _numbers(function: Any) -> int:
-    return numbers_in(function.program.jaxpr) if isinstance(function, Traced) else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -28,6 +28,14 @@ from jaxglm.tracing import Traced, traced
 _FEW_NUMBERS = 2**17
 
 
+class Work(NamedTuple):
+    """How many numbers one run computes."""
+
+    step: int
+    loss: int  # on all the rows
+    metrics: int
+
+
 @dataclass(frozen=True, eq=False)
 class Course:
     """What the runs under one `vmap` have in common."""
@@ -47,6 +55,15 @@ class Course:
     @property
     def is_noisy(self) -> bool:
         return self.loss.is_noisy or self.host_batch_size is not None
+
+    @cached_property
+    def work(self) -> Work:
+        loss, w0, f = self.loss, self.starts[0], self.objective
+        size, metrics = sum(leaf.size for leaf in jax.tree.leaves(w0)), sum(map(numbers_in, self.metrics.values()))
+        if f is None:
+            return Work(numbers_in(loss.on_batch) + 4 * size, numbers_in(loss.on_all) + size, metrics)
+        rows, classes = f.design.shape[0], size // len(w0)
+        return Work((loss.batch_size or self.host_batch_size or rows) * classes + 4 * size, rows * classes, metrics)
 
     @property
     def objective(self) -> Objective | None:
@@ -107,7 +124,7 @@ class Study:
             w0 = starts(of_start)[0]
             options = dict.fromkeys(floats, np.zeros((), value_dtype(w0)))
             f = partial(self.f, **dict(fixed)) if fixed else self.f
-            loss = loss_of(f, w0, data, batch_size, self.has_aux, options)
+            loss = loss_of(f, w0, data, batch_size, self.has_aux, options, orders=1)
             aux = jax.eval_shape(loss.whole, options, w0)[1] if self.has_aux else None
             return Course(loss, starts(of_start), metrics(of_start), aux_names=tuple(scalars_of(aux)))
 
@@ -175,7 +192,7 @@ class Study:
     def _metrics(self, w0: PyTree) -> dict[str, Traced]:
         def one(name: str, metric: Callable[[PyTree], Array]) -> Traced:
             try:
-                return traced(lambda w: one_number(metric(w), f"The metric {name!r}", "Take a mean."), w0)
+                return traced(lambda w: one_number(metric(w), f"The metric {name!r}", "Take a mean."), w0, orders=0)
             except UNTRACEABLE as error:
                 raise InputError(f"JAX cannot trace the metric {name!r}. Write it with jax.numpy.") from error
 
@@ -204,7 +221,7 @@ def _theory_of(loss: Loss, w0: PyTree, options: dict[str, Array], penalty: Penal
     assert isinstance(loss.on_all, Traced)
     program, sources = loss.on_all.program.jaxpr, [frozenset([i]) for i in range(len(jax.tree.leaves(w0)))]
     # One draw of a loss's noise has a minimum of its own, and a search on many rows would outlast their minibatches.
-    is_futile = loss.takes_key or (loss.is_noisy and numbers_in(program) > _FEW_NUMBERS)
+    is_futile = loss.takes_key or (loss.is_noisy and numbers_in(loss.on_all) > _FEW_NUMBERS)
     return Theory(Partial(_value, loss, options, smooth), w0, kinked, has_layers(program, sources), is_futile)
 
 

@@ -1,18 +1,23 @@
 """What a traced function's program says without running it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+
+from jaxglm.tracing import Traced
 
 
-def numbers_in(program: Jaxpr) -> int:
-    """The entries of every array that it makes, all of which reverse mode may keep."""
-    total = 0
-    for equation in program.eqns:
-        inner = sum(map(numbers_in, jaxprs_in_params(equation.params))) * (equation.params.get("length") or 1)
-        total += inner or _entries(equation)
-    return total
+def numbers_in(function: object) -> int:
+    """The entries of every array that a traced function makes, all of which reverse mode may keep."""
+    return _numbers(function.program.jaxpr) if isinstance(function, Traced) else 0
+
+
+def numbers_read(function: object) -> int:
+    """The entries of its arguments and constants."""
+    program = function.program.jaxpr if isinstance(function, Traced) else None
+    return 0 if program is None else _entries([*program.constvars, *program.invars])
 
 
 def has_layers(program: Jaxpr, sources: list[frozenset[int]]) -> bool:
@@ -24,7 +29,7 @@ def has_layers(program: Jaxpr, sources: list[frozenset[int]]) -> bool:
     for equation in program.eqns:
         operands = [frozenset() if isinstance(a, Literal) else depends.get(a, frozenset()) for a in equation.invars]
         name, union = equation.primitive.name, frozenset().union(*operands)
-        if name in ("dot_general", "conv_general_dilated") and all(operands) and _entries(equation) > 1:
+        if name in ("dot_general", "conv_general_dilated") and all(operands) and _entries(equation.outvars) > 1:
             return True
         if name == "mul" and all(operands) and operands[0].isdisjoint(operands[1]):
             return True
@@ -35,5 +40,13 @@ def has_layers(program: Jaxpr, sources: list[frozenset[int]]) -> bool:
     return False
 
 
-def _entries(equation: JaxprEqn) -> int:
-    return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars)
+def _numbers(program: Jaxpr) -> int:
+    total = 0
+    for equation in program.eqns:
+        inner = sum(map(_numbers, jaxprs_in_params(equation.params))) * (equation.params.get("length") or 1)
+        total += inner or _entries(equation.outvars)
+    return total
+
+
+def _entries(variables: Sequence[Var]) -> int:
+    return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in variables)

@@ -54,10 +54,10 @@ def recorded_steps(plans: list[Plan], steps: int) -> np.ndarray:
     count = max(_MOST_RECORDED // runs, 2000)
     for course, plan in {plan.course: plan for plan in plans}.items():
         if course.names or not _is_free(course, plan.descents[0]):
-            work = groups.work_of(course)
-            if work.record > steps * work.step:  # one look at all the rows costs as much as the minibatches
+            step, record = course.work.step, course.work.loss + course.work.metrics
+            if record > steps * step:  # one look at all the rows costs as much as the minibatches
                 return np.unique(steps * np.arange(5) // 4)
-            count = min(count, 2000, max(_SMALL_WORK // runs, steps * work.step // 8) // work.record)
+            count = min(count, 2000, max(_SMALL_WORK // runs, steps * step // 8) // record)
     if steps <= count:
         return np.arange(steps + 1)
     early = np.geomspace(1, steps, max(count // 2, 8)).round().astype(int)
@@ -117,13 +117,14 @@ class _Stack:
     def __init__(self, course: Course, descents: list[Descent], seeds: np.ndarray, recorded: np.ndarray) -> None:
         self.course, self.seeds, self.recorded = course, seeds, recorded
         self.placement, self.structure = groups.placement_of(course), jax.tree.structure(descents[0])
-        self.groups, self.work = groups.grouped(course, self.placement, len(descents)), groups.work_of(course).step
+        self.groups = groups.grouped(course, self.placement, len(descents))
         self.share = len(descents) * len(seeds) / len(self.groups)
         self.leaves, self.axes = groups.stacked(descents)
         self.traces: dict[tuple[int, int], Trace] = {}
         shared = jax.tree.map(self.placement.place, (course.loss, course.metrics))
         free, columns = _is_free(course, descents[0]), len(course.names)
-        self.advance = jitted(_advance, *shared, axes=self.axes, free=free, columns=columns)
+        in_turn = self.placement.devices == 1 and groups.records_take_turns(course)
+        self.advance = jitted(_advance, *shared, axes=self.axes, free=free, columns=columns, in_turn=in_turn)
 
     def run(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[float]:
         """Run one group of seeds × settings. After each stretch of steps, yield how much of the work that was."""
@@ -133,7 +134,7 @@ class _Stack:
         starts = jax.tree.map(groups.stack, *(self.course.starts[row] for row in rows))
         runs = _start(descents, starts, self.axes)
         kept = np.zeros((len(self.recorded), len(rows), len(columns), 2 + len(self.course.names)))
-        done, count = 0, _FIRST_WORK // (self.work * len(rows) * len(columns))
+        done, count = 0, _FIRST_WORK // (self.course.work.step * len(rows) * len(columns))
         while True:
             count = 1 if host else max(1, min(count, _MOST_STEPS, steps - done))
             taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
@@ -218,29 +219,39 @@ def _advance(
     axes: tuple[int | None, ...],
     free: bool,
     columns: int,
+    in_turn: bool,
 ) -> tuple[Run, PyTree, Array]:
     """`count` steps. Returns the runs after them, the parameters before them, and a log of what each began with."""
-    dtype = value_dtype(runs.training)
+    dtype, shape = value_dtype(runs.training), jax.tree.leaves(runs.params)[0].shape[:2]
 
     def measure(descent: Descent, params: PyTree) -> Array:
         value, aux = descent.evaluate(loss, params)
         values = [0 if free else value, *(metric(params) for metric in metrics.values()), *scalars_of(aux).values()]
         return jnp.stack([jnp.asarray(value, dtype) for value in values])
 
-    def step(index: Array, descent: Descent, seed: Array, run: Run, gradient: Array | None) -> tuple[Run, Array]:
+    def step(index: Array, descent: Descent, seed: Array, run: Run, gradient: Array | None) -> tuple[Run, Array, Array]:
         stepping = descent if gradient is None else descent._replace(options={"gradient": gradient})
-        moved, value, slope = stepping.step(loss, jax.random.key(seed), first + index, run)
-        if free and not columns:
-            return moved, jnp.stack([slope, value])
-        zeros = jnp.zeros(1 + columns, dtype)
-        measured = jax.lax.cond(wanted[index], lambda: measure(descent, run.result), lambda: zeros)
-        return moved, jnp.append(slope, measured.at[0].set(value) if free else measured)
+        return stepping.step(loss, jax.random.key(seed), first + index, run)
+
+    def record(runs: Run) -> Array:
+        if in_turn:
+            return jax.lax.map(lambda row: jax.lax.map(measure_column, (jnp.arange(shape[1]), row)), runs)
+        return _over_runs(lambda descent, _, run: measure(descent, run.result), descents, axes, 0)(seeds, runs)
+
+    def measure_column(place: tuple[Array, Run]) -> Array:
+        leaves, structure = jax.tree.flatten(descents)
+        own = [leaf if axis is None else leaf[place[0]] for leaf, axis in zip(leaves, axes, strict=True)]
+        return measure(jax.tree.unflatten(structure, own), place[1].result)
 
     def advance(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        runs, entry = _over_runs(partial(step, index), descents, axes, 0, 0)(seeds, carry[0], gradients)
+        runs, value, slope = _over_runs(partial(step, index), descents, axes, 0, 0)(seeds, carry[0], gradients)
+        measured = nothing = jnp.zeros((*shape, 1 + columns), dtype)
+        if columns or not free:
+            measured = jax.lax.cond(wanted[index], record, lambda _: nothing, carry[0])
+        entry = jnp.dstack([slope, value if free else measured[..., 0], measured[..., 1:]])
         return runs, jax.lax.dynamic_update_index_in_dim(carry[1], entry, index, 0)
 
     params = _over_runs(lambda descent, seed, run: run.result, descents, axes, 0)(seeds, runs)
-    log = jnp.zeros((len(wanted), *jax.tree.leaves(params)[0].shape[:2], 2 + columns), dtype)
+    log = jnp.zeros((len(wanted), *shape, 2 + columns), dtype)
     runs, log = jax.lax.fori_loop(np.int32(0), count, advance, (runs, log))
     return runs, params, log
