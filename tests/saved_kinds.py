@@ -33,6 +33,10 @@ KINDS = {
     "formula": (lambda: jaxglm.fit(TRANSFORMED, PENGUINS, family="gamma", cluster="island"), FEW),
     "exposure": (lambda: jaxglm.fit("body_mass_g ~ sex", FEW, family="negative_binomial", exposure="year"), FEW),
     "multinomial": (lambda: jaxglm.fit("island ~ bill_depth_mm", PENGUINS, family="multinomial"), FEW),
+    "predictors": (
+        lambda: jaxglm.fit({"mean": "body_mass_g ~ sex", "scale": "~ species"}, PENGUINS, family="location_scale"),
+        FEW,
+    ),
     "lasso": (lambda: jaxglm.fit(BILLS, FEW.body_mass_g, family="tweedie", power=1.5, l1=1, standardize=True), BILLS),
     "groups": (lambda: jaxglm.fit("year ~ island + sex", FEW, family="gaussian", l1=0.01, penalty_groups="terms"), FEW),
     "absorbed": (lambda: jaxglm.fit("sex ~ bill_depth_mm | species + year", PENGUINS, family="binomial"), FEW),

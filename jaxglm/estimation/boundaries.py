@@ -11,6 +11,7 @@ from jaxglm.errors import ConvergenceError, SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, Unconverged
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
+from jaxglm.families.base import COUNTS
 from jaxglm.inference.rank import null_vectors
 from jaxglm.inference.separation import Cells
 from jaxglm.objectives.layout import with_offset
@@ -30,6 +31,8 @@ _LIMITS = {
 
 def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, free: np.ndarray) -> Optimum:
     """From the null model. Local optima are common where rows are few or a term is infinite, so more starts follow."""
+    if f.family.support is COUNTS and setup.null.mean == 0:
+        raise SeparationError("Every response is 0, so no estimate exists. Include rows with a positive one.")
     found, failures = [], []
     for guess in _starts(sample_of(f) or f, start, free):
         try:

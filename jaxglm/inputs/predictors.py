@@ -6,7 +6,10 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from jaxglm.design.base import Design
+from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.families.base import ORDERED_CLASSES, Family
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Problem, Rows
@@ -59,6 +62,12 @@ class LayoutEncoder(Encoder):
     def recode(self, problem: Problem) -> Design:
         return self.layout(self.inner.recode(problem))
 
+    def without_separated(self, direction: np.ndarray, tie: float) -> "LayoutEncoder":
+        if not hasattr(self.inner, "without_separated"):
+            return self
+        by_column = self.layout(Dense(np.empty((0, len(self.inner.terms))))).as_matrix(direction)
+        return replace(self, inner=self.inner.without_separated(by_column[1:], tie))
+
     def layout(self, design: Design) -> Layout:
         return Layout.of(design, [self._columns(block) for block in self.blocks], self.cuts)
 
@@ -73,7 +82,7 @@ class LayoutEncoder(Encoder):
         return (block or term if self.cuts else f"{block}: {term}").rstrip()
 
 
-def in_order(formulas: Mapping[str, str], family: Family) -> dict[str, str] | str:
+def in_order(formulas: Mapping[str, str], family: Family) -> dict[str, str]:
     """A dict of formulas, in the order of the family's predictors."""
     if not family.predictors:
         raise InputError(

@@ -19,6 +19,7 @@ from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.responses import factorise
+from jaxglm.inputs.term_lookup import innermost
 from jaxglm.models.glm import GLM
 from jaxglm.penalties import Penalty
 from jaxglm.postfit.predictions import Limit
@@ -48,7 +49,8 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     statistics, rank = statistics_of(setup, optimum, options, spent), round(spent)
     clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
     covariance = _covariance(setup, optimum, options, statistics, rank, clusterings)
-    is_comparable = isinstance(problem.encoder, MatrixEncoder) and not options.penalised
+    source = innermost(problem.encoder) if family.has_layout else problem.encoder
+    is_comparable = isinstance(source, MatrixEncoder) and not options.penalised
     limit, encoder = limit_of(setup, optimum), problem.encoder
     if limit is not None and hasattr(encoder, "without_separated"):  # they have no share in an average level
         encoder = encoder.without_separated(limit.direction[problem.intercept :], limit.tie)

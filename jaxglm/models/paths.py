@@ -44,6 +44,7 @@ class PenaltyPath:
 
     terms: np.ndarray
     intercept: bool
+    intercepts: np.ndarray  # which terms are one: several predictors have several
     classes: np.ndarray | None
     l1_ratio: float
     penalties: np.ndarray
@@ -68,7 +69,7 @@ class PenaltyPath:
     @property
     def n_nonzero(self) -> np.ndarray:
         """How many terms beside the intercept are in the model at each penalty."""
-        slopes = self.coefs[:, int(self.intercept) :]
+        slopes = self.coefs[:, ~self.intercepts]
         return np.count_nonzero(slopes if slopes.ndim == 2 else slopes.any(axis=2), axis=1)
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -76,7 +77,7 @@ class PenaltyPath:
         from jaxglm.plots.paths import plot_coefficients
 
         used = np.flatnonzero(self.coefs.reshape(*self.coefs.shape[:2], -1).any(axis=(0, 2)))
-        used = used[used >= self.intercept]
+        used = used[~self.intercepts[used]]
         slopes = self.coefs[:, used]
         values, name = (slopes, "coefficient") if slopes.ndim == 2 else (np.linalg.norm(slopes, axis=2), "norm")
         return plot_coefficients(self.penalties, values, self.terms[used], name, self._choices(), ax)
@@ -170,6 +171,7 @@ def fit_path(
         path = PenaltyPath(
             terms=np.array(setup.problem.terms, object),
             intercept=setup.f.intercept,
+            intercepts=setup.intercepts,
             classes=setup.classes,
             l1_ratio=float(l1_ratio),
             penalties=strengths,

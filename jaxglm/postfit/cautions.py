@@ -63,4 +63,5 @@ def why_no_error(model: "GLM") -> str:
 def _whole_names(model: "GLM", chosen: np.ndarray) -> list[str]:
     """The terms that have any of the chosen coefficients."""
     terms = whole_terms(model.encoder, model.intercept)
-    return [*model.terms[: int(model.intercept and chosen[0])], *(name for name in terms if chosen[terms[name]].any())]
+    constants = np.setdiff1d(np.flatnonzero(chosen), [place for places in terms.values() for place in places])
+    return [*model.terms[constants], *(name for name in terms if chosen[terms[name]].any())]

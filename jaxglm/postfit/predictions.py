@@ -49,7 +49,9 @@ def as_function(model: "GLM") -> tuple[jax.Array, Callable[..., jax.Array]]:
     encoder, family, intercept = model.encoder, model.family, model.intercept
     columns = tuple(variable.name for variable in getattr(encoder, "variables", ()) if variable.is_column)
     is_plain = isinstance(encoder, MatrixEncoder) or encoder.terms == columns
-    if not is_plain or model.absorbed is not None or family.has_layout:
+    if family.has_layout:
+        raise InputError(f"as_function does not take the {family.name} family's several predictors. See `objective`.")
+    if not is_plain or model.absorbed is not None:
         raise InputError("as_function is for a model of an array's own columns. Build the columns, and fit those.")
     if separated := model.separated:
         raise InputError(f"The coefficients of {listing(separated)} are infinite. Fit with a penalty such as l2=0.01.")

@@ -16,6 +16,7 @@ from jaxglm.estimation.optimum import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.separation import Cells
 from jaxglm.inputs.term_lookup import term_positions
+from jaxglm.objectives.layout import with_offset
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.predictions import linear
 from jaxglm.postfit.reading import Observed, training_rows
@@ -42,6 +43,8 @@ def profile_intervals(
         raise InputError(
             "A profile needs a maximum-likelihood fit with classical errors and no bounds. Use confidence_intervals."
         )
+    if model.limit is not None and model.family.predictors:
+        raise InputError("A profile does not start from a fit on the boundary. Use confidence_intervals or bootstrap.")
     training = training_rows(model, X, y, options)
     names = model.terms.tolist() if terms is None else [terms] if isinstance(terms, str) else terms
     positions = [position for name in names for position in term_positions(model.encoder, model.intercept, name)]
@@ -113,7 +116,7 @@ def _profile(
     @cache
     def profile(value: float, halvings: int = _HALVINGS) -> float:
         nearest = min(solved, key=lambda known: abs(known - value))
-        offset = value * column + (0 if f.offset is None else f.offset)
+        offset = with_offset(f.design, value * column, f.offset)
         start = (solved[nearest] + (value - nearest) * path) * free
         try:
             optimum = search.find(replace(f, offset=offset), start, free, may_sample=False)
