@@ -133,7 +133,7 @@ def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: n
 
 
 def _require_few_classes(setup: Setup) -> None:
-    if (count := 0 if setup.classes is None else len(setup.classes)) > _MOST_CLASSES:
+    if (count := math.prod(setup.shape[1:])) > _MOST_CLASSES:
         raise InputError(
             f"The response has {count:,} classes, and a fit with a Hessian takes at most {_MOST_CLASSES}. Pass a "
             "penalty such as l2=0.001 and no covariance, which needs none, or merge rare classes."

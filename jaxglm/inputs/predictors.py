@@ -13,9 +13,11 @@ from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.families.base import ORDERED_CLASSES, Family
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Problem, Rows
-from jaxglm.inputs.responses import MOST_CLASSES, labels_of
+from jaxglm.inputs.responses import labels_of
 from jaxglm.inputs.term_lookup import term_variables
 from jaxglm.objectives.layout import Layout
+
+_MOST_LEVELS = 300  # each row's Hessian has the square of this
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +110,7 @@ def with_layout(problem: Problem, family: Family) -> Problem:
 
 
 def _ordered_levels(problem: Problem) -> list[Any]:
-    name, classes = problem.response_name, labels_of(problem, MOST_CLASSES).classes
+    name, classes = problem.response_name, labels_of(problem, _MOST_LEVELS).classes
     levels = classes.tolist()
     if not problem.intercept:
         raise InputError("An ordinal model's cuts are its intercepts, so it cannot go without. Leave them in.")

@@ -94,8 +94,8 @@ class Layout(View):
 
     def gram(self, h: Array | None) -> Array:
         """h is rows × predictors × predictors, or one number for each row's identity matrix."""
-        xp, n, blocks = self.inner.namespace, self.shape[0], len(self.varies)
-        h, loadings = xp.ones(n) if h is None else h, self.loadings
+        n, blocks, loadings = self.shape[0], len(self.varies), self.loadings
+        h = self.inner.namespace.ones(n) if h is None else h
         xp, flat = namespace(h, self.columns), h.reshape(n, math.prod(h.shape[1:]))
 
         def against_all(sums: Array, block: int) -> Array:
@@ -105,14 +105,15 @@ class Layout(View):
 
         # A constant costs a sum, and a product with the columns. Only two blocks that both vary need a Gram matrix.
         total, varying = matmul(xp.ones((1, n), h.dtype), flat), np.flatnonzero(self.varies).tolist()
-        gram = xp.vstack([against_all(total, block) for block in range(blocks)])[self.owners[:, None], self.owners]
+        left, right = self.owners[:, None], self.owners[None]
+        gram = xp.vstack([against_all(total, block) for block in range(blocks)])[left, right]
         curvatures = {block: against_all(flat, block) for block in varying}
         for block in varying if len(varying) < blocks else ():
-            edge = self.inner.transpose_dot(curvatures[block])[self.columns[:, None], self.owners]
-            gram = xp.where(self.owners[:, None] == block, edge, xp.where(self.owners == block, edge.T, gram))
+            edge = self.inner.transpose_dot(curvatures[block])[self.columns[:, None], right]
+            gram = xp.where(left == block, edge, xp.where(right == block, edge.T, gram))
         for a, b in itertools.combinations_with_replacement(varying, 2):
-            part = self.inner.gram(curvatures[a][:, b])[self.columns[:, None], self.columns]
-            between = (self.owners[:, None] == a) & (self.owners == b)
+            part = self.inner.gram(curvatures[a][:, b])[self.columns[:, None], self.columns[None]]
+            between = (left == a) & (right == b)
             gram = xp.where(between | between.T, part, gram)
         return gram
 
@@ -130,7 +131,7 @@ def with_offset(block: Design, eta: Array, offset: Array | None) -> Array:
     if offset is None:
         return eta
     if isinstance(block, Layout) and offset.ndim == 1 and not block.cuts:
-        return eta + namespace(offset).where(np.arange(block.n_predictors) == 0, offset[:, None], 0)
+        return eta + namespace(offset).where(np.arange(block.n_predictors)[None] == 0, offset[:, None], 0)
     return eta - offset[:, None] if isinstance(block, Layout) and offset.ndim == 1 else eta + per_row(offset, eta)
 
 

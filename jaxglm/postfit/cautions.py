@@ -28,7 +28,7 @@ def cautions(model: "GLM") -> list[str]:
         )
     if (separated := model.separated) and model.family.predictors:
         notes.append(
-            f"On the boundary: the likelihood is greatest where {listing(separated)} have no finite value. The other "
+            f"On the boundary: the likelihood is greatest with no finite value for {listing(separated)}. The other "
             "terms are those of that limit. For finite values, merge rare levels or give that predictor fewer terms."
         )
     elif separated:
