@@ -67,7 +67,8 @@ def report(result: Sweep, *, json: bool) -> str:
         "steps_to_converge": np.ceil(np.where(result.outcomes == "converged", result.steps_to_converge, np.nan)),
     }
     if json:
-        figures = ("best_step_size", "minimum", "observed_threshold", "local_threshold", "global_threshold")
+        thresholds = ("observed_threshold", "local_threshold", "global_threshold")
+        figures = ("best_step_size", "minimum", "has_minimum", *thresholds)
         return as_json({name: getattr(result, name) for name in figures} | {"runs": records(runs)}, indent=2)
     lines = [f"{'step size':>10}  {'outcome':12}{'final loss':>13}  steps to converge"]
     for size, outcome, loss, steps in zip(*runs.values(), strict=True):

@@ -255,3 +255,10 @@ def test_minibatches_of_many_rows_are_judged_on_all_of_them_at_few_steps():
     )
     assert s.recorded_steps.tolist() == [0, 5, 10, 15, 20]
     np.testing.assert_allclose(s.losses[:, -1], s.to_frame()["scale"] * ((s.params @ X.T - y) ** 2).mean(axis=1))
+
+
+def test_a_grid_of_l2_spares_the_intercepts_of_several_predictors():
+    X, y = problem("poisson")
+    f = partial(jaxglm.objective, X, y, family="zero_inflated_poisson", intercept=True)
+    gridded = jaxglm.sweep(f(), np.ones(6) / 4, [0.1], steps=3, grid={"l2": [0.5]})
+    np.testing.assert_allclose(gridded.losses, jaxglm.sweep(f(l2=0.5), np.ones(6) / 4, [0.1], steps=3).losses)

@@ -16,6 +16,7 @@ from jaxglm.analysis.sweeps.theory import Theory
 from jaxglm.analysis.sweeps.variants import Options, Variant, floats_apart
 from jaxglm.arrays import Array, PyTree
 from jaxglm.errors import InputError
+from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import penalty_for, starting_point
@@ -154,7 +155,9 @@ class Study:
         @cache
         def theory(of_penalties: Options) -> Theory:
             others = tuple(pair for pair in of_penalties if pair[0] != "l2")
-            f = replace(whole, l2=dict(of_penalties).get("l2", whole.l2))
+            # With several predictors, the intercepts and cuts lie among the slopes.
+            slopes = whole.design.columns > 0 if isinstance(whole.design, Layout) else 1
+            f = replace(whole, l2=dict(of_penalties)["l2"] * slopes) if others != of_penalties else whole
             return Theory(f, w0, self._penalty(w0, others))
 
         @cache
