@@ -16,7 +16,7 @@ from jaxglm.solvers.matrix_free import Standardised, Whitened
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.stopping import stopping_rule
 
-_ACCURACY = 1e-16
+_ACCURACY = 1e-14
 _MOST_SECANTS, _FEWEST_SECANTS, _SECANT_ENTRIES = 30, 8, 2**23
 _WIDEST_WHITENED = 3000
 
