@@ -187,6 +187,10 @@ class Design(ABC):
             products = jax.lax.map(lambda ij: matmul(x[:, ij[0]] * x[:, ij[1]], h), pairs, batch_size=at_once)
         return products[symmetric_index(p)].transpose(2, 0, 1)
 
+    def sums(self, h: Array, gram: Array) -> Array:
+        """Xᵀh, given Xᵀdiag(h)X."""
+        return self.transpose_dot(h)
+
     def border(self, h: Array | None, block: np.ndarray) -> Array:
         """The columns of `gram(h)` that are outside the `diagonal_block`."""
         raise NotImplementedError

@@ -50,7 +50,8 @@ class Table(Design):
 
     @property
     def gram_cost(self) -> float:
-        return 0.5 + len(self.positions) / 30
+        pairs = len(self.coded) / 4 if self.cells is None else 0
+        return max(0.5, pairs) + len(self.positions) / 30
 
     @property
     def rounding(self) -> float:
@@ -124,12 +125,22 @@ class Table(Design):
             np.add.at(gram.ravel(), a.columns * size + b.columns, weights(a, b))
         if not both_halves:
             gram += gram.T
-        np.fill_diagonal(gram, sum(np.bincount(a.columns, weights(a, a), size) for a in self.coded))
+        if len(self.coded) > 1 and not both_halves and self._has_only_indicators:
+            np.fill_diagonal(gram, gram.sum(axis=1) / (len(self.coded) - 1))  # each other factor has split the level
+        else:
+            np.fill_diagonal(gram, sum(np.bincount(a.columns, weights(a, a), size) for a in self.coded))
         gram = gram[:-1, :-1]
         for position, column in zip(self.positions, self.numbers.values.T, strict=True):
             gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
         gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
         return gram
+
+    def sums(self, h: Array, gram: Array) -> Array:
+        if not self._has_only_indicators:
+            return self.transpose_dot(h)
+        sums = gram.diagonal().copy()  # an indicator is its own square
+        sums[self.positions] = self.numbers.transpose_dot(h)
+        return sums
 
     def border(self, h: Array | None, block: np.ndarray) -> Array:
         h, outside = np.ones(self.shape[0]) if h is None else h, np.append(~block, True)
@@ -167,6 +178,10 @@ class Table(Design):
         for columns, values in self.coded:
             array[rows, self.to_rows(columns)] = 1 if values is None else values
         return array[:, :-1]
+
+    @property
+    def _has_only_indicators(self) -> bool:
+        return all(values is None for _, values in self.coded)
 
     @property
     def _n_cells(self) -> int:
@@ -209,9 +224,9 @@ def shared_cells(codes: Sequence[np.ndarray], counts: Sequence[int]) -> tuple[np
         return None, list(codes)
     cells, size = codes[0].astype(np.intp), counts[0]
     for more, count in zip(codes[1:], counts[1:], strict=True):
-        if size * count > 2 * n:
+        if size * count > 2 * n or size > _MOST_CELLS:
             cells, size = _renumbered(cells, size)
-        if size * count > 8 * n:
+        if size > _MOST_CELLS or size * count > 8 * n:
             return None, list(codes)
         cells *= count
         cells += more

@@ -92,7 +92,8 @@ class WithIntercept(View):
     def gram(self, h: Array | None) -> Array:
         corner = self.inner.gram(h)
         xp = namespace(corner)
-        edge = self.transpose_dot(xp.ones(self.shape[0], corner.dtype) if h is None else h)
+        h = xp.ones(self.shape[0], corner.dtype) if h is None else h
+        edge = xp.concatenate([h.sum(keepdims=True), self.inner.sums(h, corner)])
         if xp is not np:
             return xp.block([[edge[None, :]], [edge[1:, None], corner]])
         gram = np.empty((len(edge), len(edge)))

@@ -18,7 +18,7 @@ from jaxglm.solvers import iteration
 from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.plateaus import survey
-from jaxglm.solvers.quasi_newton import QuasiNewton, residual_scale, warm_start
+from jaxglm.solvers.quasi_newton import QuasiNewton, regression_start, residual_scale, warm_start
 from jaxglm.solvers.solution import Status
 
 # A sample says too little about a level with fewer rows than this.
@@ -65,7 +65,8 @@ class Search:
         """Minimise the summed objective f over the free parameters."""
         asked, tally = free, None if f.family.is_vector else level_counts_of(f)
         if tally is not None:
-            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED
+            # Evenly spaced rows of a sorted panel can miss most levels, and a table of few numbers is quick to read.
+            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED and np.count_nonzero(~tally.is_level) > 10
             free = free if np.any(f.l2) else free & ~tally.empty
             start = np.where(free == asked, start, 0)
         watch = _Watch(f, self.shape, free) if can_separate(f) and not np.any(f.l2) else None
@@ -136,6 +137,7 @@ class Search:
         provider = QuasiNewton(f, self.shape, free, self.needs_information)
         if may_sample and (opening := warm_start(provider, start)):
             return _Run(f, free, *opening)
+        start = regression_start(provider, start)
         derivatives = provider.derivatives(start)
         require_finite_start(derivatives)
         if first := provider.opening(start, derivatives):

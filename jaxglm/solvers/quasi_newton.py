@@ -15,6 +15,7 @@ from jaxglm.arrays import Array
 from jaxglm.design.base import Design
 from jaxglm.design.passes import larger
 from jaxglm.families import rows
+from jaxglm.families.lookup import resolve
 from jaxglm.objectives.hessians import Hessian, Inverse, restrict
 from jaxglm.objectives.objective import Derivatives, Objective, Sizes, total_weight
 from jaxglm.solvers.directions import promised_decrease, safe_direction
@@ -139,10 +140,8 @@ class QuasiNewton:
         cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
         if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
             return rows.observed
-        if (
-            self.tolerance is not None and self.f.design.compiles_each_shape
-        ):  # a sample is not worth a second compilation
-            return rows.observed
+        if self.tolerance is not None and self.f.design.compiles_each_shape:
+            return rows.observed  # a sample is not worth a second compilation
         last = rows.information(self.f.family) if self.needs_information else None
         if decrement <= tolerance:
             return last or rows.observed
@@ -204,3 +203,18 @@ def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, P
     first = provider.from_sample(fitted)
     # The sample may have missed an outlier for which its solution is far worse than the start.
     return (provider, first) if first.decrement <= residual_scale(first.memory.sizes) else None
+
+
+def regression_start(provider: QuasiNewton, start: np.ndarray) -> np.ndarray:
+    """For large counts, the regression of their logarithms. From the null model, Newton's steps overshoot those."""
+    f = provider.f
+    is_null = f.intercept and not start[1:].any() and not np.any(f.l2)
+    if not (is_null and f.family.canonical and f.family.link == "log") or f.design.compiles_each_shape:
+        return start
+    if f.design.shape[0] * len(start) ** 2 < _FREE_HESSIAN or np.average(f.y, weights=f.weights) < 1:
+        return start
+    means = f.y + 0.5
+    working, weights = np.log(means) - 0.5 / means, means if f.weights is None else means * f.weights
+    squares = replace(provider, f=replace(f, y=working, weights=weights, family=resolve("gaussian")))
+    first = squares.opening(0 * start, squares.derivatives(0 * start))
+    return start if first is None else first.direction

@@ -3,6 +3,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
@@ -242,3 +243,19 @@ def test_the_fused_pass_covers_every_row_at_any_alignment(dtype, skipped, monkey
         model = jaxglm.fit(X, y, family="poisson")
     assert fused.called
     assert_allclose([model.coef, model.std_errors], irls(X, y, "poisson"), rtol=1e-6)
+
+
+def test_large_counts_in_a_sorted_panel_take_few_steps(rng):
+    state, day = np.arange(51 * 600) % 51, np.arange(51 * 600) // 51
+    frame = pd.DataFrame(
+        {"state": state, "month": day % 12, "weekday": day % 7, "exposure": rng.uniform(1, 2, len(day))}
+    )
+    frame["y"] = rng.poisson(frame.exposure * np.exp(np.linspace(1, 7, 51)[state] + 0.1 * frame.weekday))
+    model = jaxglm.fit("y ~ C(state) + C(month) + C(weekday)", frame, family="poisson", exposure="exposure")
+    X = pd.get_dummies(frame[["state", "month", "weekday"]].astype("category"), drop_first=True).to_numpy(float)
+    assert_allclose(
+        [model.coef, model.std_errors],
+        irls(X, (frame.y / frame.exposure).values, "poisson", frame.exposure.values),
+        1e-6,
+    )
+    assert model.steps <= 4
