@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import Array, namespace
 from jaxglm.linalg import cholesky, cholesky_solve, is_safe, triangular_inverse
 
 
@@ -65,7 +66,7 @@ class Elimination(NamedTuple):
 
 
 class Formed(NamedTuple):
-    matrix: np.ndarray
+    matrix: Array
 
     @property
     def diagonal(self) -> np.ndarray:
@@ -73,6 +74,9 @@ class Formed(NamedTuple):
 
     def scaled(self, by: float) -> "Formed":
         return Formed(self.matrix * by)
+
+    def plus(self, ridge: Array) -> "Formed":
+        return Formed(self.matrix + namespace(ridge).diag(ridge))
 
     def inverse(self, free: np.ndarray) -> Cholesky | None:
         """None unless the part in the free parameters is safely positive definite."""
@@ -97,6 +101,11 @@ class Schur:
 
     def scaled(self, by: float) -> "Schur":
         return Schur(self.block, self.diagonal * by, self.border * by)
+
+    def plus(self, ridge: np.ndarray) -> "Schur":
+        border = self.border.copy()
+        border[~self.block] += np.diag(ridge[~self.block])
+        return Schur(self.block, self.diagonal + ridge, border)
 
     def inverse(self, free: np.ndarray) -> Elimination | None:
         inner, columns = free & self.block, self.border[:, free[~self.block]]

@@ -19,7 +19,7 @@ from jaxglm.errors import InputError, unknown
 from jaxglm.families import rows
 from jaxglm.families.base import CLASSES, ORDERED_CLASSES, Family
 from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
-from jaxglm.objectives.hessians import Formed, Schur
+from jaxglm.objectives.hessians import Formed, Hessian, Schur
 from jaxglm.objectives.layout import Layout, moves_along, with_offset
 
 
@@ -98,29 +98,21 @@ class Objective:
         fuse = not f.family.is_vector and (order is None or (w.size <= 80 and not unweighted))
         width = runs * (hessian_width(w) if order else math.prod(w.shape[1:]))
         block = f.design.diagonal_block if as_operator and order and w.ndim == 1 else None
-        value, gradient, hessian, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
+        value, gradient, sums, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
+        hessian: Hessian | None = None
         if block is not None:
-            (diagonal, border), hessian, order = hessian, None, None
-        hessian = hessian if order is None or w.ndim == 1 else _interleaved(hessian, w.shape[1])
+            hessian = Schur(block, *sums)
+        elif order is not None:
+            hessian = Formed(sums if w.ndim == 1 else _interleaved(sums, w.shape[1]))
         if f.reduction == "mean":
             scale = 1 / f.divisor
-            value, gradient, hessian = (
-                value * scale,
-                gradient * scale,
-                None if order is None else hessian * scale,
-            )
+            value, gradient, hessian = value * scale, gradient * scale, hessian and hessian.scaled(scale)
             sizes = sizes * namespace(sizes).asarray([scale, scale, scale, 1 / scale, scale], sizes.dtype)
         if not isinstance(f.l2, float) or f.l2:
-            xp, ridge, flat = namespace(w), f.ridge(w).ravel(), w.ravel()
+            ridge, flat = f.ridge(w).ravel(), w.ravel()
             value, gradient = value + (ridge * flat**2).sum() / 2, gradient + ridge * flat
-            hessian = None if order is None else hessian + xp.diag(ridge)
-        if block is not None:
-            ridge, border = f.ridge(w), border / f.divisor
-            border[~block] += np.diag(ridge[~block])
-            hessian = Schur(block, diagonal / f.divisor + ridge, border)
-        elif as_operator and order:
-            hessian = Formed(hessian)
-        return Derivatives(value, gradient, hessian, Sizes(*sizes))
+            hessian = hessian and hessian.plus(ridge)
+        return Derivatives(value, gradient, hessian if as_operator else hessian and hessian.matrix, Sizes(*sizes))
 
     def at_points(self, points: Array, *, values: bool = True, gradients: bool = True) -> Derivatives:
         """`derivatives` without the Hessian, at each point along the first axis, in one pass.
