@@ -14,7 +14,7 @@ from jaxglm.families import rows
 from jaxglm.families.base import COUNTS
 from jaxglm.inference.rank import null_vectors
 from jaxglm.inference.separation import Cells
-from jaxglm.objectives.layout import with_offset
+from jaxglm.objectives.layout import Layout, with_offset
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton, sample_of
@@ -49,8 +49,9 @@ def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, 
 
 def _starts(f: Objective, start: np.ndarray, free: np.ndarray) -> Iterator[np.ndarray]:
     """Rough fits of each predictor in turn, with the others held: by itself, each is usually convex."""
-    owners = f.design.owners  # type: ignore[attr-defined]
-    for blocks in (np.unique(owners), [], np.unique(owners)[::-1]):
+    assert isinstance(f.design, Layout)
+    owners, order = f.design.owners, np.unique(f.design.owners)
+    for blocks in (order, order[:0], order[::-1]):
         staged = start
         for block in blocks:
             provider = QuasiNewton(f, start.shape, free & (owners == block), False, tolerance=1e-3)
@@ -70,6 +71,7 @@ def optimum_or_limit(
     try:
         optimum = search.find(f, start, free, may_sample)
     except Unconverged as error:
+        assert error.reached is not None
         optimum, failure = error.reached, error
     is_level, collapsed = f.map(_examined, w=optimum.params, rounding=1e-13 if failure is None else 1e-7)
     if collapsed.any():
@@ -122,8 +124,9 @@ def _sides_reached(f: Objective, *, w: Array) -> Array:
 
 def _without_spread(setup: Setup, collapsed: Array, free: np.ndarray) -> SeparationError:
     f, found = setup.f, np.flatnonzero(np.asarray(collapsed))
+    assert isinstance(f.design, Layout)
     others = f.design.reduce(gram, ~collapsed * (1.0 if f.weights is None else f.weights))
-    null = null_vectors(others, free & (f.design.owners > 0))[1]  # type: ignore[attr-defined]
+    null = null_vectors(others, free & (f.design.owners > 0))[1]
     terms = np.array(setup.problem.terms)[(abs(null) > 1e-6).any(axis=1)].tolist()
     return SeparationError(
         f"The model fits {len(found):,} of the rows exactly, the first at {setup.problem.places.of(found[0])}, and "

@@ -48,8 +48,9 @@ def base_fit(setup: Setup, shares: Shares, start: np.ndarray, bounds: np.ndarray
     except SeparationError:
         raise _separated(setup, spared) from None
     except Unconverged as error:
-        if not f.family.predictors or (optimum := error.reached) is None:
-            raise  # otherwise a constant is on its way to the boundary, as the penalised fit will report
+        if not f.family.predictors or error.reached is None:
+            raise
+        optimum = error.reached  # an intercept is on its way to the boundary, as the penalised fit will report
     if (separation := optimum.separation) is not None:
         infinite = limiting_signs(separation, separation.null).reshape(len(spared), -1).any(axis=1)
         raise _separated(setup, spared[infinite])

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.design.threads import single_threaded_blas
-from jaxglm.errors import InputError, warn
+from jaxglm.errors import ConvergenceError, InputError, warn
 from jaxglm.estimation.edges import with_barrier
 from jaxglm.estimation.estimate import Options, default_start
 from jaxglm.estimation.level_shifts import settle_levels
@@ -230,6 +230,11 @@ def _follow(
             inside = with_barrier(setup.f, _BARRIER * setup.null.mean)
             stretches = follow(inside, start, unit, strengths, options.max_steps)
     for stretch in stretches:
+        if setup.f.family.predictors and stretch.last.receding >= 3 and stretch.last.status != Status.CONVERGED:
+            raise ConvergenceError(
+                "An intercept goes to infinity, as it does without excess zeros, so there is no path. `fit` with one "
+                "penalty says which. Use the simpler family that is its limit."
+            )
         require_converged(stretch.last, options.max_steps)
         advance(len(stretch.params))
         yield stretch

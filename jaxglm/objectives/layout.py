@@ -130,9 +130,10 @@ def with_offset(block: Design, eta: Array, offset: Array | None) -> Array:
     """In a layout, one offset for each row goes with the first block."""
     if offset is None:
         return eta
-    if isinstance(block, Layout) and offset.ndim == 1 and not block.cuts:
-        return eta + namespace(offset).where(np.arange(block.n_predictors)[None] == 0, offset[:, None], 0)
-    return eta - offset[:, None] if isinstance(block, Layout) and offset.ndim == 1 else eta + per_row(offset, eta)
+    if not isinstance(block, Layout) or offset.ndim > 1:
+        return eta + per_row(offset, eta)
+    is_first = np.arange(block.n_predictors)[None] == 0
+    return eta - offset[:, None] if block.cuts else eta + namespace(offset).where(is_first, offset[:, None], 0)
 
 
 def moves_along(block: Design, directions: Array) -> Array:

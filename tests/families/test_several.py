@@ -220,6 +220,8 @@ def test_each_predictor_codes_a_factor_in_its_own_way():
 
 def test_no_excess_zeros_gives_the_poisson_fit():
     data = {"x": [0] * 6 + [1] * 6, "y": [0, 1, 1, 2, 1, 1, 2, 3, 2, 4, 3, 3]}
+    with pytest.raises(jaxglm.ConvergenceError, match="there is no path"):
+        jaxglm.fit_path("y ~ x", data, family=ZIP, folds=None)
     for family, options in [(ZIP, {}), (ZINB, {}), (ZIP, {"l2": 0.1}), (ZIP, {"l1": 0.1})]:
         poisson = fit("y ~ x", data, family="poisson", **options)
         with pytest.warns(UserWarning, match="no excess zeros|On the boundary") as caught:

@@ -73,7 +73,8 @@ def table_problem(
     if rows.holes:
         dropped = frame.n_rows - rows.n_rows
         warn(f"Dropped {dropped:,} of {frame.n_rows:,} rows with missing values: {rows.describe_holes()}.")
-    classes, listed = tuple(column.levels or ()) if column.declared else None, response and response.coding[1]
+    classes = tuple(column.levels or ()) if column.declared else None
+    listed = None if response is None else response.coding[1]
     if listed is not None:
         classes = tuple(listed)
         Levels(classes).codes(as_categories(column), rows.places)  # refuses any other value
