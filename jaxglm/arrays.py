@@ -59,6 +59,16 @@ def per_row(values: Array, like: Array) -> Array:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
+def times_weights(values: Array, weights: Array | None) -> Array:
+    """Each row times its weight, as floats. None stands for weights of 1."""
+    return 1.0 * values if weights is None else values * per_row(weights, values)
+
+
+def row_squares(matrix: Array) -> Array:
+    """The sum of squares along the last axis."""
+    return namespace(matrix).einsum("...i,...i->...", matrix, matrix)
+
+
 def as_float(array: Any) -> jax.Array:
     """A JAX array that keeps a floating dtype, and turns any other into JAX's default one."""
     array = jnp.asarray(array)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -37,11 +37,19 @@ _OWN_PARAMETERS = ("fit_intercept", "separation_l2", "class_weight")
 _X_RULES: Any = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32), "ensure_all_finite": False}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Estimator(BaseEstimator):
-    fit_intercept: bool
-    separation_l2: float | None
-    model_: GLM
-    n_features_in_: int
+    link: str | None = None
+    l1: float = 0.0
+    l2: float | Literal["auto"] = 0.0
+    penalty_factors: Any = None
+    penalty_groups: Any = None
+    bounds: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+    separation_l2: float | None = 1e-3
+    covariance: str | None = "auto"
+    max_steps: int | None = None
 
     def _fit(self, X: Any, y: np.ndarray, **options: Any) -> None:
         shared = {name: value for name, value in self.get_params(deep=False).items() if name not in _OWN_PARAMETERS}
@@ -51,7 +59,7 @@ class _Estimator(BaseEstimator):
             with _as_input_error():
                 assert_all_finite(X, input_name="X")  # a table would lose those rows
             X = pd.DataFrame(X, columns=names, copy=False)  # so that the coefficients and the warnings are named
-        self.model_ = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
+        self.model_: GLM = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
         self.n_iter_, self.l2_ = self.model_.steps, self.model_.l2
 
     def _finite_fit(self, X: Any, y: np.ndarray, options: dict[str, Any]) -> GLM:
@@ -113,6 +121,7 @@ class _Estimator(BaseEstimator):
         return tags
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GLMRegressor(RegressorMixin, _Estimator):
     """A generalized linear model of a number. The options are those of `jaxglm.fit`, so nothing is penalised.
 
@@ -124,40 +133,10 @@ class GLMRegressor(RegressorMixin, _Estimator):
     [6.0]
     """
 
-    def __init__(
-        self,
-        *,
-        family: FamilyLike = "gaussian",
-        link: str | None = None,
-        l1: float = 0.0,
-        l2: float | Literal["auto"] = 0.0,
-        penalty_factors: Any = None,
-        penalty_groups: Any = None,
-        bounds: Any = None,
-        standardize: bool = False,
-        fit_intercept: bool = True,
-        power: float | None = None,
-        theta: float | None = None,
-        threshold: float | None = None,
-        separation_l2: float | None = 1e-3,
-        covariance: str | None = "auto",
-        max_steps: int | None = None,
-    ) -> None:
-        self.family = family
-        self.link = link
-        self.l1 = l1
-        self.l2 = l2
-        self.penalty_factors = penalty_factors
-        self.penalty_groups = penalty_groups
-        self.bounds = bounds
-        self.standardize = standardize
-        self.fit_intercept = fit_intercept
-        self.power = power
-        self.theta = theta
-        self.threshold = threshold
-        self.separation_l2 = separation_l2
-        self.covariance = covariance
-        self.max_steps = max_steps
+    family: FamilyLike = "gaussian"
+    power: float | None = None
+    theta: float | None = None
+    threshold: float | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if self.family == "multinomial":
@@ -180,6 +159,7 @@ class GLMRegressor(RegressorMixin, _Estimator):
         return tags
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GLMClassifier(ClassifierMixin, _Estimator):
     """A binomial model of two classes, or a multinomial one of more. The options are those of `jaxglm.fit`.
 
@@ -195,36 +175,8 @@ class GLMClassifier(ClassifierMixin, _Estimator):
     (['y'], [[0.25, 0.75]])
     """
 
-    def __init__(
-        self,
-        *,
-        link: str | None = None,
-        l1: float = 0.0,
-        l2: float | Literal["auto"] = 0.0,
-        penalty_factors: Any = None,
-        penalty_groups: Any = None,
-        bounds: Any = None,
-        standardize: bool = False,
-        fit_intercept: bool = True,
-        firth: bool = False,
-        class_weight: Any = None,
-        separation_l2: float | None = 1e-3,
-        covariance: str | None = "auto",
-        max_steps: int | None = None,
-    ) -> None:
-        self.link = link
-        self.l1 = l1
-        self.l2 = l2
-        self.penalty_factors = penalty_factors
-        self.penalty_groups = penalty_groups
-        self.bounds = bounds
-        self.standardize = standardize
-        self.fit_intercept = fit_intercept
-        self.firth = firth
-        self.class_weight = class_weight
-        self.separation_l2 = separation_l2
-        self.covariance = covariance
-        self.max_steps = max_steps
+    firth: bool = False
+    class_weight: Any = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._training_data(X, y)

@@ -5,7 +5,7 @@ import jax.scipy.linalg
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, row_squares
 
 
 def cholesky(matrix: Array) -> Array:
@@ -38,17 +38,6 @@ def triangular_inverse(factor: Array) -> Array:
     return lapack.dtrtri(factor)[0] if factor.size else factor
 
 
-def square_root(matrix: np.ndarray) -> np.ndarray:
-    """An F with F Fᵀ = matrix, for a positive semidefinite matrix whose rows may differ in units."""
-    if not matrix.size:
-        return matrix
-    scale = diagonal_scale(matrix)
-    pivoted, order, rank, _ = lapack.dpstrf((matrix / scale / scale[:, None]).T, overwrite_a=True)
-    root = np.zeros_like(matrix)
-    root[order - 1, :rank] = np.triu(pivoted[:rank]).T
-    return root * scale[:, None]
-
-
 def diagonal_scale(matrix: Array) -> Array:
     """√|diagonal|, or 1 where that is 0. Dividing rows and columns by it removes their units."""
     diagonal = abs(matrix.diagonal())
@@ -57,5 +46,4 @@ def diagonal_scale(matrix: Array) -> Array:
 
 def variance_inflation(factor: np.ndarray, diagonal: np.ndarray) -> float:
     """The largest 1/(1 − R²) of one column on the others, from a Gram matrix's Cholesky factor and diagonal."""
-    inverse = triangular_inverse(factor)
-    return float((np.einsum("ij,ij->i", inverse, inverse) * diagonal).max(initial=1))
+    return float((row_squares(triangular_inverse(factor)) * diagonal).max(initial=1))

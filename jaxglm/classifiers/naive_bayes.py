@@ -43,11 +43,7 @@ class GaussianNaiveBayes(Classifier):
     levels: Linear | None = None  # the evidence of categories, whose columns have mean 0 and variance 1 throughout
 
     def _probabilities(self, design: Design) -> Array:
-        shared: dict[str, Any] = {
-            "moments": self._informative,
-            "levels": self.levels,
-            "log_priors": np.log(self.priors),
-        }
+        shared: dict[str, Any] = {"moments": self._informative, "levels": self.levels, "priors": self.priors}
         expansion = self._expansion if isinstance(getattr(design, "example", design), Sparse) else None
         probabilities = design.map(_posterior, width=len(self.classes), expansion=expansion, **shared)
         if np.isnan(probabilities.sum()):
@@ -78,7 +74,7 @@ class GaussianNaiveBayes(Classifier):
         return "gaussian Naive Bayes"
 
 
-def _posterior(block: Design, *, moments: Moments, levels: Linear | None, log_priors: Array, expansion: Any) -> Array:
+def _posterior(block: Design, *, moments: Moments, levels: Linear | None, priors: Array, expansion: Any) -> Array:
     X = entries(block)
     if is_sparse(X):
         sharp, at_zero, linear, quadratic = expansion
@@ -86,7 +82,8 @@ def _posterior(block: Design, *, moments: Moments, levels: Linear | None, log_pr
         scores += at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
     else:
         scores = _log_densities(X, moments)
-    return posterior(scores + log_priors if levels is None else scores + log_priors + levels.bias + X @ levels.slopes.T)
+    scores = scores + namespace(priors).log(priors)
+    return posterior(scores if levels is None else scores + levels.bias + X @ levels.slopes.T)
 
 
 def _log_densities(X: Matrix, moments: Moments) -> Array:
@@ -121,9 +118,8 @@ def naive_bayes(
     refuse_mistyped(mistyped, naive_bayes)
     if event_model not in tuple(_DEFAULT_SMOOTHING):
         raise unknown("event model", event_model, _DEFAULT_SMOOTHING)
-    smoothing = (
-        _DEFAULT_SMOOTHING[event_model] if smoothing is None else require_size("smoothing", smoothing, zero=True)
-    )
+    smoothing = _DEFAULT_SMOOTHING[event_model] if smoothing is None else smoothing
+    smoothing = require_size("smoothing", smoothing, zero=True)
     problem = intake(X, y, weights=weights)
     if problem.design.shape[1] == 0:
         raise InputError("The data have no columns to tell the classes apart by. Give at least one predictor.")

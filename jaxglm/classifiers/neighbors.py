@@ -130,14 +130,8 @@ def nearest_neighbors(
     require_finite(design, problem.encoder.terms)
     if callable(metric):
         require_traceable(metric, design.shape[1], "metric")
-    model = NearestNeighbors(
-        **description(problem, classes),
-        points=kept(design),
-        codes=codes,
-        k=k,
-        metric=metric,
-        weighting=weighting,
-    )
+    fields = description(problem, classes)
+    model = NearestNeighbors(**fields, points=kept(design), codes=codes, k=k, metric=metric, weighting=weighting)
     _ = model._searcher  # built now, so that the first prediction is as quick as the next
     return model
 

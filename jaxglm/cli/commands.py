@@ -96,6 +96,7 @@ Exponentiate = Annotated[bool, Option("--exponentiate", help="Add exp(coef): odd
 TermTests = Annotated[bool, Option("--term-tests", help="Add a type II Wald test of each whole term.")]
 Unseen = Annotated[str, Option(help="For a level that the fit did not have: error, nan or average.")]
 Replacement = Annotated[str | None, _column("Or a number, in place of the column that the fit used.")]
+StepSizes = Annotated[list[float] | None, Option(help="Repeatable. By default, a range that the curvature suggests.")]
 Json = Annotated[bool, Option("--json", help="Give the result as JSON.")]
 
 
@@ -117,12 +118,11 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")]
+
+
 @app.callback()
-def _start(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _start(version: Version = False) -> None:
     """Generalized linear models of the data in a file."""
 
 
@@ -304,9 +304,7 @@ def sweep(
     exposure: Exposure = None,
     trials: Trials = None,
     l2: L2 = 0.0,
-    step_size: Annotated[
-        list[float] | None, Option(help="Repeatable. By default, a range that the curvature suggests.")
-    ] = None,
+    step_size: StepSizes = None,
     steps: Annotated[int, Option(help="How many steps each run takes.")] = 500,
     optimizer: Annotated[str, Option(help="sgd, momentum, adam, adagrad or rmsprop.")] = "sgd",
     batch_size: Annotated[int | None, Option(help="The rows in each step. By default, all.")] = None,

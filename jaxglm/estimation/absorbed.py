@@ -10,7 +10,7 @@ from jaxglm.design.base import dot, gram
 from jaxglm.design.dense import Dense
 from jaxglm.design.table import Table
 from jaxglm.errors import InputError, SeparationError
-from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated, row_terms
+from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated
 from jaxglm.estimation.nuisance import joint_optimum
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.estimation.setup import Setup
@@ -20,6 +20,7 @@ from jaxglm.inference.rank import orthogonal_basis, triangular_factor
 from jaxglm.inference.separation import can_separate, open_sides
 from jaxglm.inference.separation_lp import possible_signs
 from jaxglm.memory import require_memory
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.crossed import Crossed, CrossedHessian
 
 _EXACTLY = 1e-10  # how well the effects are partialled out, relative to a column's spread
@@ -45,12 +46,11 @@ class Absorption:
         start = self._orthonormalise(_working_response(setup, self.factors.codes[self.factors.widest], self.weights))
         design = replace(self.table, numbers=Dense(self.x), positions=np.arange(self.p), coded=coded)
         is_joint = parameter_option(f.family) and f.family.parameter is None
+        search = AbsorbedSearch((width,), 0 * free, False, max_steps, self.factors, self.x, self.weights, self.sides)
         while True:
             self.counted = self._counted()
             f = replace(f, design=design, weights=self.counted, intercept=False)
-            search = AbsorbedSearch(
-                (width,), 0 * free, False, max_steps, self.factors, self.x, self.weights, self.sides
-            )
+            search = replace(search, weights=self.weights)
             try:
                 self.optimum = joint_optimum(f, search, start, free) if is_joint else search.find(f, start, free, False)
                 break
@@ -126,7 +126,8 @@ class Absorption:
     def _find_information(self) -> None:
         """Partial the effects out of `x` again, by each row's information. Directions left with none are `lost`."""
         f, params = self.optimum.f, self.optimum.params
-        loss, slope, h = replace(f, weights=self.weights).map(row_terms, w=params, order=rows.information(f.family))
+        order = rows.information(f.family)
+        loss, slope, h = replace(f, weights=self.weights).map(Objective.row_terms, w=params, order=order)
         pearson = np.nansum(slope**2 / h) if f.family.estimates_dispersion else np.nan
         self.optimum = self.optimum._replace(loss=float(loss @ (self.counted > 0)), pearson=float(pearson))
         self.whole_loss, rank, total = float(loss.sum()), self.kept.sum(), abs(h).sum()

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from jaxglm.arrays import Array
 from jaxglm.design.base import dot
 from jaxglm.errors import ConvergenceError
 from jaxglm.estimation.optimum import NonFiniteStart, Optimum, Search
@@ -59,7 +58,7 @@ class AbsorbedSearch(Search):
 
     def _probe(self, f: Objective, params: np.ndarray, previous: Probe | None) -> Probe:
         """The provider. The nearer the optimum, the more exactly it solves for the direction."""
-        loss, slope, h = f.map(row_terms, w=params, order=rows.observed)
+        loss, slope, h = f.map(Objective.row_terms, w=params, order=rows.observed)
         value, sizes = loss.sum(), Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum(), np.nan, np.nan)
         if not np.isfinite(value + sizes.curvature) or (previous and value > previous.value + previous.stopping.noise):
             return Probe(params, np.inf, params, params, np.inf, stopping_rule(0, 0, 0, 0))
@@ -106,7 +105,3 @@ class AbsorbedSearch(Search):
             gains = moves(step)[1]
             if (gained := gains > small / 2).any() and abs(gains[~gained]).max(initial=0) < 1e-6 * small:
                 raise Separated(step / gains[gained].min())
-
-
-def row_terms(f: Objective, *, w: Array, order: rows.RowFunction) -> tuple[Array, ...]:
-    return f.row_terms(order, w)

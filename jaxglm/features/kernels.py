@@ -69,10 +69,8 @@ class Kernel(Features):
 
     def _chosen(self, design: Design, weights: Array) -> np.ndarray:
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
-        hashes, most = (
-            design.map(_hashes, weights, seed=self.seed),
-            min(self.landmarks or _MOST_EXACT + 1, design.shape[0]),
-        )
+        hashes = design.map(_hashes, weights, seed=self.seed)
+        most = min(self.landmarks or _MOST_EXACT + 1, design.shape[0])
         with jax.enable_x64(True):
             found = np.unique(hashes, return_index=True) if design.on_host else _first_distinct(hashes, most)
         values, rows = (np.asarray(array)[:most] for array in found)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices, namespace
+from jaxglm.arrays import Array, even_slices, namespace, row_squares
 from jaxglm.design.base import Design, dot, symmetric_index, transpose_dot
 from jaxglm.design.dense import Dense
 from jaxglm.design.groups import gram_of_sums
@@ -52,10 +52,6 @@ class Covariance(NamedTuple):
         return xp.sqrt(xp.where(tolerated * variance >= (0 if blind is None else blind), variance, np.nan))
 
 
-def row_squares(matrix: Array) -> Array:
-    return namespace(matrix).einsum("...i,...i->...", matrix, matrix)
-
-
 def squared_norms(block: Design, factor: Array) -> Array:
     """xᵀF Fᵀx for each row x."""
     most = max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])) if block.on_host else max(1, factor.shape[1])
@@ -91,7 +87,7 @@ def sandwich(
         raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
     design, basis, inner = f.design, None, bread
     if isinstance(design, Layout):  # as if every predictor had every column, with no variance in those that it lacks
-        offset = None if f.offset is None else f.map(_offsets, w=0 * w)
+        offset = None if f.offset is None else f.map(Objective.predictor, w=0 * w)
         w, inner = design.as_matrix(w), design.as_matrix(bread).reshape(-1, bread.shape[1])
         f, design = replace(f, design=design.inner, offset=offset), design.inner
     if not inflation < _MOST_INFLATION:
@@ -133,10 +129,6 @@ def sandwich(
     return Covariance(bread @ root, *(bread @ part if part.size else None for part in (deficit, blind)))
 
 
-def _offsets(f: Objective, w: Array) -> Array:
-    return f.predictor(w)
-
-
 def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
     """wℓ′ for each row, then its square and the row's information. Their ratio is about the dispersion."""
     order = rows.information(f.family) if w.ndim == 1 else rows.slope
@@ -176,9 +168,8 @@ def _cluster_meats(
                 codes = over_vectors(_crossed, codes, other)
             if (count := fewest or count_clusters(codes, weights)) < 2:
                 raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
-            meats.append(
-                bread.T @ gram_of_sums(design, slopes, codes) @ bread * (-1) ** (size + 1) * count / (count - 1)
-            )
+            meat = bread.T @ gram_of_sums(design, slopes, codes) @ bread
+            meats.append(meat * (-1) ** (size + 1) * count / (count - 1))
     return meats
 
 

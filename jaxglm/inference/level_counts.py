@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.design.base import Design
+from jaxglm.design.base import Design, dot
 from jaxglm.design.table import indicator_columns
 from jaxglm.inference.separation import TIE, Cells, Separation
 from jaxglm.objectives.objective import Objective
@@ -46,7 +46,7 @@ def level_counts_of(f: Objective) -> LevelCounts | None:
 
 
 def separated_cells(cells: Cells, sides: np.ndarray) -> np.ndarray:
-    return cells.counted & (cells.f.design.map(lambda block: block.dot(sides)) != 0)[:, None]
+    return cells.counted & (cells.f.design.map(dot, w=sides) != 0)[:, None]
 
 
 def plain_separation(cells: Cells, sides: np.ndarray, separated: np.ndarray, free: np.ndarray) -> Separation | None:

@@ -69,17 +69,14 @@ class NullModel:
         if family.has_classes:
             assert family.predictor is not None
             cuts = family.predictor(self.class_weights.cumsum()[:-1] / self.weight)
-            middle = (
-                0
-                if self.f.offset is None
-                else summarised(_offset_range, self.f.offset, self.f.weights, is_log=False)[1]
-            )
-            return np.append(0, cuts + middle)
+            if self.f.offset is not None:
+                cuts = cuts + summarised(_offset_range, self.f.offset, self.f.weights, is_log=False)[1]
+            return np.append(0, cuts)
         if not family.predictors:
             return self._fitting_mean()
-        others = (
-            family.start(self.mean, self.spread / self.weight) if family.start else [0] * len(family.predictors[1:])
-        )
+        if family.start is None:
+            return np.append(self._fitting_mean(), np.zeros(len(family.predictors) - 1))
+        others = family.start(self.mean, self.spread / self.weight)
         return np.append(self._fitting_mean(), np.nan_to_num(others, posinf=0, neginf=0))
 
     def _fitting_mean(self) -> np.ndarray:
@@ -119,7 +116,7 @@ class NullModel:
         assert family.saturated is not None
         return float(self.weight * family.saturated(self.mean, *family.arguments))  # the loss is linear in y
 
-    def statistics(self, family: Family, loss: float, pearson: float, rank: int) -> Statistics:
+    def statistics(self, family: Family, loss: float, pearson: float, rank: float) -> Statistics:
         """For a fit with this summed loss, without any penalty. `family` has its parameter, if it was estimated."""
         if family.mean is None:
             return Statistics(loss=loss)
@@ -154,13 +151,8 @@ class NullModel:
 
         def part(rows: slice) -> float:
             values, amounts = y[rows], None if weights is None else weights[rows]
-            if (
-                values.ndim == 1
-                and len(values) > 4096
-                and values[0] % 1 == 0
-                and values.min() >= 0
-                and values.max() < 1024
-            ):
+            may_be_counts = values.ndim == 1 and len(values) > 4096 and values[0] % 1 == 0
+            if may_be_counts and values.min() >= 0 and values.max() < 1024:
                 whole = values.astype(np.intp)
                 if (whole == values).all():  # counts repeat, and a logarithm costs more than a tally
                     amounts = np.bincount(whole, amounts)

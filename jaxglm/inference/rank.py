@@ -113,10 +113,7 @@ def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarra
             combination -= whitener[:, :rank] @ overlap
         length = np.linalg.norm(remainder)
         if rank < len(triangle) and length > noise @ abs(combination):
-            orthonormal[:, rank], whitener[:, rank], kept[column] = (
-                remainder / length,
-                combination / length,
-                True,
-            )
+            orthonormal[:, rank], whitener[:, rank] = remainder / length, combination / length
+            kept[column] = True
             rank += 1
     return Basis(kept, whitener[:, :rank])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices, matmul, namespace
+from jaxglm.arrays import Array, even_slices, matmul, namespace, times_weights
 from jaxglm.design.passes import larger
 from jaxglm.families import rows
 from jaxglm.families.base import CLASSES, ORDERED_CLASSES
@@ -80,7 +80,7 @@ class Cells:
         if _is_gaussian(f):
             return replace(f, offset=(0 if f.offset is None else f.offset) - _INFINITE * separated[:, 0])
         if not f.family.is_vector:
-            return replace(f, weights=~separated[:, 0] * (1.0 if f.weights is None else f.weights))
+            return replace(f, weights=times_weights(~separated[:, 0], f.weights))
         return replace(f, offset=f.map(_limiting_offset, separated, width=self.per_row))
 
     def find(self, suspects: np.ndarray, free: np.ndarray) -> Separation | None:

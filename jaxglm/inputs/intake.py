@@ -41,9 +41,8 @@ def intake(
     With `soft`, y may be rows × classes.
     """
     if soft and not (isinstance(X, str) or are_formulas(X)) and _is_matrix(y):
-        problem = intake(
-            X, np.arange(len(y)), intercept=intercept, every_level=every_level, fitted=fitted, unseen=unseen, **columns
-        )
+        rows = np.arange(len(y))
+        problem = intake(X, rows, intercept=intercept, every_level=every_level, fitted=fitted, unseen=unseen, **columns)
         shares, names = y if is_on_accelerator(y) else as_numbers(y, "Y"), getattr(y, "columns", None)
         shares = shares if problem.complete is None else shares[problem.complete]
         return replace(problem, response=shares, is_soft=True, declared_classes=None if names is None else tuple(names))

@@ -39,12 +39,11 @@ def _from_mapping(data: Mapping[Any, Any]) -> Frame:
     lengths = Counter(len(column) for column, one in zip(columns, single, strict=True) if not one)
     n_rows = max(lengths, key=lengths.__getitem__, default=1)
     index = next((column.index for column in columns if isinstance(column, pd.Series)), None)
-    frame = Frame(
-        names,
-        n_rows,
-        lambda i: frame.beside(np.repeat(columns[i], n_rows) if single[i] else columns[i], names[i]),
-        index,
-    )
+
+    def fetch(i: int) -> pd.Series:
+        return frame.beside(np.repeat(columns[i], n_rows) if single[i] else columns[i], names[i])
+
+    frame = Frame(names, n_rows, fetch, index)
     return frame
 
 

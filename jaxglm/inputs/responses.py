@@ -62,9 +62,8 @@ def labels_of(problem: Problem, most_classes: float = math.inf) -> Labels:
 
 
 def _weigh_codes(codes: Array, weights: Array, *, length: int) -> Array:
-    return tally(
-        codes.ravel(), namespace(codes, weights).broadcast_to(per_row(weights, codes), codes.shape).ravel(), length
-    )
+    weights = namespace(codes, weights).broadcast_to(per_row(weights, codes), codes.shape)
+    return tally(codes.ravel(), weights.ravel(), length)
 
 
 def _among(classes: np.ndarray, problem: Problem) -> Labels:
@@ -150,17 +149,10 @@ def _soft_labels(problem: Problem, weights: Array | None, known: np.ndarray | No
     amounts = problem.design.place(as_floats(problem.response, "Y"))
     classes = np.array(problem.declared_classes or range(amounts.shape[1]))
     valid, least, shares, weights, totals = over_vectors(_shares, amounts, weights)
-    require(
-        valid,
-        least,
-        "Each row of Y",
-        "finite and zero or positive",
-        "Give each class its share or count.",
-        problem.places,
-    )
-    if known is not None and (
-        len(known) != len(classes) or (problem.declared_classes and known.tolist() != classes.tolist())
-    ):
+    remedy = "Give each class its share or count."
+    require(valid, least, "Each row of Y", "finite and zero or positive", remedy, problem.places)
+    is_named = bool(problem.declared_classes)
+    if known is not None and (known.tolist() != classes.tolist() if is_named else len(known) != len(classes)):
         raise InputError(f"Y needs a column for each of the model's classes, in order: {listing(known.tolist())}.")
     if known is None and (empty := classes[np.asarray(totals) == 0].tolist()):
         raise InputError(f"No row has any share of the class {listing(empty)}. Leave its column out of Y.")

@@ -34,9 +34,8 @@ def shard(X: Any, *columns: Any, devices: Sequence[Any] | None = None) -> tuple[
         from_every_process(str(error))  # or the others would wait for this process
         raise
     edges = np.linspace(0, len(values), len(local) + 1).round().astype(int)
-    everyone = from_every_process(
-        ((values.shape[1], len(vectors)), values.dtype, np.diff(edges), [d.id for d in local], vectors)
-    )
+    layout = values.shape[1], len(vectors)
+    everyone = from_every_process((layout, values.dtype, np.diff(edges), [d.id for d in local], vectors))
     for process, report in enumerate(everyone):
         if isinstance(report, str):
             raise InputError(f"In process {process}: {report}")

@@ -58,9 +58,8 @@ def term_positions(encoder: Encoder, intercept: bool, name: str, *, or_baseline:
     spellings: dict[str, str] = {}  # each variable's name in the terms, and the one that `name` has for it
     for variable in variables:
         own = [_bare(spelling) for spelling in (variable.name, variable.short_name) if spelling]
-        column = (
-            _bare(variable.columns[0]) if len(variable.columns) == 1 and variable.columns[0] not in plain else own[0]
-        )
+        is_alone = len(variable.columns) == 1 and variable.columns[0] not in plain
+        column = _bare(variable.columns[0]) if is_alone else own[0]
         spellings |= dict.fromkeys(own, next((spelling for spelling in own if spelling in typed), column))
     pattern = re.compile("(?<![^:])(" + "|".join(map(re.escape, spellings)) + r")(?![^:\[])")
 

@@ -14,9 +14,8 @@ def residual_plot(predictor: np.ndarray, residuals: np.ndarray, label: str, *, a
     """Residuals against the predictor. Of many rows it draws a sample and the largest, and averages all."""
     ax, finite = axis(ax), np.isfinite(predictor)
     predictor, residuals = predictor[finite], residuals[finite]
-    shown = np.union1d(
-        np.arange(0, len(predictor), 1 + len(predictor) // _MOST_POINTS), np.argsort(abs(residuals))[-50:]
-    )
+    sample = np.arange(0, len(predictor), 1 + len(predictor) // _MOST_POINTS)
+    shown = np.union1d(sample, np.argsort(abs(residuals))[-50:])
     ax.axhline(0, color="0.5", linewidth=0.8)
     ax.scatter(predictor[shown], residuals[shown], s=10, alpha=0.5 if len(shown) < 1000 else 0.2, linewidths=0)
     x, y, _ = _binned(predictor, residuals, None, min(20, 1 + len(predictor) // 15))

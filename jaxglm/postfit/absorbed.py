@@ -51,9 +51,8 @@ def absorbed_effects(model: "GLM") -> dict[str, Any]:
     found = {}
     for name, part in encoder.absorbed_columns.items():
         variables = [encoder.variables[index] for index, _ in encoder.absorbed[name]]
-        levels = pd.MultiIndex.from_product(
-            [v.levels.values for v in variables], names=[v.columns[0] for v in variables]
-        )
+        names = [v.columns[0] for v in variables]
+        levels = pd.MultiIndex.from_product([v.levels.values for v in variables], names=names)
         values = model.absorbed.effects[part].reshape(levels.levshape[::-1]).T.flatten()
         found[name] = pd.Series(values, levels if len(variables) > 1 else levels.get_level_values(0), name="effect")
     if count := sum(effects.isna().sum() for effects in found.values()):

@@ -83,8 +83,6 @@ def directions(rows: Matrix) -> Matrix:
     rows = rows / (largest + empty)  # or the squares could overflow
     rows = rows.tocsr() if is_sparse(rows) else rows
     rows = rows / (xp.sqrt(squared_norms(rows))[:, None] + empty)
-    return (
-        scipy.sparse.hstack([rows, scipy.sparse.csr_array(empty)], format="csr")
-        if is_sparse(rows)
-        else xp.hstack([rows, empty])
-    )
+    if is_sparse(rows):
+        return scipy.sparse.hstack([rows, scipy.sparse.csr_array(empty)], format="csr")
+    return xp.hstack([rows, empty])

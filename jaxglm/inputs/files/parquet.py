@@ -177,10 +177,8 @@ class _Column:
                 "Give the order with C(column, levels=[...])."
             )
         coded = [file.types[name] for file in files if is_dictionary(file.types[name])]
-        self.declared, self.keep_order = (
-            by_pandas or bool(coded),
-            by_pandas and _is_text(self.type) and not is_partition,
-        )
+        self.declared = by_pandas or bool(coded)
+        self.keep_order = by_pandas and _is_text(self.type) and not is_partition
         if _is_text(self.type):
             self.type = pa.dictionary(pa.int32(), pa.string(), any(own.ordered for own in coded))
 

@@ -259,9 +259,8 @@ def _filled_rows(column: pa.ChunkedArray) -> np.ndarray:
 def _row_number(content: bytes, layout: _Layout, row: int) -> int:
     """As a spreadsheet counts, with the titles and blank lines."""
     with _rows(content, layout.delimiter) as reader:
-        numbers = (
-            n for n, cells in enumerate(reader, 1) if n > layout.header_row and max(1, len(cells)) == layout.width
-        )
+        whole = (n for n, cells in enumerate(reader, 1) if max(1, len(cells)) == layout.width)
+        numbers = (n for n in whole if n > layout.header_row)
         return next(itertools.islice(numbers, row, None))
 
 

@@ -1,6 +1,5 @@
 """A spreadsheet's row of totals, which would be fitted as one more observation."""
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -17,9 +16,7 @@ def row_of_totals(values: np.ndarray, is_odd: Callable[[int], bool]) -> int | No
         return None
     total, edge = x.sum(), range(_MOST_SUMMARIES + 1)
     # Each candidate, with the rows that are no data if it is the total.
-    ends = (
-        [*range(above), *range(n - below, n)] for above, below in itertools.product(edge, edge) if above + below < n
-    )
+    ends = ([*range(above), *range(n - below, n)] for above in edge for below in edge if above + below < n)
     between = np.flatnonzero(abs(x - total / 2) < 1e-6 * abs(total))[:2]
     for at, others in [*((at, end) for end in ends for at in end), *((at, [at]) for at in between)]:
         if not abs(total - x[others].sum() - x[at]) < 1e-6 * abs(x[at]):

@@ -198,11 +198,8 @@ def callers_names(expression: Expression, available: Collection[str], n_rows: in
             raise InputError(f"A formula has no {name}(...). {_FROM_R[name]}") if name in _FROM_R else error
         # New data could not supply a variable that has a value for each row.
         per_row = getattr(scope.get(name), "shape", None) == (n_rows,)
-        if (
-            name not in called
-            and name not in ("np", "contr")
-            and (name not in scope or per_row or not expression.columns)
-        ):
+        is_value = name not in called and name not in ("np", "contr")
+        if is_value and (name not in scope or per_row or not expression.columns):
             raise unknown("column", name, available)
         if name in scope and name not in _vocabulary():
             found[name] = scope[name]
@@ -227,9 +224,7 @@ def evaluate(
             return function(*arguments, **options)
         state = states.setdefault(str(number), {})
         if not state and any(function is _vocabulary()[name] for name in ("poly", "cut", *_SPLINES)):
-            _require_narrow(
-                text, [*arguments[1:2], *(options.get(name) for name in ("df", "degree", "knots", "breaks"))]
-            )
+            _require_narrow(text, [*arguments[1:2], *map(options.get, ("df", "degree", "knots", "breaks"))])
         if only_learn and number == 0:
             from jaxglm.inputs.formulas.states import learn_state
 
@@ -237,11 +232,10 @@ def evaluate(
         return function(*arguments, **options, _state=state)
 
     scope = {**names, **_vocabulary(), **{f"{_COLUMN}{i}": column for i, column in enumerate(columns)}}
+    scope |= {"_call": call, "_counted": _counted, "__builtins__": {"__import__": __import__}}
     try:
         with np.errstate(all="ignore"):
-            return eval(
-                code, {**scope, "_call": call, "_counted": _counted, "__builtins__": {"__import__": __import__}}
-            )
+            return eval(code, scope)
     except InputError:
         raise
     except Exception as error:
@@ -301,15 +295,8 @@ def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:
     for name, value in names.items():
         if np.asarray(value).dtype.kind not in "biufU":
             return f"the caller's {name}"
-    constants = {
-        *names,
-        *_CONTRAST_NAMES,
-        "np.pi",
-        "np.e",
-        "np.inf",
-        "Inf",
-        *(f"{_COLUMN}{i}" for i in range(len(expression.columns))),
-    }
+    columns = (f"{_COLUMN}{i}" for i in range(len(expression.columns)))
+    known = {*names, *columns, *_CONTRAST_NAMES, "np.pi", "np.e", "np.inf", "Inf"}
     pending: list[ast.AST] = list(expression.parts)
     while pending:
         node = pending.pop()
@@ -321,6 +308,6 @@ def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:
             pending += [*node.args, *(word.value for word in node.keywords)]
         elif isinstance(node, _STORABLE_SYNTAX):
             pending += ast.iter_child_nodes(node)
-        elif _dotted(node) not in constants:
+        elif _dotted(node) not in known:
             return expression.shown(node) or f"the operator {type(node).__name__}"
     return None

@@ -248,20 +248,8 @@ def _encoder(
     }
     computed = columns_of(variable for variable in variables if variable.is_computed)
     orders = {name: tuple(kinds[name].levels or ()) for name in computed if kinds[name].ordered}
-    blocks = blocks if formula.parts else {}
-    return TableEncoder(
-        tuple(variables),
-        products,
-        formula.intercept,
-        formula.text,
-        response,
-        numeric,
-        text,
-        owners,
-        orders,
-        absorbed,
-        blocks,
-    )
+    encoder = TableEncoder(tuple(variables), products, formula.intercept, formula.text, response, numeric, text)
+    return replace(encoder, owners=owners, orders=orders, absorbed=absorbed, blocks=blocks if formula.parts else {})
 
 
 def _terms(
@@ -288,9 +276,8 @@ def _terms(
         width = math.prod(len(v.labels if v.levels is None else v.levels.values) for v in own.values())
         if width > _MOST_COLUMNS and len(term) > 1:
             raise InputError(f"{name} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}. Merge rare levels.")
-        terms[f"`{name}`" if name in terms else name] = tuple(
-            (i, has_baseline(v, [*own.values()])) for i, v in own.items()
-        )
+        name = f"`{name}`" if name in terms else name
+        terms[name] = tuple((i, has_baseline(v, [*own.values()])) for i, v in own.items())
     return terms
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -49,17 +49,13 @@ def full_rank_products(terms: Sequence[Product], intercept: bool) -> list[list[P
 
 def width_of(variables: Sequence[Variable], product: Product) -> int:
     """A factor that keeps every level may have too many to spell out for a count."""
-    parts = ((variables[i], variables[i].levels, reduced) for i, reduced in product)
-    return math.prod(
-        len(levels.values if levels and not reduced else _labels(v, reduced)) for v, levels, reduced in parts
-    )
+    parts = ((variables[i], reduced) for i, reduced in product)
+    return math.prod(len(v.levels.values if v.levels and not reduced else _labels(v, reduced)) for v, reduced in parts)
 
 
 def term_names(variables: Sequence[Variable], products: Sequence[Product]) -> tuple[str, ...]:
-    names, stems = [], [variable.short_name or variable.name for variable in variables]
-    stems = [
-        v.name if v.short_name and stems.count(stem) > 1 else stem for v, stem in zip(variables, stems, strict=True)
-    ]
+    names, short = [], [variable.short_name or variable.name for variable in variables]
+    stems = [v.short_name if v.short_name and short.count(v.short_name) == 1 else v.name for v in variables]
     for product in products:
         factors = [[stems[i] + label for label in _labels(variables[i], reduced)] for i, reduced in product]
         names += [":".join(reversed(parts)) for parts in itertools.product(*reversed(factors))]
@@ -93,11 +89,12 @@ def design_of(
                 stride *= counts[i] - reduced
         for choice in itertools.product(*numeric):
             position = width + sum(shift for shift, _ in choice)
-            factor = reduce(_times, (column for _, column in choice)) if choice else None
+            factor = (
+                reduce(partial(np.multiply, dtype=np.float64), (column for _, column in choice)) if choice else None
+            )
             if shifts:
-                entries.append(
-                    (position + reduce(np.add, shifts), None if factor is None else np.asarray(factor, np.float64))
-                )
+                factor = None if factor is None else np.asarray(factor, np.float64)
+                entries.append((position + reduce(np.add, shifts), factor))
             elif factor is not None:
                 numbers[position] = factor
         width += stride
@@ -131,10 +128,6 @@ def _level_shifts(count: int, base: int | None, stride: int) -> np.ndarray:
     """How far each level moves a row's entry. The base level moves it beyond every column."""
     levels = np.arange(count)
     return levels * stride if base is None else np.where(levels == base, 2**40, (levels - (levels > base)) * stride)
-
-
-def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.multiply(a, b, dtype=np.float64)
 
 
 def _side_by_side(columns: list[np.ndarray], n: int) -> np.ndarray:

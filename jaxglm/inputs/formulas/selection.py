@@ -61,13 +61,11 @@ class Selection:
 
     def row_columns(self) -> dict[str, np.ndarray]:
         values = {
-            option: np.asarray(
-                column.to_array() if option.startswith("cluster") else as_numeric(column, self.places).values
-            )
+            option: column.to_array() if option.startswith("cluster") else as_numeric(column, self.places).values
             for option, column in self.options.items()
             if option != "y"
         }
-        return row_columns(values, self.n_rows, self.places)
+        return row_columns({option: np.asarray(own) for option, own in values.items()}, self.n_rows, self.places)
 
     def weights(self) -> np.ndarray | None:
         """How many observations each row stands for, unchecked."""

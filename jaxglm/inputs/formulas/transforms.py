@@ -29,11 +29,8 @@ def ns(
         high = np.nanmax(x) if upper_bound is None else upper_bound
         if df is not None and (knots is not None or not isinstance(df, Integral) or df <= include_intercept):
             raise ValueError("give either df, as a positive whole number, or knots")
-        inner = (
-            _quantiles(x, df - 1 - include_intercept, low, high)
-            if df
-            else np.sort(np.ravel([] if knots is None else knots))
-        )
+        given = [] if knots is None else knots
+        inner = _quantiles(x, df - 1 - include_intercept, low, high) if df else np.sort(np.ravel(given))
         if not (low < high and ((low < inner) & (inner < high)).all()):
             raise ValueError(f"its knots must lie strictly between {low:g} and {high:g}, so use fewer or others")
         _state["knots"] = np.concatenate([[low] * 4, inner, [high] * 4], dtype=np.float64)
@@ -86,7 +83,5 @@ def cut(
         spellings = ([f"{edge:.{d}g}".replace("inf", "Inf") for edge in edges] for d in range(digits, 18))
         pairs = itertools.pairwise(next(texts for texts in spellings if len(set(texts)) == len(texts)))
         ends = ["[]" if include_lowest and i == closed else "(]" if right else "[)" for i in range(len(edges) - 1)]
-        labels = [
-            f"{opening}{a},{b}{closing}" for (opening, closing), (a, b) in zip(map(list, ends), pairs, strict=True)
-        ]
+        labels = [f"{end[0]}{a},{b}{end[1]}" for end, (a, b) in zip(ends, pairs, strict=True)]
     return pd.Categorical.from_codes(np.where(codes < len(labels), codes, -1), labels)

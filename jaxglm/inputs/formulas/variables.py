@@ -91,10 +91,8 @@ class Variable:
     def learn_states(self, data: Mapping[str, Column]) -> None:
         """Fill in `states` alone, in less memory than `learn` needs. `data` must not be the caller's own."""
         assert self.expression is not None
-        is_call = isinstance(self.expression.body, ast.Call)
-        evaluate(
-            self.name, self.expression.code, self._inputs(data, copy=False), self.names, self.states, only_learn=is_call
-        )
+        inputs, is_call = self._inputs(data, copy=False), isinstance(self.expression.body, ast.Call)
+        evaluate(self.name, self.expression.code, inputs, self.names, self.states, only_learn=is_call)
 
     def require_numbers(self, data: Mapping[str, Column], places: Places) -> None:
         """Name the cell that made a column of numbers text, before arithmetic on it fails less clearly."""
