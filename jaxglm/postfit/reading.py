@@ -121,7 +121,8 @@ def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str)
             f"These are not the data that the model reads: they have {problem.design.shape[1]} columns, and it was "
             f"fitted on {len(encoder.terms)}. Pass the same columns in the same order."
         )
-    return replace(problem, design=model.encoder.recode(problem), encoder=model.encoder, intercept=model.intercept)
+    intercept = problem.intercept and not model.family.has_layout  # a layout has its own, as columns
+    return replace(problem, design=model.encoder.recode(problem), encoder=model.encoder, intercept=intercept)
 
 
 def _observed(model: "GLM", problem: Problem, must_fit: bool = False) -> Observed:
