@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.families.base import CLASSES, COUNTS, ORDERED_CLASSES, PROPORTIONS, Family
-from jaxglm.families.links import LINKS, Link, log_one_minus_exp, log_sigmoid, polynomial, softplus
+from jaxglm.families.links import LINKS, Function, Link, log_one_minus_exp, log_sigmoid, polynomial, softplus
 
 LOG_2PI = math.log(2 * math.pi)
 _INFINITE = 1e20  # a cut beyond this has gone to its limit
@@ -36,24 +36,23 @@ def multinomial(link: Link) -> Family:
 def ordinal(link: Link) -> Family:
     """P(y ≤ j) = F(ηⱼ), where ηⱼ = cutⱼ − xᵀw."""
 
+    log_survival = _with_scalar_derivatives(link.log_complement)
+
     def loss(eta: Array, y: Array) -> Array:
         cuts = jnp.arange(len(eta), dtype=y.dtype)
-        lower, upper = jnp.where(cuts == y - 1, eta, 0).sum(), jnp.where(cuts == y, eta, 0).sum()
-        has_lower, has_upper = (y > 0) & (lower > -_INFINITE), (y < len(eta)) & (upper < _INFINITE)
-        lower, upper, both = jnp.where(has_lower, lower, 0), jnp.where(has_upper, upper, 0), has_lower & has_upper
-        # F(u) − F(l) = F(u)·(1 − F(l))·(1 − odds(l)/odds(u)), which cancels in neither tail.
-        below, above = link.log_mean(upper), link.log_complement(lower)
-        gap = (
-            lower - upper
-            if link is LINKS["logit"]
-            else link.log_mean(lower) - above - below + link.log_complement(upper)
-        )
-        between = jnp.where(both, log_one_minus_exp(jnp.where(both, gap, -1)), 0)
-        return -(jnp.where(has_upper, below, 0) + jnp.where(has_lower, above, 0) + between) * _if_class(y, len(eta) + 1)
+        lower = jnp.where(y > 0, jnp.where(cuts == y - 1, eta, 0).sum(), -_INFINITE)
+        upper = jnp.where(y < len(eta), jnp.where(cuts == y, eta, 0).sum(), _INFINITE)
+        if link is not LINKS["cloglog"]:  # F is symmetric, so work in the tail where 1 − F keeps its digits
+            is_low = lower < -upper
+            lower, upper = jnp.where(is_low, -upper, lower), jnp.where(is_low, -lower, upper)
+        has_lower, has_upper = lower > -_INFINITE, upper < _INFINITE
+        beyond = jnp.where(has_lower, log_survival(jnp.where(has_lower, lower, 0)), 0)
+        gap = jnp.where(has_upper, log_survival(jnp.where(has_upper, upper, 0)) - beyond, -1)
+        return -(beyond + jnp.where(has_upper, log_one_minus_exp(gap), 0)) * _if_class(y, len(eta) + 1)
 
     def chances(eta: Array) -> Array:
-        levels, limited = jnp.arange(len(eta) + 1, dtype=eta.dtype), eta.clip(-2 * _INFINITE, 2 * _INFINITE)
-        possible = (jnp.append(limited, jnp.inf) > -_INFINITE) & (jnp.append(-jnp.inf, limited) < _INFINITE)
+        levels, limited = jnp.arange(len(eta) + 1, dtype=eta.dtype), eta.clip(-_INFINITE, _INFINITE)
+        possible = jnp.append(-_INFINITE, limited) < jnp.append(limited, _INFINITE)
         losses = jax.vmap(lambda y, counts: loss(jnp.where(counts, limited, jnp.arange(len(eta))), y))(levels, possible)
         return jnp.where(possible, jnp.exp(-losses), 0) + 0 * limited.sum()
 
@@ -127,10 +126,18 @@ def beta(link: Link) -> Family:
     )
 
 
+def _with_scalar_derivatives(function: Function) -> Function:
+    """The same function of one number. JAX then differentiates it once for a row, and not once for each predictor."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda x, dx: (wrapped(*x), _with_scalar_derivatives(jax.grad(function))(*x) * dx[0]))
+    return wrapped
+
+
 def _if_class(y: Array, count: int) -> Array:
     return jnp.where((y >= 0) & (y < count) & (y % 1 == 0), 1, jnp.nan)
 
 
+@_with_scalar_derivatives
 @jax.jit  # so that it is traced only once
 def _stirling_rest(x: Array) -> Array:
     """log Γ(x) less Stirling's (x − ½)·log x − x + ½·log 2π. Differences of log Γ itself cancel when x is large."""

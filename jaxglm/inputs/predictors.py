@@ -40,7 +40,7 @@ class LayoutEncoder(Encoder):
 
     @cached_property
     def term_columns(self) -> dict[str, slice]:
-        found, stop = {}, 0
+        found, stop = dict[str, slice](), 0
         for block, terms in self.blocks.items():
             for term in terms:
                 start, stop = stop, stop + len(self._places[term])
@@ -50,9 +50,9 @@ class LayoutEncoder(Encoder):
     @cached_property
     def term_variables(self) -> dict[str, set[Any]]:
         """Each predictor has its own copy of a variable, so that no term contains one of another predictor."""
-        found, variables = {}, term_variables(self.inner)
+        found, variables = dict[str, set[Any]](), term_variables(self.inner)
+        every = set().union(*variables.values())
         for block, terms in self.blocks.items():
-            every = set().union(*variables.values())
             copies = {v: replace(v, short_name=self._label(block, v.short_name or v.name)) for v in every}
             found |= {self._label(block, term): {copies[v] for v in variables[term]} for term in terms if term}
         return found

@@ -56,6 +56,7 @@ def fit(
     `coef`. `covariance` is "classical", "HC0" to "HC3" or None; "auto" clusters if `cluster` is given, gives
     none for a penalised fit and HC0 for a loss that is no likelihood, and is otherwise classical.
 
+    A family of several predictors also takes a dict of formulas, as in {"mean": "y ~ a", "zero": "~ b"}.
     Factors after a bar, as in "y ~ x | firm + year", are absorbed: fitted, but not among the terms.
 
     The intercept is never penalised. `penalty_factors` multiplies both penalties for each other term: one

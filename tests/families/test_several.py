@@ -267,6 +267,8 @@ def test_ordinal_separation():
     assert_allclose(model.coef, np.insert(rest.coef, 2, np.inf), rtol=1e-7)
     assert_allclose(model.std_errors, np.insert(rest.std_errors, 2, NAN), rtol=1e-6)
     assert_allclose(model.predict_proba(data[:3]), [*rest.predict_proba(data[:2]), [0, 0, 0, 1]], rtol=1e-6)
+    effects = [m.marginal_effects(d).loc["a"] for m, d in ((model, data), (rest, data[data.g != "w"]))]
+    assert_allclose(effects[0][["effect", "std_error"]] * 200, effects[1][["effect", "std_error"]] * 134, rtol=1e-5)
     with pytest.raises(SeparationError, match="Complete"):
         fit(np.arange(6.0), [0, 0, 1, 1, 2, 2], family="ordinal")
 
