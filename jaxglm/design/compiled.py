@@ -1,6 +1,7 @@
 """A pass as one compiled loop, which reads each block from memory only once."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -67,10 +68,10 @@ def over_blocks(task: Pass, block_of: Partial, values: Array, row_arrays: Sequen
 
 def is_worth_fusing(task: Pass, values: np.ndarray) -> bool:
     """Whether XLA can read the array in place, and it is large enough to repay a compilation."""
-    if not (task.fuse and task.combine is add and values.size >= _FUSED_ENTRIES):
+    if not (task.fuse and task.combine is add and values.size * max(1, task.width // 8) >= _FUSED_ENTRIES):
         return False
     plain = values.dtype in (np.float64, np.float32) and values.flags.c_contiguous and values.flags.aligned
-    return plain and len(values) >= 2 * _BLOCKS_PER_WINDOW * _rows_within(_WINDOW_BLOCK_ENTRIES, values.shape[1])
+    return plain and len(values) >= 2 * math.prod(_window_shape(task, values.shape[1]))
 
 
 def sum_in_place(
@@ -81,7 +82,7 @@ def sum_in_place(
     XLA sees the array through windows of one fixed size, so the number of rows causes no compilation.
     """
     (n, p), flat = values.shape, values.reshape(-1)
-    size, slack = _rows_within(_WINDOW_BLOCK_ENTRIES, p), _ALIGNMENT // values.itemsize
+    (count, size), slack = _window_shape(task, p), _ALIGNMENT // values.itemsize
     # A window starts up to `slack` entries early, so the first and last rows cannot be in one.
     margin = -(-slack // p)
     n_blocks = (n - 2 * margin) // size
@@ -89,33 +90,42 @@ def sum_in_place(
     program = _window_program()
 
     def run(first: int) -> PyTree:
-        start = min(first, n_blocks - _BLOCKS_PER_WINDOW)  # the last window overlaps the one before it
-        rows = slice(margin + start * size, margin + (start + _BLOCKS_PER_WINDOW) * size)
+        start = min(first, n_blocks - count)  # the last window overlaps the one before it
+        rows = slice(margin + start * size, margin + (start + count) * size)
         lead = flat[rows.start * p :].ctypes.data % _ALIGNMENT // values.itemsize
         window = flat[rows.start * p - lead : rows.stop * p - lead + slack]
         arrays = [None if array is None else array[rows] for array in row_arrays]
         with jax.enable_x64(True):
-            return jax.device_get(program(task, block_of, window, arrays, lead, first - start, size, p))
+            return jax.device_get(program(task, block_of, window, arrays, lead, first - start, p))
 
-    total = functools.reduce(add, in_parallel(run, range(0, n_blocks, _BLOCKS_PER_WINDOW)))
+    total = functools.reduce(add, in_parallel(run, range(0, n_blocks, count)))
     return total, np.r_[:margin, margin + n_blocks * size : n]
 
 
 @functools.cache
 def _window_program() -> Callable[..., PyTree]:
-    return jax.jit(_sum_window, static_argnums=(6, 7), out_shardings=devices.host())
+    return jax.jit(_sum_window, static_argnums=6, out_shardings=devices.host())
 
 
 def _sum_window(
-    task: Pass, block_of: Partial, window: Array, arrays: PyTree, lead: Array, first: Array, size: int, p: int
+    task: Pass, block_of: Partial, window: Array, arrays: PyTree, lead: Array, first: Array, p: int
 ) -> PyTree:
+    count, size = _window_shape(task, p)
+
     def part(index: Array) -> PyTree:
         values = jax.lax.dynamic_slice_in_dim(window, lead + index * size * p, size * p).reshape(size, p)
         rows = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, index * size, size), arrays)
         return task(block_of(values.astype(jnp.float64)), *rows)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, first))
-    return jax.lax.fori_loop(first, _BLOCKS_PER_WINDOW, lambda index, total: add(total, part(index)), zeros)
+    return jax.lax.fori_loop(first, count, lambda index, total: add(total, part(index)), zeros)
+
+
+def _window_shape(task: Pass, p: int) -> tuple[int, int]:
+    """The blocks in a window, and the rows in a block. A wide result is dear to add up, so it gets taller blocks."""
+    if task.width == 1:
+        return _BLOCKS_PER_WINDOW, _rows_within(_WINDOW_BLOCK_ENTRIES, p)
+    return _BLOCKS_PER_WINDOW // 16, 128 if p * task.width < 4 * _WINDOW_BLOCK_ENTRIES else 512
 
 
 def _rows_within(entries: int, width: int) -> int:

@@ -17,8 +17,7 @@ from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Derivatives, Objective, on_columns
 from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
-from jaxglm.solvers import iteration
-from jaxglm.solvers.limited_memory import limited_memory_provider
+from jaxglm.solvers.limited_memory import limited_memory
 from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form, evaluate
 
 _ACCURACY = 1e-17
@@ -92,9 +91,7 @@ class PenalisedSearch(Search):
         with progress("Fitting") as advance:
             if len(self.shape) > 1 and is_ridge and not can_form(len(f.y), *self.shape):
                 w, ridge = start.reshape(self.shape), self.penalty.l2.reshape(self.shape)[:, 0]
-                provider = limited_memory_provider(f, self.shape, ridge, advance)
-                first = provider((w - w.mean(axis=1, keepdims=True)).ravel(), None)
-                state = iteration.run(provider, first, _STEPS_PER_NEWTON * self.max_steps)
+                state = limited_memory(f, w, ridge, _STEPS_PER_NEWTON * self.max_steps, advance)
                 params = state.params
             else:
                 (state,) = Proximal(f, self.shape, _ACCURACY).solve(at, [self.penalty], self.max_steps, advance)

@@ -5,34 +5,40 @@ correlations and the classes' imbalance, and leaves the secants little to learn.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
+import jax
 import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, total_weight
-from jaxglm.solvers.iteration import Probe, Provider
+from jaxglm.solvers.iteration import Probe, State, run
 from jaxglm.solvers.matrix_free import Standardised, Whitened
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.stopping import stopping_rule
 
-_ACCURACY = 1e-14
+_ACCURACY = 1e-15
+_ROUGH_ACCURACY = 1e-9  # as far as products in float32 can lead
+_MANY_CLASSES = 16  # beyond this the products, and not the reading of X, take the time
 _MOST_SECANTS, _FEWEST_SECANTS, _SECANT_ENTRIES = 30, 8, 2**23
 _WIDEST_WHITENED = 3000
 
 
-def limited_memory_provider(
-    f: Objective, shape: tuple[int, ...], ridge: np.ndarray, advance: Callable[[float], None]
-) -> Provider:
-    """For a summed objective plus a ridge that is the same for every class. `ridge` has an entry for each column."""
+def limited_memory(
+    f: Objective, start: np.ndarray, ridge: np.ndarray, max_steps: int, advance: Callable[[float], None]
+) -> State:
+    """Minimise a summed objective plus a ridge that is the same for every class, with an entry for each column."""
+    shape = start.shape
     (n, p), k, weight = f.design.shape, shape[1], total_weight(f)
     whitens = p <= _WIDEST_WHITENED and p**2 < 12 * n * k and f.design.gram_cost < 30 * k  # else it costs more passes
     approximation = (Whitened if whitens else Standardised).of(f, f.weights, ridge)
     memory = int(np.clip(_SECANT_ENTRIES // (p * k), _FEWEST_SECANTS, _MOST_SECANTS))
 
-    def provider(params: np.ndarray, previous: Probe | None) -> Probe:
+    def provider(params: np.ndarray, previous: Probe | None, secants: Secants = (), rough: bool = False) -> Probe:
         w = params.reshape(shape)
-        loss, steepness, gradient = f.reduce(_loss_and_slopes, w=w, width=k)
+        loss, steepness, gradient = f.reduce(_loss_and_slopes, w=w, rough=rough, width=k, fuse=k > _MANY_CLASSES)
         pull = (ridge[:, None] * w).ravel()
         value, gradient = loss + pull @ params / 2, gradient.ravel() + pull
         advance(1)
@@ -42,20 +48,35 @@ def limited_memory_provider(
             # Only the penalty resists a shift of all classes, and the optimum has none.
             return (move - move.mean(axis=1, keepdims=True)).ravel()
 
-        secants: Secants = ()
         scale = 1.0
         if previous is not None:
             secants = with_secant(previous.memory, params - previous.params, gradient - previous.gradient, memory)
+        if secants:
             _, change, inverse_overlap = secants[-1]
             scale = 1 / (inverse_overlap * (change @ solve(change))) if inverse_overlap > 0 else 1.0
         direction = -secant_solve(lambda right: scale * solve(right), secants, gradient)
         spread = min(steepness.sum(), 4 * value)
-        stopping = stopping_rule(_ACCURACY, spread, value, spread + pull @ params, is_exact=False)
+        stopping = stopping_rule(
+            _ROUGH_ACCURACY if rough else _ACCURACY, spread, value, spread + pull @ params, is_exact=False
+        )
         return Probe(params, value, gradient, direction, -(gradient @ direction), stopping, secants)
 
-    return provider
+    params, secants, steps = (start - start.mean(axis=1, keepdims=True)).ravel(), (), 0
+    if k > _MANY_CLASSES and not f.design.compiles_each_shape:
+        rough = partial(provider, rough=True)
+        near = run(rough, rough(params, None), max_steps, until=_meets_noise)
+        if np.isfinite(near.at.decrement):
+            params, secants, steps = near.at.params, near.at.memory, near.steps
+    state = run(provider, provider(params, None, secants), max_steps - steps)
+    return state._replace(steps=steps + state.steps)
 
 
-def _loss_and_slopes(f: Objective, *, w: Array) -> tuple[Array, ...]:
+def _meets_noise(state: State) -> bool:
+    return bool(state.rejections > (0 if state.at.decrement < 1e-5 * state.at.value else 3))
+
+
+def _loss_and_slopes(f: Objective, *, w: Array, rough: bool) -> tuple[Array, ...]:
+    if rough and not f.design.on_host:  # a block of the fused loop, where float32 halves the time
+        f, w = replace(f, design=jax.tree.map(lambda x: x.astype(np.float32), f.design)), w.astype(np.float32)
     loss, slope = f.row_terms(rows.slope, w)
-    return loss.sum(), abs(slope).sum(axis=0), f.design.transpose_dot(slope)
+    return loss.astype(float).sum(), abs(slope).sum(axis=0).astype(float), f.design.transpose_dot(slope).astype(float)

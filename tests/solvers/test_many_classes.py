@@ -1,6 +1,7 @@
 """Softmax fits with many classes: right, in bounded memory, or refused at once."""
 
 import tracemalloc
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.special import log_softmax, softmax
 from sklearn.linear_model import LogisticRegression
 
 import jaxglm
+from jaxglm.design import compiled
 
 
 def embeddings(rng, n, p, k, separation=0.5):
@@ -48,6 +50,18 @@ def test_the_gradient_vanishes(case, rng):
     model = jaxglm.fit(X, y, family="multinomial", l2=l2, penalty_factors=factors)
     assert abs(gradient(model, X, y, l2 * factors)).max() < 1e-5 * l2**0.5
     assert_allclose(model.coef.sum(axis=1), 0, atol=1e-8)
+
+
+@pytest.mark.parametrize("scale", [1, 1e40, 1e-4])
+def test_early_steps_in_float32_leave_no_trace(scale, rng, monkeypatch):
+    X, y = embeddings(rng, 6000, 12, 30)
+    X[:, 0] = scale * X[:, 0] + (X[:, 1] if scale < 1 else 0)  # beyond float32's range, or nearly collinear
+    plain = jaxglm.fit(X, y, family="multinomial", l2=1e-4)
+    monkeypatch.setattr(compiled, "_FUSED_ENTRIES", 0)
+    with mock.patch.object(compiled, "sum_in_place", wraps=compiled.sum_in_place) as fused:
+        model = jaxglm.fit(X, y, family="multinomial", l2=1e-4)
+    assert fused.called and model.steps < plain.steps + 15
+    assert_allclose(model.predict(X), plain.predict(X), atol=1e-5)
 
 
 @pytest.mark.parametrize(("n", "k", "l2"), [(3000, 100, 0.0), (20_000, 1000, 1e-2)])
