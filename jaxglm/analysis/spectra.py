@@ -155,11 +155,6 @@ def extreme_eigenvalues(landscape: Landscape, point: np.ndarray) -> np.ndarray:
     return np.linalg.eigvalsh(hessian)[[0, -1]] if np.isfinite(hessian).all() else np.full(2, np.nan)
 
 
-def largest_eigenvalue(landscape: Landscape, point: np.ndarray) -> float | None:
-    """The largest curvature, if there is any."""
-    return largest if (largest := float(extreme_eigenvalues(landscape, point)[1])) > 0 else None
-
-
 def sharpness(f: Callable[..., Array], w: PyTree, *, data: PyTree = None) -> Array:
     """The largest eigenvalue of f's Hessian at w. Gradient descent is stable there with steps below 2/sharpness.
 

@@ -88,6 +88,7 @@ CONVEX = [
     # What people write
     lambda w: 0.5 * w * w,
     lambda w: 3 * w @ w,
+    lambda w: jnp.log((Y[:, None] <= Y) @ jnp.exp(X @ w)),  # Cox's risk sets
     lambda w: w * w * w * w,
     lambda w: (X @ w - Y) @ (X @ w - Y),
     lambda w: (X @ w - Y) * (Y - X @ w) * -1,
@@ -280,6 +281,8 @@ def test_the_constants(f, strong, smooth):
     ("f", "words"),
     [
         (lambda w: nn.softplus(X @ w) ** 2, "softplus of affine terms is convex"),
+        (lambda w: -jnp.log(nn.sigmoid(X @ w)), "softplus of affine terms is convex"),
+        (lambda w: w @ w, "square of affine terms is convex"),
         (lambda w: w**2 + jnp.sin(w), "interval bounds on its derivatives, for an argument from -10 to 10"),
         (lambda w: w @ GRAM @ w, "positive semidefinite matrix"),
         (lambda w: w**2 + jnp.arctan(w), "no rule for atan"),

@@ -87,6 +87,27 @@ def test_a_rough_run_that_ends_far_lower_beats_a_smooth_one():
     assert s.observed_threshold is None
 
 
+def test_a_quick_arrival_from_far_away_does_not_excuse_a_high_end(rng):
+    f = jaxglm.objective(np.ones((64, 1)), 1e4 + rng.normal(size=64), family="gaussian")
+    s = jaxglm.sweep(f, np.zeros(1), [0.03, 1], batch_size=1, steps=600, seeds=4)
+    small, large = s.by_seed(s.losses[:, -1]).mean(axis=1)
+    assert large > 1.2 * small
+    assert s.best_step_size == 0.03
+
+
+def test_soft_labels_bound_the_curvature_by_their_sums(rng):
+    X, counts = rng.normal(size=(20, 2)), rng.multinomial(5, [0.5, 0.5], 20)
+    s = jaxglm.sweep(jaxglm.objective(X, counts, family="multinomial"), np.zeros((2, 2)), [0.1], steps=10)
+    assert s.global_threshold == pytest.approx(2 / np.linalg.eigvalsh(5 * X.T @ X / 20 / 2)[-1])
+
+
+def test_one_endless_valley_of_a_network_does_not_rule_out_a_minimum():
+    x, rng = np.linspace(-2, 2, 40)[:, None], np.random.default_rng(0)
+    w0 = rng.normal(size=(1, 3)), np.zeros(3), rng.normal(size=3)
+    s = jaxglm.sweep(lambda w: ((jnp.tanh(x @ w[0] + w[1]) @ w[2] - np.sin(2 * x[:, 0])) ** 2).mean(), w0, [0.1])
+    assert s.has_minimum is None
+
+
 def test_a_noise_floor_is_not_instability():
     X, y = load_breast_cancer(return_X_y=True)
     f = jaxglm.objective(standardised(X), y, family="binomial", intercept=True, l2=0.01)

@@ -149,16 +149,15 @@ def _primitive(equation: Equation, operands: list[Value]) -> list[Node] | None:
         return [view(x, {int(a) - first.ndim: int(b) - result.ndim for a, b in zip(order, places, strict=True)})]
     if name in _MOVES and not options.get("update_jaxpr"):
         return _moved(equation, operands)
-    if rule := (atoms.ORDERINGS | (atoms.ARITHMETIC if is_real else atoms.LOGIC if first.dtype == bool else {})).get(
-        name
-    ):
-        return [rule(*nodes)]
+    rules = atoms.ORDERINGS | (atoms.ARITHMETIC if is_real else atoms.LOGIC if first.dtype == bool else {})
+    if name in rules:
+        return [rules[name](*nodes)]
+    if name == "dot_general" and is_real:  # a mask or counts may come as they are
+        return [_product(equation, *nodes)]
     if not (is_real and jnp.issubdtype(first.dtype, jnp.floating)):  # whole numbers wrap around
         return None
     if name in ("pow", "integer_pow"):
         return [atoms.raised(x, nodes[1] if name == "pow" else constant(options["y"]), result.dtype)]
-    if name == "dot_general":
-        return [_product(equation, *nodes)]
     if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"):
         return _reduced(name, x, tuple(axis - first.ndim for axis in options["axes"]), first.shape)
     if name == "cumlogsumexp" and (sums := _linear(equation.replace(primitive=jax.lax.cumsum_p), [algebra.exp(x)])):

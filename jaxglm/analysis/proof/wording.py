@@ -12,6 +12,7 @@ from jaxglm.analysis.proof.intervals import Interval
 from jaxglm.analysis.proof.rules import Facts
 
 _MOST_REASONS = 8
+_REWRITTEN = {"log", "log1p", "pow", "mul", "dot_general"}  # these merge with what is inside them
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 LIBRARIES = tuple(folder + os.sep for folder in (*jax.__path__, *optax.__path__, _PACKAGE))
 _PLUMBING = re.compile(r"jax._src.\w+\.py$|jaxglm.analysis")
@@ -24,7 +25,7 @@ def reasons(
     lines, waiting, seen = {}, [(output, output)], {output}
     for node, outermost in waiting:  # of the nodes that one call made
         (name, line), below = _origin(node), node.operands
-        outermost = outermost if _origin(outermost) == (name, line) else node
+        outermost = outermost if _origin(outermost) == (name, line) and name not in _REWRITTEN else node
         if node in definite:
             why = "a quadratic form with" if definite[node] else "a sum whose Hessian is bounded by"
             sign = "positive" if known[node].is_convex else "negative"
@@ -101,7 +102,9 @@ def _applied(node: Node, known: dict[Node, Facts]) -> str:
     origin = _origin(node)
     inputs = [each for each in ancestors(node, lambda each: _origin(each) == origin) if _origin(each) != origin]
     kinds = " and ".join(dict.fromkeys(_kind(known[each], signed=True) for each in inputs if each.varies))
-    return f"{origin[0]} of {kinds or 'affine'} terms"
+    own = "square" if node.operation == "power" and node.detail == 2 else node.operation
+    name = own if origin[0] in _REWRITTEN and own in ("softplus", "square") else origin[0]
+    return f"{name} of {kinds or 'affine'} terms"
 
 
 def _kind(facts: Facts, *, signed: bool = False) -> str:

@@ -124,7 +124,8 @@ def _goal(
     # Of many minima, the curvature matters only at one that the runs are heading for.
     if theory.looks_convex or np.linalg.norm(end - minimum.point) <= np.linalg.norm(start - minimum.point) / 2:
         known["local_threshold"] = theory.local_threshold
-    has_minimum = True if minimum.attained else False if minimum.recedes else None
+    # A network can have one valley that leads to infinity, and a minimum in another.
+    has_minimum = True if minimum.attained else False if minimum.recedes and theory.looks_convex else None
     lowest = minimum.value if minimum.attained else min(minimum.value, lowest)
     eps, size = max(eps, theory.landscape.eps), max(minimum.size, abs(lowest))
     convex = isinstance(theory.f, Objective) and theory.f.family.is_builtin

@@ -75,7 +75,7 @@ def classify(trace: Trace, steps: np.ndarray, goal: Goal, noisy: bool) -> np.nda
     else:
         stuck = np.max([swing, slope[2], left], axis=0) <= np.where(restless, 1e-2, 1e-3) * gap
     # A convex loss has no other valley, so there a run is stuck only if its steps have vanished.
-    stuck &= ~unmoved & ((slope[2] == 0) | (not goal.convex))
+    stuck &= ~unmoved & ~close[:, -1] & ((slope[2] == 0) | (not goal.convex))
 
     # Far worse off than at the start, and not even swinging, a run was thrown far out.
     stranded = (stuck | ~restless) & (gap > 2 * (start - goal.lowest))

@@ -58,11 +58,13 @@ class Sweep:
 
     @cached_property
     def _ranks(self) -> list[tuple[float, ...]]:
-        """For each step size. Converged runs all end alike, so the first to arrive is the best of them."""
+        """For each step size. Of the runs that end at the minimum, the first to arrive is the best."""
         arrival, score, loss = (
             self.by_seed(values).mean(axis=1)
             for values in (self.steps_to_converge, self.finals(self.select), self.finals())
         )
+        # After a start far away, a run can be within the tolerance and yet end at twice the minimum.
+        arrival = np.where(loss - self.minimum <= 1e-3 * abs(self.minimum) + self.rounding, arrival, np.inf)
         return list(zip(score if self.select else arrival, arrival if self.select else score, loss, strict=True))
 
     @cached_property

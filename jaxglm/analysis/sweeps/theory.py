@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape, landscape_of
+from jaxglm.analysis.landscape import Landscape, landscape_of
 from jaxglm.analysis.minima import Minimum, find_minimum, penalised_minimum
-from jaxglm.analysis.spectra import extremes_at, largest_eigenvalue
+from jaxglm.analysis.spectra import extreme_eigenvalues
 from jaxglm.arrays import Array, PyTree
 from jaxglm.families.lookup import resolve
 from jaxglm.objectives.objective import Objective
@@ -86,19 +86,16 @@ class Theory:
         if f.family.is_least_squares:
             return self.local_threshold
         bound, origin = f.family.curvature_bound, np.zeros(f.design.shape[1])
+        if f.y.ndim > 1:  # soft labels scale a row's curvature by their sum
+            f = replace(f, y=f.y.sum(axis=1))
+            bound *= float(f.design.namespace.nanmax(f.y))
         squares = replace(f, family=resolve("gaussian"), offset=None, l2=f.l2 / bound)
         threshold = _edge(landscape_of(squares, origin), origin)
         return None if threshold is None else threshold / bound
 
     @cached_property
     def first_curvatures(self) -> np.ndarray:
-        """The smallest and the largest at the start; NaN at a kink."""
-        landscape = self.landscape
-        if landscape.size > MOST_DENSE:
-            pairs = extremes_at(landscape, landscape.start, 1, 60)
-            return np.full(2, np.nan) if pairs is None else pairs.values[[0, -1]]
-        hessian = landscape.derivatives(landscape.start)[2]
-        return np.linalg.eigvalsh(hessian)[[0, -1]] if np.isfinite(hessian).all() else np.full(2, np.nan)
+        return extreme_eigenvalues(self.landscape, self.landscape.start)
 
     def step_sizes(self, rule: optax.GradientTransformation) -> np.ndarray:
         """From far too small to too large, and closer together where the edge of stability is expected."""
@@ -124,8 +121,8 @@ class Theory:
 
 
 def _edge(landscape: Landscape, point: np.ndarray) -> float | None:
-    largest = largest_eigenvalue(landscape, point)
-    return None if largest is None else 2 / largest
+    largest = float(extreme_eigenvalues(landscape, point)[1])
+    return 2 / largest if largest > 0 else None
 
 
 def _ignores_gradient_size(rule: optax.GradientTransformation, w0: PyTree) -> bool:
