@@ -33,3 +33,8 @@ def require_size(name: str, value: Any, *, zero: bool = False) -> float:
     if not (isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value != 0)):
         raise InputError(f"{name}={value!r} must be a finite number that is {'zero or ' * zero}positive.")
     return float(value)
+
+
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise InputError(f"level={level} must lie between 0 and 1, as in level=0.95.")

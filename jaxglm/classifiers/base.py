@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import jax
@@ -52,7 +53,7 @@ class Classifier(ABC):
         """The most probable label of each new row. An exact tie goes to the first class."""
         return self._for_rows(new, unseen, lambda rows: self.classes[np.asarray(self._probabilities(rows).argmax(1))])
 
-    def save(self, path: Any) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write the model as JSON, for `jaxglm.load`."""
         from jaxglm.storage.model_files import save
 

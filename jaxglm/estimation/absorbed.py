@@ -15,7 +15,7 @@ from jaxglm.estimation.nuisance import joint_optimum
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
-from jaxglm.families.lookup import parameter_option
+from jaxglm.families.lookup import unset_option
 from jaxglm.inference.rank import orthogonal_basis, triangular_factor
 from jaxglm.inference.separation import can_separate, open_sides
 from jaxglm.inference.separation_lp import possible_signs
@@ -45,7 +45,7 @@ class Absorption:
         self.direction, self.separated, free = np.zeros(width), np.zeros(n, bool), np.ones(width, bool)
         start = self._orthonormalise(_working_response(setup, self.factors.codes[self.factors.widest], self.weights))
         design = replace(self.table, numbers=Dense(self.x), positions=np.arange(self.p), coded=coded)
-        is_joint = parameter_option(f.family) and f.family.parameter is None
+        is_joint = unset_option(f.family)
         search = AbsorbedSearch((width,), 0 * free, False, max_steps, self.factors, self.x, self.weights, self.sides)
         while True:
             self.counted = self._counted()

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.arrays import Array, namespace, per_row, times_weights
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.rank import column_basis
-from jaxglm.inputs.term_lookup import innermost, term_variables, whole_terms
+from jaxglm.inputs.term_lookup import whole_terms
 from jaxglm.linalg import cholesky, triangular_inverse
 
 
@@ -25,7 +25,7 @@ class Dependencies(NamedTuple):
     reduced: np.ndarray  # the same for shifted columns, each 1 at its aliased column and 0 at the others
 
 
-def settle(setup: Setup, optimum: Optimum, spared: np.ndarray | None = None) -> tuple[Optimum, Dependencies | None]:
+def settle(setup: Setup, optimum: Optimum, spared: np.ndarray) -> tuple[Optimum, Dependencies | None]:
     """The same fit, with the right column of each dependency at 0. `spared` are the columns without a penalty."""
     if optimum.aliased is None or not optimum.aliased.any():
         return optimum, None
@@ -44,10 +44,10 @@ def settle(setup: Setup, optimum: Optimum, spared: np.ndarray | None = None) -> 
     return settled._replace(separation=separation), found
 
 
-def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray | None = None) -> Dependencies:
+def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray) -> Dependencies:
     """For these aliased columns, each a combination of the others."""
     f, p = setup.f, len(aliased)
-    columns = np.arange(p) if spared is None else np.flatnonzero(spared)
+    columns = np.flatnonzero(spared)
     design = f.design if len(columns) == p else f.design.take_columns(columns)
     gram = design.reduce(base.gram, f.weights)
     null, spread = np.zeros((p, int(aliased.sum()))), np.zeros(p)
@@ -68,9 +68,8 @@ def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray | None = 
     size, origin = spread @ abs(null), abs(setup.shift) @ abs(null)
     given = setup.to_user(null).copy()
     given[0] *= (abs(given[0]) > 1e-8 * size + 1e-14 * origin) | (not f.intercept)
-    given *= np.random.default_rng(0).uniform(1, 2, len(size)) / np.select(
-        [size > 0, origin > 0], [size, origin], 1e-30
-    )
+    scale = np.select([size > 0, origin > 0], [size, origin], 1e-30)
+    given *= np.random.default_rng(0).uniform(1, 2, len(size)) / scale
     rows = WithIntercept(setup.problem.design) if f.intercept else setup.problem.design
     rounding = math.sqrt(rows.reduce(_squares, f.weights, vector=given.sum(axis=1)) / setup.null.n_rows)
     return Dependencies(np.isin(np.arange(p), chosen), given, 1e-6 + 1000 * rounding, null)
@@ -78,8 +77,7 @@ def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray | None = 
 
 def _products(block: Design, weights: Array | None, vectors: Array) -> Array:
     """XᵀWX·vectors"""
-    moves = block.dot(vectors)
-    return block.transpose_dot(moves if weights is None else moves * per_row(weights, moves))
+    return block.transpose_dot(times_weights(block.dot(vectors), weights))
 
 
 def orthonormaliser(
@@ -115,7 +113,7 @@ def _least_wanted_first(setup: Setup) -> np.ndarray:
     """
     encoder, fineness = setup.problem.encoder, np.zeros(len(setup.shift))
     fineness[setup.intercepts] = np.inf
-    if hasattr(innermost(encoder), "products") and any((variables := term_variables(encoder)).values()):
+    if any((variables := encoder.term_variables).values()):
         cells = [(own, math.prod(len(v.levels.values) for v in own if v.levels)) for own in variables.values()]
         for name, positions in whole_terms(encoder, setup.f.intercept).items():
             fineness[positions] = max(count for own, count in cells if own >= variables[name])

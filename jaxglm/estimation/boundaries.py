@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, times_weights
 from jaxglm.design.base import dot, gram
 from jaxglm.errors import ConvergenceError, SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, Unconverged
@@ -72,6 +72,7 @@ def optimum_or_limit(
         optimum = search.find(f, start, free, may_sample)
     except Unconverged as error:
         assert error.reached is not None
+        assert error.reached is not None
         optimum, failure = error.reached, error
     is_level, collapsed = f.map(_examined, w=optimum.params, rounding=1e-13 if failure is None else 1e-7)
     if collapsed.any():
@@ -125,7 +126,7 @@ def _sides_reached(f: Objective, *, w: Array) -> Array:
 def _without_spread(setup: Setup, collapsed: Array, free: np.ndarray) -> SeparationError:
     f, found = setup.f, np.flatnonzero(np.asarray(collapsed))
     assert isinstance(f.design, Layout)
-    others = f.design.reduce(gram, ~collapsed * (1.0 if f.weights is None else f.weights))
+    others = f.design.reduce(gram, times_weights(~collapsed, f.weights))
     null = null_vectors(others, free & (f.design.owners > 0))[1]
     terms = np.array(setup.problem.terms)[(abs(null) > 1e-6).any(axis=1)].tolist()
     return SeparationError(

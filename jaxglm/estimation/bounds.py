@@ -41,7 +41,10 @@ def checked_bounds(given: Any, setup: Setup) -> np.ndarray | None:
 def _pair(given: Any, count: int) -> np.ndarray:
     try:
         ends = [np.asarray(end, object) for end in given]
-        filled = [np.where(np.equal(end, None), none, end) for end, none in zip(ends, (-np.inf, np.inf), strict=True)]
+        filled = [
+            np.where(np.equal(end, np.array(None)), none, end)
+            for end, none in zip(ends, (-np.inf, np.inf), strict=True)
+        ]
         return np.array([np.broadcast_to(end, count) for end in filled], float)
     except (TypeError, ValueError):
         raise InputError(
@@ -76,7 +79,7 @@ def within_face(
         steps=optimum.steps + found.steps,
         aliased=optimum.aliased if found.aliased is None else found.aliased,
     )
-    limits = settle(setup, optimum)[0].params if found.aliased is None else optimum.params
+    limits = settle(setup, optimum, np.ones(len(w), bool))[0].params if found.aliased is None else optimum.params
     if (separation := optimum.separation) is not None:
         limits = limits + np.nan_to_num(limiting_signs(separation, separation.null), posinf=np.inf, neginf=-np.inf)
     limits = limits.reshape(setup.shape).T

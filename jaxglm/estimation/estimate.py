@@ -17,13 +17,13 @@ from jaxglm.estimation.optimum import Optimum, Search, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, flat_penalty
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
-from jaxglm.families.lookup import parameter_option
+from jaxglm.families.lookup import unset_option
 from jaxglm.linalg import diagonal_scale
 from jaxglm.memory import require_memory
 from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import run
-from jaxglm.solvers.proximal import LARGEST_HESSIAN, can_form
+from jaxglm.solvers.proximal import LARGEST_HESSIAN
 from jaxglm.solvers.steepest import steepest_provider
 
 _WIDEST_START = 3000  # columns for which a least-squares start is worth its Gram matrix
@@ -50,11 +50,19 @@ class Options:
     def penalised(self) -> bool:
         return self.l1 > 0 or self.l2 > 0
 
+    def spared_columns(self, setup: Setup) -> np.ndarray:
+        """Those that no penalty holds back."""
+        if not self.penalised:
+            return np.ones(len(setup.shift), bool)
+        spared = setup.intercepts
+        if self.penalty_factors is not None:
+            spared[int(setup.f.intercept) :] = self.penalty_factors == 0
+        return spared if self.bounds is None else spared & np.isinf(self.bounds).all(axis=0)
+
     def is_proximal(self, setup: Setup) -> bool:
         """Whether the fit goes without the Hessian of all parameters."""
         needs_hessian = self.covariance or self.firth or self.solver != "newton" or setup.f.family.has_layout
-        is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
-        return self.l1 > 0 or self.bounds is not None or (self.l2 > 0 and not is_small and not needs_hessian)
+        return self.l1 > 0 or self.bounds is not None or (self.l2 > 0 and not (setup.is_small or needs_hessian))
 
 
 def estimate(setup: Setup, options: Options) -> Optimum:
@@ -91,13 +99,12 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
         return optimum if base is None else optimum._replace(aliased=aliased)
 
     # Without a penalty, aliasing and separation are still to be settled.
-    is_small = can_form(*setup.f.design.shape, math.prod(setup.shape[1:]))
-    refits = options.bounds is not None and bool(options.covariance or (is_small and not options.penalised))
+    refits = options.bounds is not None and bool(options.covariance or (setup.is_small and not options.penalised))
     penalty = flat_penalty(column_penalty(setup, options, shares), held)
     search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty, refits and not options.l2)
     start = default_start(setup) if options.start is None else options.start
     optimum = _find(setup, search, setup.f, start, free, may_sample=False)._replace(aliased=aliased)
-    if not refits:
+    if options.bounds is None or not refits:
         return optimum
 
     def fit(f: Objective, start: np.ndarray, held: np.ndarray) -> Optimum:
@@ -121,7 +128,7 @@ def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) 
 
 
 def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
-    if parameter_option(f.family) and f.family.parameter is None:
+    if unset_option(f.family):
         from jaxglm.estimation.nuisance import joint_optimum
 
         return joint_optimum(f, search, start, free)

@@ -15,7 +15,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.inference.rank import column_basis
 from jaxglm.linalg import cholesky, cholesky_solve, triangular_inverse
-from jaxglm.objectives.objective import Objective
+from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.solvers.iteration import Probe, run
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.stopping import stopping_rule
@@ -31,10 +31,7 @@ def firth_optimum(f: Objective, search: Search, start: np.ndarray) -> Optimum:
     require_finite_start(f.derivatives(start, order, as_operator=True))
     kept, basis = column_basis(f.design, f.weights, search.shift, np.ones(len(start), bool))
     if basis is None:
-        basis, design = (
-            np.eye(len(kept))[:, kept],
-            f.design if kept.all() else f.design.take_columns(np.flatnonzero(kept)),
-        )
+        basis, design = np.eye(len(kept))[:, kept], on_columns(f, np.flatnonzero(kept)).design
     else:
         design = Transformed(f.design, basis)
     reduced = replace(f, design=design, intercept=False)

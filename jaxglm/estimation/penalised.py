@@ -12,7 +12,7 @@ from jaxglm.estimation.optimum import Optimum, Search, Unconverged, require_conv
 from jaxglm.estimation.penalty_factors import Shares
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
-from jaxglm.families.lookup import parameter_option, resolve
+from jaxglm.families.lookup import resolve, unset_option
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Derivatives, Objective, on_columns
 from jaxglm.penalties import Penalty
@@ -40,7 +40,7 @@ def base_fit(setup: Setup, shares: Shares, start: np.ndarray, bounds: np.ndarray
     free = setup.free(penalised=False).reshape(setup.shape)[spared]
     search = Search(free.shape, setup.shift[spared], needs_information=False, max_steps=200)
     f = setup.f
-    if parameter_option(f.family) and f.family.parameter is None:  # it has no bearing on either
+    if unset_option(f.family):  # it has no bearing on either
         f = replace(f, family=resolve("gaussian" if f.family.name == "huber" else "poisson"))
     try:
         optimum = search.find(on_columns(f, spared), params[spared].ravel(), free.ravel(), may_sample=False)

@@ -1,12 +1,13 @@
 """From a checked problem to the objective that is solved, and from its solution back to the user's units."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, times_weights
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
 from jaxglm.design.views import WithIntercept
@@ -19,6 +20,7 @@ from jaxglm.inputs.responses import response_for
 from jaxglm.inputs.vectors import extent
 from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
+from jaxglm.solvers.proximal import can_form
 
 # So small a dense design is copied once, with its column of ones, to spare every pass the bookkeeping.
 _SMALL_DESIGN = 2**16
@@ -46,6 +48,11 @@ class Setup:
         """Which columns are ones."""
         design = self.f.design
         return design.columns == 0 if isinstance(design, Layout) else np.arange(len(self.shift)) < self.f.intercept
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the Hessian of all parameters is worth forming."""
+        return can_form(*self.f.design.shape, math.prod(self.shape[1:]))
 
     @cached_property
     def null(self) -> NullModel:
@@ -109,7 +116,7 @@ def prepare(problem: Problem, family: Family, *, with_response: bool = True, cla
 def _unless_pinned(f: Objective, *, probe: Array) -> Array:
     """A row of zeros whose response is the mean at η = 0 fits whatever the coefficients, so it counts for nothing."""
     counts = (f.predictor(probe) != 0) | (f.y != float(f.family.link == "log"))
-    return counts * (1.0 if f.weights is None else f.weights)
+    return times_weights(counts, f.weights)
 
 
 def with_intercept(design: Design) -> tuple[Design, np.ndarray]:

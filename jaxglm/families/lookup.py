@@ -55,6 +55,11 @@ def parameter_option(family: Family) -> str | None:
     return FAMILIES[family.name].parameter if family.is_builtin else None
 
 
+def unset_option(family: Family) -> str | None:
+    """That name, if the parameter is still to be estimated."""
+    return parameter_option(family) if family.parameter is None else None
+
+
 def arguments_of(family: Family) -> tuple[str, str | None, dict[str, Any]] | None:
     """What makes `resolve` give this family, if it is a built-in one."""
     if not family.is_builtin:

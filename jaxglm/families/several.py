@@ -89,9 +89,8 @@ def _zero_inflated(count_loss: Callable[[Array, Array], Array], *more: str) -> F
     def loss(eta: Array, y: Array) -> Array:
         counted = count_loss(eta, y) - log_sigmoid(-eta[1])
         excess = -log_sigmoid(eta[1])
-        either = jnp.where(counted < excess, counted, excess) - softplus(
-            jnp.where(counted < excess, 1, -1) * (counted - excess)
-        )
+        is_less = counted < excess
+        either = jnp.where(is_less, counted, excess) - softplus(jnp.where(is_less, 1, -1) * (counted - excess))
         return jnp.where(y > 0, counted + jax.scipy.special.gammaln(y + 1), either)
 
     def mean(eta: Array) -> Array:

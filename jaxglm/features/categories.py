@@ -5,8 +5,7 @@ are to each other, so renaming the levels would change the predictions.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
@@ -23,18 +22,11 @@ class Category(NamedTuple):
 
 def categories_of(encoder: Encoder) -> list[Category]:
     """The terms that are one categorical variable, coded by indicators."""
-    table: Any = encoder
-    if not hasattr(table, "products"):  # an array's, which should not cost the import of pandas
-        return []
-    from jaxglm.inputs.formulas.products import width_of
-
-    edges = [0, *accumulate(width_of(table.variables, product) for product in table.products)]
-    found = []
-    for ((index, reduced), *others), start, stop in zip(table.products, edges, edges[1:], strict=False):
-        name, levels = table.variables[index].name, table.variables[index].levels
-        if not others and levels is not None and not (reduced and levels.contrasts is not None):
-            found.append(Category(slice(start, stop), f"{name}[T.{levels.values[levels.base]}]" if reduced else None))
-    return found
+    return [
+        Category(columns, f"{variable.name}[T.{levels.values[levels.base]}]" if reduced else None)
+        for variable, levels, reduced, columns in encoder.factors
+        if not reduced or levels.contrasts is None
+    ]
 
 
 @dataclass(frozen=True)

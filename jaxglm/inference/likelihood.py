@@ -124,12 +124,13 @@ class NullModel:
         if family.estimates_dispersion:
             dispersion = pearson / (self.n_rows - rank) if self.n_rows > rank else math.nan
         if family.saturated is None:
-            return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, rank, loss)
+            return Statistics(None if family.estimates_dispersion else -loss, None, None, dispersion, round(rank), loss)
         fits_at_no_cost = family.name == "gaussian" or (family.has_classes and self.f.y.ndim == 1) or self.is_binary
         saturated = 0.0 if fits_at_no_cost else self._total(_saturated, family)
         deviance, null_deviance = (max(2 * (total - saturated), 0.0) for total in (loss, self.loss(family)))
         log_likelihood = self._log_likelihood(family, loss, deviance)
-        return Statistics(log_likelihood, deviance, null_deviance, dispersion, rank + family.estimates_dispersion, loss)
+        n_parameters = round(rank) + family.estimates_dispersion
+        return Statistics(log_likelihood, deviance, null_deviance, dispersion, n_parameters, loss)
 
     def _log_likelihood(self, family: Family, loss: float, deviance: float) -> float | None:
         if family.normaliser is None:

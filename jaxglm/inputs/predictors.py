@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.families.base import ORDERED_CLASSES, Family
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Problem, Rows
 from jaxglm.inputs.responses import labels_of
-from jaxglm.inputs.term_lookup import term_variables
 from jaxglm.objectives.layout import Layout
+
+if TYPE_CHECKING:
+    from jaxglm.inputs.formulas.variables import Variable
 
 _MOST_LEVELS = 300  # each row's Hessian has the square of this
 
@@ -48,9 +50,9 @@ class LayoutEncoder(Encoder):
         return found
 
     @cached_property
-    def term_variables(self) -> dict[str, set[Any]]:
+    def term_variables(self) -> dict[str, set["Variable"]]:
         """Each predictor has its own copy of a variable, so that no term contains one of another predictor."""
-        found, variables = dict[str, set[Any]](), term_variables(self.inner)
+        found, variables = dict[str, set["Variable"]](), self.inner.term_variables
         every = set().union(*variables.values())
         for block, terms in self.blocks.items():
             copies = {v: replace(v, short_name=self._label(block, v.short_name or v.name)) for v in every}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from jaxglm.arrays import Array
 from jaxglm.design.base import Design, as_array
 from jaxglm.errors import InputError
 from jaxglm.inputs.places import IN_ORDER, Places
+
+if TYPE_CHECKING:
+    from jaxglm.inputs.formulas.variables import Variable
+    from jaxglm.inputs.tables.levels import Levels
 
 INTERCEPT = "Intercept"
 
@@ -32,6 +36,15 @@ class Rows(NamedTuple):
         return spread
 
 
+class CodedFactor(NamedTuple):
+    """Columns of a design that stand for one categorical variable alone."""
+
+    variable: "Variable"
+    levels: "Levels"
+    reduced: bool  # whether they leave a level out
+    columns: slice
+
+
 class Encoder(ABC):
     """Turns new data into a design with the columns of the fitted one."""
 
@@ -46,6 +59,15 @@ class Encoder(ABC):
     def term_columns(self) -> dict[str, slice]:
         """Which of `terms` each whole term of the model has. A factor has one for each level."""
         return {term: slice(column, column + 1) for column, term in enumerate(self.terms)}
+
+    @property
+    def term_variables(self) -> dict[str, set["Variable"]]:
+        """The variables of a formula that each whole term multiplies. Without a formula there are none."""
+        return {name: set() for name in self.term_columns}
+
+    @property
+    def factors(self) -> list[CodedFactor]:
+        return []
 
     @property
     def width(self) -> int:

@@ -19,21 +19,10 @@ def whole_terms(encoder: Encoder, intercept: bool) -> dict[str, range]:
     return {name: range(part.start + intercept, part.stop + intercept) for name, part in encoder.term_columns.items()}
 
 
-def term_variables(encoder: Any) -> dict[str, set[Any]]:
-    """The variables of a formula that each term multiplies. Without a formula there are none."""
-    if hasattr(encoder, "term_variables"):
-        return dict(encoder.term_variables)
-    found: dict[str, set[Any]] = {name: set() for name in encoder.term_columns}
-    if hasattr(encoder, "products"):
-        for name, product in zip(encoder.owners or found, encoder.products, strict=False):
-            found[name].update(encoder.variables[index] for index, _ in product)
-    return found
-
-
 def baselines(encoder: Encoder, intercept: bool) -> dict[str, int]:
     """The label of each factor's baseline, which has no coefficient, and where it would stand among them."""
     found, positions = {}, whole_terms(encoder, intercept)
-    for name, (variable, *others) in ((name, own) for name, own in term_variables(encoder).items() if own):
+    for name, (variable, *others) in ((name, own) for name, own in encoder.term_variables.items() if own):
         levels = variable.levels
         if not others and levels and levels.contrasts is None and len(positions[name]) < len(levels.values):
             label = f"{variable.short_name or variable.name}[{levels.values[levels.base]}]"

@@ -12,7 +12,7 @@ from jaxglm.estimation.absorbed import Absorption
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
-from jaxglm.models.assembly import clusterings_of, described, statistics_of
+from jaxglm.models.assembly import FLAT_MINIMUM, clusterings_of, described, statistics_of
 from jaxglm.models.glm import GLM
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit.absorbed import Absorbed
@@ -31,7 +31,7 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
     spare = np.array([*n_levels.values()]) - 1
     rank = int(found.kept.sum() - found.lost.shape[1] + spare.sum() + 1)
     statistics = statistics_of(counted, optimum, options, rank)
-    clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
+    clusterings = clusterings_of(setup)
     nested = [any(_is_nested(codes, way, weights > 0) for way in clusterings) for codes in factors.codes]
     kind = None if optimum.caution and optimum.f.family.name == "huber" else options.covariance  # its threshold is 0
     covariance = _covariance(found, kind, statistics.dispersion, rank - spare @ nested, clusterings)
@@ -52,8 +52,6 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
         n_separated=n_separated,
         rows_per_effect=float(np.sum(outcomes * (weights > 0)) / (spare.sum() + 1)),
     )
-    if optimum.caution:
-        warn(optimum.caution)
     return described(
         setup,
         optimum,
@@ -82,14 +80,14 @@ def _is_nested(codes: np.ndarray, clusters: np.ndarray, counts: np.ndarray) -> b
 
 
 def _covariance(
-    found: Absorption, kind: str | None, dispersion: Any, charged: int, clusterings: list[Any]
+    found: Absorption, kind: str | None, dispersion: float | None, charged: int, clusterings: list[np.ndarray]
 ) -> Covariance:
     """That of the terms with the effects partialled out, with the small-sample factors of R's fixest."""
     f, bread, basis = found.optimum.f, found.bread, found.basis[: found.p]
     if kind is None:
         return Covariance(None)
     if not np.isfinite(bread).all():
-        warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
+        warn(FLAT_MINIMUM)
         return Covariance(None)
     n = np.count_nonzero(found.counted)
     correction = (n if kind == "HC1" else n - 1) / (n - charged) if n > charged else np.nan

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array, per_row
+from jaxglm.arrays import Array, per_row, row_squares
 from jaxglm.errors import warn
 from jaxglm.estimation.aliasing import settle
 from jaxglm.estimation.bounds import is_on_bound
@@ -14,7 +14,7 @@ from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import column_penalty
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.covariance import Covariance, count_clusters, row_squares, sandwich
+from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.arrays import MatrixEncoder
@@ -25,10 +25,12 @@ from jaxglm.penalties import Penalty
 from jaxglm.postfit.predictions import Limit
 from jaxglm.postfit.reading import column_marks, fingerprint
 
+FLAT_MINIMUM = "The loss is flat along some direction at this minimum, so it is not unique and has no standard errors."
+
 
 def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     problem, family = setup.problem, optimum.f.family
-    optimum, found = settle(setup, optimum, spared_columns(setup, options) if options.penalised else None)
+    optimum, found = settle(setup, optimum, options.spared_columns(setup))
     coef = setup.to_user(optimum.params)
     if family.is_least_squares:
         refined, loss = refined_fit(setup, optimum)
@@ -38,8 +40,6 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         optimum = optimum._replace(pearson=2 * optimum.loss)
     coef = coef.reshape(setup.shape)
     settle_levels(coef, setup, options)
-    if coef.ndim > 1 and options.penalised:
-        centre_spared(coef, setup, options)
     aliased = np.zeros(len(coef), bool) if optimum.aliased is None else optimum.aliased
     on_bound = None if options.bounds is None else is_on_bound(options.bounds, coef) & ~per_row(aliased, coef)
     if on_bound is not None and not options.penalised:
@@ -47,7 +47,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     penalty = column_penalty(setup, options) if options.penalised else None
     spent = _degrees_of_freedom(coef, optimum, options, penalty, on_bound)
     statistics, rank = statistics_of(setup, optimum, options, spent), round(spent)
-    clusterings = clusterings_of(setup) if options.covariance == "cluster" else []
+    clusterings = clusterings_of(setup)
     covariance = _covariance(setup, optimum, options, statistics, rank, clusterings)
     source = innermost(problem.encoder) if family.has_layout else problem.encoder
     is_comparable = isinstance(source, MatrixEncoder) and not options.penalised
@@ -71,7 +71,7 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
         statistics=statistics,
         rank=rank,
         penalty=penalty and _curving_part(penalty, setup),
-        on_bound=None if options.bounds is None else on_bound,
+        on_bound=on_bound,
         column_marks=column_marks(problem.design) if is_comparable else None,
     )
 
@@ -95,7 +95,7 @@ def described(setup: Setup, optimum: Optimum, options: Options, covariance: Cova
         fingerprint=fingerprint(setup),
         **fields,
     )
-    for note in model.cautions():
+    for note in filter(None, [optimum.caution, *model.cautions()]):
         warn(note)
     return model
 
@@ -120,32 +120,19 @@ def _curving_part(penalty: Penalty, setup: Setup) -> Penalty:
     return Penalty(l2=float(ridge[0]) if is_uniform else penalty.l2, group_l1=penalty.group_l1, groups=penalty.groups)
 
 
-def spared_columns(setup: Setup, options: Options) -> np.ndarray:
-    """Those that a penalty leaves alone."""
-    spared = setup.intercepts
-    if options.penalty_factors is not None:
-        spared[int(setup.f.intercept) :] = options.penalty_factors == 0
-    return spared if options.bounds is None else spared & np.isinf(options.bounds).all(axis=0)
-
-
-def centre_spared(coef: np.ndarray, setup: Setup, options: Options) -> None:
-    """Make the unpenalised rows of multinomial coefficients sum to zero. Nothing else fixes their level."""
-    spared = spared_columns(setup, options)
-    coef[..., spared, :] -= coef[..., spared, :].mean(axis=-1, keepdims=True)
-
-
 def statistics_of(setup: Setup, optimum: Optimum, options: Options, rank: float) -> Statistics:
     family = optimum.f.family
     statistics = setup.null.statistics(family, optimum.loss, optimum.pearson, rank)
     if options.penalised:  # a penalised coefficient is not a whole parameter
         return statistics._replace(n_parameters=None)
     if setup.f.family.name == "negative_binomial" and setup.f.family.parameter is None:  # even if θ is infinite
-        return statistics._replace(n_parameters=rank + 1)
+        return statistics._replace(n_parameters=round(rank) + 1)
     return statistics
 
 
 def clusterings_of(setup: Setup) -> list[Array]:
-    labels = setup.problem.columns["cluster"]
+    if (labels := setup.problem.columns.get("cluster")) is None:
+        return []
     return list(labels.T) if labels.ndim == 2 else [factorise(labels, "cluster").codes]
 
 
@@ -155,7 +142,7 @@ def _covariance(
     if (kind := options.covariance) is None:
         return Covariance(None)
     if (bread := optimum.factor) is None:
-        warn("The loss is flat along some direction at this minimum, so it is not unique and has no standard errors.")
+        warn(FLAT_MINIMUM)
         return Covariance(None)
     if len(setup.shape) > 1 and options.penalised:  # each row of the coefficients sums to zero
         by_class = bread.reshape(*setup.shape, -1)

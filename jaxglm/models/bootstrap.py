@@ -12,11 +12,11 @@ from jaxglm.errors import InputError, warn
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import FamilyLike
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.fitting import model_at
+from jaxglm.models.assembly import assemble
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import Refits, Variations, refit, settled_optimum
-from jaxglm.options import require_count, require_seed
+from jaxglm.options import require_count, require_level, require_seed
 from jaxglm.solvers.batched import Members, resampled
 from jaxglm.text import printable
 
@@ -49,8 +49,7 @@ class Bootstrap(Refits):
         A draw that leaves a coefficient open could lie on either side, so it counts as beyond both ends.
         `drop_failed` uses the converged draws alone, which are seldom a fair sample.
         """
-        if not 0 < level < 1:
-            raise InputError(f"level={level} must lie between 0 and 1, as in level=0.95.")
+        require_level(level)
         coefs = self.coefs[self.converged] if drop_failed else self.coefs
         if not len(coefs):
             raise InputError("Every draw failed, so none is left. Pass a penalty such as l2=0.01 to `bootstrap`.")
@@ -123,7 +122,7 @@ def bootstrap(
     with prepared(bootstrap, locals(), labels="cluster") as (setup, options):
         units, n_units = _units(setup)
         optimum, _ = settled_optimum(setup, options)
-        model = model_at(setup, optimum, options)
+        model = assemble(setup, optimum, options)
 
         def counts(number: int) -> np.ndarray:
             drawn = np.random.default_rng([seed, number]).integers(n_units, size=n_units)

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxglm.errors import InputError, unknown, warn
-from jaxglm.estimation.estimate import Options, estimate
-from jaxglm.estimation.optimum import Optimum
+from jaxglm.errors import InputError, unknown
+from jaxglm.estimation.estimate import estimate
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import FamilyLike
 from jaxglm.inference import covariance as covariances
@@ -97,13 +96,7 @@ def fit(
             from jaxglm.models.ridge_choice import with_best_ridge
 
             options = with_best_ridge(setup, options)
-        return model_at(setup, estimate(setup, options), options)
-
-
-def model_at(setup: Setup, optimum: Optimum, options: Options) -> GLM:
-    if optimum.caution:
-        warn(optimum.caution)
-    return assemble(setup, optimum, options)
+        return assemble(setup, estimate(setup, options), options)
 
 
 def _checked_start(start: Any, setup: Setup) -> np.ndarray:

@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, row_squares
 from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.families.base import Family
-from jaxglm.inference.covariance import Covariance, row_squares
+from jaxglm.inference.covariance import Covariance
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
+from jaxglm.options import require_level
 from jaxglm.penalties import Penalty
 from jaxglm.postfit import (
     cautions,
@@ -169,8 +171,7 @@ class GLM:
         """How many standard errors a two-sided interval reaches."""
         from scipy.special import stdtrit
 
-        if not 0 < level < 1:
-            raise InputError(f"level={level} must lie between 0 and 1, as in level=0.95.")
+        require_level(level)
         self.require_inference(for_means=for_means)
         return float(stdtrit(self.test_df, (1 + level) / 2))
 
@@ -337,15 +338,12 @@ class GLM:
     def predictor_of(self, encoded: Rows) -> np.ndarray:
         return self.over_rows(predictions.linear, encoded)
 
-    def mean_of(self, eta: np.ndarray) -> np.ndarray:
-        return np.require(predictions.mean_of(self.family, eta), None, ("C", "W"))
-
     def _require_classes(self) -> np.ndarray:
         if self.classes is None:
             raise InputError(f"A {self.family.name} model has no classes. Call predict for its fitted means.")
         return self.classes
 
-    def save(self, path: Any) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write the model as JSON, for `jaxglm.load`."""
         from jaxglm.storage.model_files import save
 

@@ -21,11 +21,11 @@ from jaxglm.inputs.outputs import Outputs, separate_outputs
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import factorise, response_for
 from jaxglm.inputs.vectors import beside, extent
-from jaxglm.models.assembly import spared_columns
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import Refits, Variations, batch_size, refit
 from jaxglm.objectives.objective import on_columns
+from jaxglm.postfit.predictions import mean_of
 from jaxglm.solvers.batched import Members
 
 _CHECKED_ENTRIES = 2**22  # of Y at a time, since a check may convert them
@@ -49,9 +49,8 @@ class ManyFits(Refits):
         stacked = replace(self.template, finite_coef=np.where(np.isfinite(coefs), coefs, 0).reshape(len(coefs), -1))
         encoded = stacked.encode(new, offset, exposure)
         eta = stacked.predictor_of(encoded)
-        means = stacked.mean_of(eta.reshape(-1, *coefs.shape[2:])).reshape(len(eta), *coefs.shape[1:])
-        means[:, ~self.converged] = np.nan
-        return encoded.spread(means)
+        means = mean_of(stacked.family, eta.reshape(-1, *coefs.shape[2:])).reshape(len(eta), *coefs.shape[1:])
+        return encoded.spread(np.where(per_row(self.converged, self.coefs[:, 0]), means, np.nan))
 
     def to_frame(self) -> Any:
         """The coefficients, with a row for each response and a column for each term."""
@@ -99,7 +98,7 @@ def fit_many(
     X, y, outputs = separate_outputs(X, Y)
     with prepared(fit_many, {**locals(), "y": y}, with_response=False) as (common, options):
         typical, variations = _variations(common, outputs)
-        problem, spared = common.problem, spared_columns(common, options) | (not options.penalised)
+        problem, spared = common.problem, options.spared_columns(common)
         aliased = _aliased(common, np.flatnonzero(spared))
         found = dependencies(common, aliased, spared) if aliased.any() else None
         aliased = aliased if found is None else found.aliased

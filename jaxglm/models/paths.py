@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, times_weights
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import ConvergenceError, InputError, warn
 from jaxglm.estimation.edges import with_barrier
@@ -19,9 +19,9 @@ from jaxglm.estimation.penalised import base_fit, flat_penalty, optimum_at, requ
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.builtin import reaches_edge
-from jaxglm.families.lookup import FamilyLike, parameter_option
+from jaxglm.families.lookup import FamilyLike, unset_option
 from jaxglm.inputs.vectors import as_numbers
-from jaxglm.models.assembly import assemble, centre_spared
+from jaxglm.models.assembly import assemble
 from jaxglm.models.folds import Fold, are_labels, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
@@ -33,8 +33,8 @@ from jaxglm.solvers.continuation import Stretch, follow
 from jaxglm.solvers.proximal import evaluate
 from jaxglm.solvers.solution import Status
 
+_BARRIER = 1e-6  # of the mean response
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
-_BARRIER = 1e-6
 _LEAST_L1_RATIO = 1e-3
 
 
@@ -157,7 +157,7 @@ def fit_path(
         raise InputError("groups= keeps rows together in random folds. Give it with a number, as in folds=5.")
     given, labels = {**locals(), "l1": l1_ratio, "l2": 1 - l1_ratio}, "folds" if are_labels(folds) else "groups"
     with prepared(fit_path, given, labels=labels) as (setup, options), single_threaded_blas():
-        if (option := parameter_option(setup.f.family)) and setup.f.family.parameter is None:
+        if option := unset_option(setup.f.family):
             raise InputError(
                 f"family={family!r} needs {option}= here, so that all penalties are judged by the same loss. "
                 "`fit` with one penalty estimates it."
@@ -257,8 +257,7 @@ def _held_out(
 
 def _least_loss(f: Objective) -> Array:
     assert f.family.saturated is not None
-    least = f.family.saturated(f.y, *f.family.arguments)
-    return (least if f.weights is None else f.weights * least).sum()
+    return times_weights(f.family.saturated(f.y, *f.family.arguments), f.weights).sum()
 
 
 def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> np.ndarray:
@@ -270,8 +269,6 @@ def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> n
                 coefs[done] = setup.to_user(coefs[done])
             done += 1
     settle_levels(coefs, setup, options)
-    if len(setup.shape) > 1:
-        centre_spared(coefs, setup, options)
     return coefs
 
 

@@ -21,9 +21,9 @@ from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
-from jaxglm.families.lookup import parameter_option
+from jaxglm.families.lookup import unset_option
 from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
-from jaxglm.models.assembly import centre_spared, limit_of, spared_columns
+from jaxglm.models.assembly import limit_of
 from jaxglm.progress import progress
 from jaxglm.solvers.batched import Members, Shared, solve_batch
 from jaxglm.solvers.solution import Status
@@ -99,13 +99,11 @@ def refit(
             statuses[number] = _WORDS.get(status, "not converged")
             advance(1)
     settle_levels(coefs, typical, options)
-    if len(typical.shape) > 1 and options.penalised:
-        centre_spared(coefs, typical, options)
     return coefs, statuses
 
 
 def settled_optimum(setup: Setup, options: Options) -> tuple[Optimum, Dependencies | None]:
-    return settle(setup, estimate(setup, options), spared_columns(setup, options) if options.penalised else None)
+    return settle(setup, estimate(setup, options), options.spared_columns(setup))
 
 
 def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[np.ndarray | float, Status]:
@@ -138,9 +136,8 @@ def _shared(setup: Setup, options: Options, aliased: np.ndarray, start: np.ndarr
     """None if these fits need something that only `estimate` does, or X is too large to copy."""
     f, (n, p) = setup.f, setup.f.design.shape
     free = (setup.free(options.penalised).reshape(p, -1) & ~aliased[:, None]).ravel()
-    estimates_parameter = parameter_option(f.family) and f.family.parameter is None
     largest = _LARGEST_COPY if isinstance(setup.problem.design, Dense) else _LARGEST_EXPANSION
-    special = options.l1 or options.firth or estimates_parameter or (options.l2 and options.standardize)
+    special = options.l1 or options.firth or unset_option(f.family) or (options.l2 and options.standardize)
     special = special or f.family.has_layout or setup.problem.is_soft
     if special or len(free) > _MOST_PARAMETERS or (f.design.on_host and n * p > largest) or not free.any():
         return None

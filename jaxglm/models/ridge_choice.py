@@ -17,7 +17,6 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.inference.leave_one_out import RidgeFit
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.folds import make_folds
-from jaxglm.solvers.proximal import can_form
 
 _FOLDS = 5
 _FORECAST_POINTS, _MOST_FITS = 24, 20
@@ -33,7 +32,7 @@ def with_best_ridge(setup: Setup, options: Options) -> Options:
         cause = "the rows of a cluster are not independent"
     elif options.bounds is not None:
         cause = "leaving a row out can move a coefficient off its bound"
-    elif not can_form(*setup.f.design.shape, math.prod(setup.shape[1:])):
+    elif not setup.is_small:
         cause = f"{math.prod(setup.shape):,} coefficients of so many rows are too many for their Hessian"
     else:
         with single_threaded_blas():
@@ -75,15 +74,17 @@ def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] 
             fine = np.linspace(grid[0], grid[-1], 4000)
         if (curve := _corrected(grid - place, *fit.outlook(setup.f, np.exp(grid - place)))) is None:
             return None
-        places.append(place), curves.append(curve(fine - place)), starts.append(optimum.params)
-        nearest = abs(fine - np.array(places)[:, None]).argmin(axis=0)
+        places.append(place)
+        curves.append(curve(fine - place))
+        starts.append(optimum.params)
+        most_shrunk, nearest = fit.shares.max(), abs(fine - np.array(places)[:, None]).argmin(axis=0)
         best = int(np.argmin(np.choose(nearest, curves)))
         place, source = float(fine[best]), nearest[best]
         options = replace(options, start=starts[source])
         if abs(place - places[source]) < _NEAR:
             break
     # Where the classes are separated, one step can understate what a row costs, and ever more as the ridge falls.
-    if best == 0 and setup.f.family.support.open_side is not None and fit.shares.max() > 0.01:
+    if best == 0 and setup.f.family.support.open_side is not None and most_shrunk > 0.01:
         return None
     if best == len(fine) - 1:
         warn("l2='auto' finds that the terms predict nothing, so their coefficients are all but 0.")

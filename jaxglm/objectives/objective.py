@@ -18,7 +18,7 @@ from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, unknown
 from jaxglm.families import rows
 from jaxglm.families.base import CLASSES, ORDERED_CLASSES, Family
-from jaxglm.families.lookup import FamilyLike, parameter_option, resolve
+from jaxglm.families.lookup import FamilyLike, resolve, unset_option
 from jaxglm.objectives.hessians import Formed, Hessian, Schur
 from jaxglm.objectives.layout import Layout, moves_along, with_offset
 
@@ -75,8 +75,11 @@ class Objective:
         return self.design.map(_on_block, *self._rows, *row_arrays, apply=function, family=self.family, **options)
 
     def predictor(self, w: Array) -> Array:
-        """Of a block."""
-        return predictor(self.design, w, self.offset)
+        """The linear predictor of a block."""
+        block = self.design
+        if isinstance(block, WithIntercept) and namespace(w) is np and not w[1:].any():  # as where a fit starts
+            return with_offset(block, np.full((block.shape[0], *w.shape[1:]), w[0]), self.offset)
+        return with_offset(block, block.dot(w), self.offset)
 
     def row_terms(self, order: rows.RowFunction, w: Array) -> tuple[Array, ...]:
         """(wℓ, wℓ′, ...) for each row of a block."""
@@ -208,15 +211,6 @@ def on_columns(f: Objective, columns: np.ndarray) -> Objective:
     return f if len(columns) == f.design.shape[1] else replace(f, design=f.design.take_columns(columns))
 
 
-def predictor(block: Design, w: Array, offset: Array | None) -> Array:
-    """The linear predictor of a block of rows."""
-    if isinstance(block, WithIntercept) and namespace(w) is np and not w[1:].any():  # as where a fit starts
-        eta = np.full((block.shape[0], *w.shape[1:]), w[0])
-    else:
-        eta = block.dot(w)
-    return with_offset(block, eta, offset)
-
-
 def _loss(f: Objective, *, w: Array) -> Array:
     return _differentiable_losses(f.family, f.predictor(w), f.y, f.weights).sum()
 
@@ -343,8 +337,8 @@ def objective(
     import chex
 
     resolved = resolve(family, link, power=power, theta=theta, threshold=threshold)
-    if parameter_option(resolved) and resolved.parameter is None:
-        raise InputError(f"family={family!r} needs {parameter_option(resolved)}= here. Only `fit` estimates it.")
+    if option := unset_option(resolved):
+        raise InputError(f"family={family!r} needs {option}= here. Only `fit` estimates it.")
     if reduction not in ("mean", "sum"):
         raise unknown("reduction", reduction, ["mean", "sum"])
     y, weights, offset = (None if array is None else _as_array(array) for array in (y, weights, offset))

@@ -57,12 +57,8 @@ def loss_curves(
         # A run that swings would hide the others, so it is drawn thin and beneath them.
         width, layer = (0.7, 2.0) if outcome == "oscillating" else (1.3, 3.0)
         if index == best:
-            width, layer, colour, outcome = (
-                width + 0.8,
-                layer + 0.5,
-                "crimson" if by_size else colour,
-                f"{outcome}, best",
-            )
+            width, layer = width + 0.8, layer + 0.5
+            colour, outcome = "crimson" if by_size else colour, f"{outcome}, best"
         style = {"linestyle": _STYLES[outcomes[index]][0], "color": colour, "linewidth": width, "zorder": layer}
         ax.plot(steps, runs.mean(axis=0), label=f"{label}, {outcome}", **style)
         if len(runs) > 1 and outcomes[index] != "diverged":

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, row_squares
 from jaxglm.errors import InputError, warn
-from jaxglm.inference.covariance import ROUNDING, row_squares
+from jaxglm.inference.covariance import ROUNDING
 from jaxglm.inputs.term_lookup import term_positions
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.postfit.cautions import why_no_error
@@ -103,9 +103,7 @@ def restrictions(model: "GLM", hypothesis: Any) -> np.ndarray:
         return matrix
 
     def combined(multipliers: Mapping[str, float]) -> np.ndarray:
-        places = [
-            term_positions(model.encoder, model.intercept, name, or_baseline=True) or [-1] for name in multipliers
-        ]
+        places = [_positions(model, name) or [-1] for name in multipliers]
         amounts = as_numbers(list(multipliers.values()), "A multiplier")
         if len(set(map(len, places))) != 1 or amounts.ndim != 1 or not np.isfinite(amounts).all():
             raise InputError(f"{multipliers} needs terms with equally many coefficients, and a finite number for each.")
@@ -119,12 +117,16 @@ def for_each_predictor(model: "GLM", matrix: np.ndarray) -> np.ndarray:
     return np.kron(matrix, np.eye(model.coef.shape[1])[1:]) if model.coef.ndim == 2 else matrix
 
 
+def _positions(model: "GLM", name: str) -> range:
+    return term_positions(model.encoder, model.intercept, name, or_baseline=True)
+
+
 class _Coefficients:
     def __init__(self, model: "GLM", values: Array) -> None:
         self.model, self.values = model, values
 
     def __getitem__(self, name: str) -> Array:
-        places = term_positions(self.model.encoder, self.model.intercept, name, or_baseline=True)
+        places = _positions(self.model, name)
         if not places:
             return 0 * self.values[0]
         return self.values[places[0]] if len(places) == 1 else self.values[places.start : places.stop]

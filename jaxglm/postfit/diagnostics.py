@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, times_weights
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, unknown, warn
@@ -16,6 +16,7 @@ from jaxglm.inference.leave_one_out import left_out
 from jaxglm.objectives.hessians import restrict
 from jaxglm.objectives.objective import Objective, chain_curvature
 from jaxglm.penalties import Penalty
+from jaxglm.plots.axes import Axes
 from jaxglm.postfit import predictions
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.predictions import Predictor
@@ -63,22 +64,20 @@ def leave_one_out(model: "GLM", X: Any, y: Any = None, **options: Any) -> np.nda
         raise InputError("leave_one_out needs the minimum of a loss, which a Firth or Naive Bayes fit is not.")
     require_room_for_hessian(model.finite_coef.size)
     setup, predictor = training_rows(model, X, y, options).setup, model.predictor
-    limit = predictor.limit and predictor.limit._replace(
-        direction=setup.from_user(predictor.limit.direction), drift=None
-    )
+    if limit := predictor.limit:
+        limit = limit._replace(direction=setup.from_user(limit.direction), drift=None)
     shifted = predictor._replace(coef=setup.from_user(predictor.coef), limit=limit, null=None)
-    factor = _inverse_factor(model, setup.f.reduce(_observed_hessian, predictor=shifted, width=model.coef[0].size ** 2))
-    found = np.array(
-        setup.f.map(_left_out, predictor=shifted, factor=factor, width=factor[0].size * model.coef[0].size)
-    )
+    k = model.coef[0].size
+    factor = _inverse_factor(model, setup.f.reduce(_observed_hessian, predictor=shifted, width=k**2))
+    found = np.array(setup.f.map(_left_out, predictor=shifted, factor=factor, width=factor[0].size * k))
     if count := np.isnan(found).reshape(len(found), -1).any(axis=1).sum():
         warn(f"{count:,} of {len(found):,} rows get NaN: each alone determines a coefficient.")
     return found
 
 
 def plot_residuals(
-    model: "GLM", X: Any, y: Any = None, *, kind: str | None = None, ax: Any = None, **options: Any
-) -> Any:
+    model: "GLM", X: Any, y: Any = None, *, kind: str | None = None, ax: Axes | None = None, **options: Any
+) -> Axes:
     """Residuals against the linear predictor, with their average in bins. A trend means that a term is missing.
 
     The default is Pearson's residual where the family has one, because its average is 0 if the model is right.
@@ -95,25 +94,21 @@ def plot_residuals(
 
 
 def plot_calibration(
-    model: "GLM", X: Any, y: Any = None, *, bins: int = 10, ax: Any = None, unseen: str = "error", **options: Any
-) -> Any:
+    model: "GLM", X: Any, y: Any = None, *, bins: int = 10, ax: Axes = None, unseen: str = "error", **options: Any
+) -> Axes:
     """The mean response against the mean prediction, in bins of equal weight. The rows may be new ones."""
     from jaxglm.plots.diagnostics import calibration_plot
 
     f = observed_rows(model, X, y, options, unseen).f
     predicted = np.asarray(f.design.map(predictions.mean, f.offset, predictor=model.predictor))
-    observed, weights = (
-        _like(np.asarray(f.y), predicted),
-        np.ones(len(f.y)) if f.weights is None else np.asarray(f.weights),
-    )
     name = model.response_name if model.classes is None else "share of the class"
     if model.family.is_binomial and model.classes is not None:
         name = f"share with {model.response_name} = {model.classes[1]}"
     known = ~np.isnan(predicted).reshape(len(predicted), -1).any(axis=1)
     classes = model.classes if predicted.ndim == 2 else None
-    return calibration_plot(
-        predicted[known], observed[known], weights[known], name=name, classes=classes, bins=bins, ax=ax
-    )
+    observed = _like(np.asarray(f.y), predicted)[known]
+    weights = None if f.weights is None else np.asarray(f.weights)[known]
+    return calibration_plot(predicted[known], observed, weights, name=name, classes=classes, bins=bins, ax=ax)
 
 
 def _checked_kind(model: "GLM", kind: str) -> str:
@@ -141,7 +136,7 @@ def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
         return response
     if kind == "deviance":
         assert f.family.saturated is not None
-        least = f.family.saturated(f.y, *f.family.arguments) * (1 if f.weights is None else f.weights)
+        least = times_weights(f.family.saturated(f.y, *f.family.arguments), f.weights)
         return xp.sqrt(2 * xp.maximum(loss - least, 0)) * (xp.sign(response) if response.ndim == 1 else 1)
     assert information is not None
     information = xp.where(information > 0, information, np.inf)
@@ -169,7 +164,7 @@ def _inverse_factor(model: "GLM", hessian: np.ndarray) -> np.ndarray:
     coef = model.finite_coef
     penalty, w = (model.penalty or Penalty()).on(coef, model.intercept), coef.ravel()
     hessian = hessian + np.diag(penalty.curvature_times(np.ones(len(w))))
-    hessian = on_face(Expansion.formed(0, 0 * w, hessian, 0), penalty, w).matrix
+    hessian = np.asarray(on_face(Expansion.formed(0, 0 * w, hessian, 0), penalty, w).matrix)
     free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ((w != 0) | (not model.l1))
     values, vectors, scale, floor = spectrum(restrict(hessian, free))
     factor = np.zeros((len(w), max(1, len(values))))
@@ -181,7 +176,7 @@ def _observed_terms(f: Objective, predictor: Predictor) -> tuple[Array, Array, A
     """η, wℓ′ and wℓ″. A separated row has no say."""
     eta = predictions.linear(f.design, f.offset, predictor)
     xp = namespace(eta)
-    weights = (1.0 if f.weights is None else f.weights) * (xp.isfinite(eta) if eta.ndim == 1 else xp.ones(len(eta)))
+    weights = times_weights(xp.isfinite(eta) if eta.ndim == 1 else xp.ones(len(eta)), f.weights)
     finite = xp.where(xp.isinf(eta), 200 * xp.sign(eta), eta)
     return eta, *rows.over_rows(rows.observed, f.family, finite, f.y, weights)[1:]
 

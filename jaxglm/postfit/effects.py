@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, namespace, per_row
+from jaxglm.arrays import Array, namespace, per_row, row_squares
 from jaxglm.design.base import Design, rows_of
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.families import rows
 from jaxglm.families.base import Family
-from jaxglm.inference.covariance import row_squares
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.problem import Rows, require_finite
 from jaxglm.inputs.responses import total_offset
@@ -23,6 +22,8 @@ from jaxglm.postfit.delta import delta_method
 from jaxglm.postfit.predictions import Predictor, linear
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from jaxglm.models.glm import GLM
     from jaxglm.postfit.samples import Sample
 
@@ -50,7 +51,7 @@ class Effect(NamedTuple):
 
 def marginal_effects(
     model: "GLM", X: Any, y: Any = None, *, level: float = 0.95, unseen: str = "error", **options: Any
-) -> Any:
+) -> "pd.DataFrame":
     """The average change in `predict` for each column of the data, as a data frame with errors and intervals.
 
     A number's effect is a "slope", through every term that uses it. A level's is the "difference" from its factor's
@@ -82,7 +83,7 @@ def average_predictions(
     level: float = 0.95,
     unseen: str = "error",
     **options: Any,
-) -> Any:
+) -> "pd.DataFrame":
     """The mean of `predict` over the rows, as a data frame of `estimate`, `std_error`, `lower` and `upper`.
 
     `at` sets columns to chosen values in every row, such as {"smoke": [0, 1]}, in every combination. `by` names
@@ -131,7 +132,7 @@ def plot_effects(
     return effect_plots(panels, label, coverage, None if model.family.is_binomial else model.classes)
 
 
-def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> Any:
+def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> "pd.DataFrame":
     import pandas as pd
 
     grid = {name: [values] if np.ndim(values) == 0 else list(values) for name, values in at.items()}
@@ -151,7 +152,7 @@ def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> Any:
     return _table(sample.model, index, effects, level).drop(columns="p_value", errors="ignore")
 
 
-def _table(model: "GLM", index: Any, effects: Sequence[Effect], level: float) -> Any:
+def _table(model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: float) -> "pd.DataFrame":
     """A row for each effect, and for each class if it has several values."""
     import pandas as pd
 
@@ -194,12 +195,8 @@ def _sums(
     counted = xp.where(per_row(weights > 0, eta), eta, 0)
     at_infinity = xp.stack([(counted == end).sum(axis=0) for end in (-np.inf, np.inf)])
     value = value.sum(axis=0).ravel() + xp.where(xp.isnan(counted).any(), np.nan, 0)
-    return (
-        value,
-        pulled_back(block, slopes.reshape(len(eta), len(value), -1).swapaxes(1, 2)).T,
-        weights.sum(),
-        at_infinity,
-    )
+    jacobian = pulled_back(block, slopes.reshape(len(eta), len(value), -1).swapaxes(1, 2)).T
+    return value, jacobian, weights.sum(), at_infinity
 
 
 def _average(
@@ -210,12 +207,9 @@ def _average(
     design, k = model.design_of(encoded), model.finite_coef[0].size
     if among is not None:
         design, columns = design.take_rows(among), rows_of(columns, among)
-    shared: dict[str, Any] = {
-        "predictor": model.predictor,
-        "of_row": function,
-        "width": k ** (3 if function is _rate else 2),
-    }
-    value, jacobian, weight, at_infinity = design.reduce(_sums, *columns, **shared)
+    width = k ** (3 if function is _rate else 2)
+    sums = design.reduce(_sums, *columns, predictor=model.predictor, of_row=function, width=width)
+    value, jacobian, weight, at_infinity = sums
     if np.isnan(value).any():
         require_finite(encoded.design, model.encoder.terms)
     return Effect(value / weight, jacobian / weight + 0 * value[:, None], at_infinity)
@@ -231,11 +225,8 @@ def _of_terms(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
     for j, name in list(enumerate(model.terms))[model.intercept :]:
         slopes = np.einsum("abq,b->aq", jacobian.reshape(*rate.shape, -1), coef[j])
         slopes[:, j * k : (j + 1) * k] += rate
-        yield (
-            name,
-            "slope",
-            Effect(rate @ coef[j], slopes).unless(name in unestimated or (null is not None and null[j])),
-        )
+        is_undefined = name in unestimated or (null is not None and null[j])
+        yield name, "slope", Effect(rate @ coef[j], slopes).unless(is_undefined)
 
 
 def _of_columns(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:

@@ -1,6 +1,7 @@
 """Intervals for the mean of a new row, and for its response."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logit
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, row_squares
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, warn
 from jaxglm.families import rows
 from jaxglm.families.base import COUNTS, PROPORTIONS, Family
 from jaxglm.families.builtin import predictor_domain, reaches_edge
-from jaxglm.inference.covariance import Covariance, row_squares, squared_norms
+from jaxglm.inference.covariance import Covariance, squared_norms
 from jaxglm.inputs.problem import Rows
 from jaxglm.objectives.layout import moves_along
 from jaxglm.postfit.absorbed import refuse_absorbed
@@ -60,9 +61,8 @@ def prediction_intervals(
     """
     from scipy.special import stdtrit
 
-    of_mean = model.critical_value(
-        level, for_means=True
-    )  # few clusters leave the mean's error in doubt, but not the scatter
+    # Few clusters leave the mean's error in doubt, but not the scatter.
+    of_mean = model.critical_value(level, for_means=True)
     critical = stdtrit(model.df_residual if model.family.estimates_dispersion else math.inf, (1 + level) / 2)
     if trials is None and "trials" in model.row_options and (trials := model.row_options["trials"]) is None:
         raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
@@ -81,17 +81,15 @@ def prediction_intervals(
     return encoded.spread(np.column_stack([_quantile(mixture, masses / masses.sum(), q) for q in (tail, 1 - tail)]))
 
 
-def _with_errors(model: "GLM", function: Any, encoded: Rows, **shared: Any) -> np.ndarray:
+def _with_errors(model: "GLM", function: Callable[..., Array], encoded: Rows, **shared: Any) -> np.ndarray:
     """Evaluate a function of the rows and the covariance, and say if that leaves some rows without an error."""
     refuse_absorbed(model, "An interval for a row", "Use predict")
     covariance = model.require_inference(for_means=True)
     values = model.over_rows(function, encoded, covariance=covariance, **shared)
     if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():
         eta = np.asarray(model.design_of(encoded).map(linear, None, predictor=model.predictor))
-        lost = np.isnan(values[..., 1]).reshape(len(eta), -1) & np.isfinite(eta).reshape(len(eta), -1).all(
-            axis=1, keepdims=True
-        )
-        if count := lost.any(axis=1).sum():
+        lost = np.isnan(values[..., 1]).reshape(len(eta), -1).any(axis=1)
+        if count := (lost & np.isfinite(eta).reshape(len(eta), -1).all(axis=1)).sum():
             warn(f"{count:,} of {len(lost):,} rows have no interval. {why_no_error(model)}")
     return values
 
@@ -132,9 +130,8 @@ def _delta_bounds(
     xp = namespace(eta)
     centre, jacobian = rows.over_rows(_unbounded_mean, family, eta)
     error = covariance.errors(lambda part: row_squares(jacobian @ moves_along(block, part)))
-    ends = centre[..., None] + xp.where(xp.isfinite(centre), error, np.nan)[..., None] * xp.asarray(
-        [-critical, critical]
-    )
+    margin = critical * xp.where(xp.isfinite(centre), error, np.nan)
+    ends = xp.stack([centre - margin, centre + margin], axis=-1)
     if family.has_classes or family.support is PROPORTIONS:
         ends = xp.exp(-xp.logaddexp(0, -ends))
     ends = xp.exp(ends) if family.support is COUNTS else ends

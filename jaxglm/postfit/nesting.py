@@ -12,12 +12,13 @@ from jaxglm.design.base import Design
 from jaxglm.errors import InputError, listing
 from jaxglm.estimation.aliasing import orthonormaliser
 from jaxglm.inputs.problem import INTERCEPT
-from jaxglm.inputs.term_lookup import term_variables
 from jaxglm.objectives.layout import with_offset
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import training_rows
 
 if TYPE_CHECKING:
+    from jaxglm.inputs.formulas.expressions import Expression
+    from jaxglm.inputs.formulas.variables import Variable
     from jaxglm.models.glm import GLM
 
 _OFFSETS = {"offset", "exposure"}
@@ -49,19 +50,19 @@ def _lacking(small: "GLM", large: "GLM") -> list[str]:
     if small.column_marks is not None and large.column_marks is not None:
         found = np.isclose(small.column_marks[:, None], large.column_marks, rtol=1e-5, atol=0).any(axis=1)
         return [f"the smaller's {name}" for name, held in zip(small.encoder.terms, found, strict=True) if not held]
-    offered = [*term_variables(large.encoder).values(), *[set()] * large.intercept]
+    offered = [*large.encoder.term_variables.values(), *[set()] * large.intercept]
     if not hasattr(small.encoder, "products") or not hasattr(large.encoder, "products"):
         return [name for name in small.encoder.terms if name not in large.encoder.terms]
 
     factors = set().union(*map(_factors, offered))
 
-    def is_held(variables: set[Any]) -> bool:
+    def is_held(variables: set["Variable"]) -> bool:
         by_level = {variable for variable in variables if set(variable.columns) <= factors}
         spanned = (_spanned(own, is_offered=True) for own in offered if _columns(by_level) <= _factors(own))
         is_shared = any(_names(variables) == _names(own) for own in offered)
         return is_shared or _spanned(variables - by_level) <= set().union(*spanned)
 
-    wanted = term_variables(small.encoder) | {INTERCEPT: set()} if small.intercept else term_variables(small.encoder)
+    wanted = small.encoder.term_variables | ({INTERCEPT: set["Variable"]()} if small.intercept else {})
     lacking = [name for name, own in wanted.items() if not is_held(own)]
     sources = [{model.row_options[name] for name in _OFFSETS & model.row_options.keys()} for model in (small, large)]
     if None not in sources[1]:  # otherwise the larger's offset has no name to compare
@@ -69,24 +70,24 @@ def _lacking(small: "GLM", large: "GLM") -> list[str]:
     return lacking
 
 
-def _names(variables: set[Any]) -> set[str]:
+def _names(variables: set["Variable"]) -> set[str]:
     return {"".join(variable.name.split()) for variable in variables}
 
 
-def _columns(variables: set[Any]) -> set[str]:
+def _columns(variables: set["Variable"]) -> set[str]:
     return {column for variable in variables for column in variable.columns}
 
 
-def _factors(variables: set[Any]) -> set[str]:
+def _factors(variables: set["Variable"]) -> set[str]:
     """The columns that these give a coefficient for every value of."""
     return _columns({v for v in variables if v.levels is not None and not v.is_computed})
 
 
-def _spanned(variables: set[Any], is_offered: bool = False) -> Monomials:
+def _spanned(variables: set["Variable"], is_offered: bool = False) -> Monomials:
     """What a term is made of. One column that sums several things offers none of them."""
     parts = []
     for v in variables:
-        own: Monomials = _monomials(v.expression.body, v.expression) if v.is_computed else {v.columns}
+        own: Monomials = _monomials(v.expression.body, v.expression) if v.expression and v.is_computed else {v.columns}
         if v.levels is not None:  # only two levels are the same as a number
             own = {(), *(own if len(v.levels.values) == 2 else [(v.name,)])}
         elif is_offered and len(own) > 1 and len(v.labels) == 1:
@@ -95,7 +96,7 @@ def _spanned(variables: set[Any], is_offered: bool = False) -> Monomials:
     return _product(parts)
 
 
-def _monomials(node: ast.expr, expression: Any) -> Monomials:
+def _monomials(node: ast.expr, expression: "Expression") -> Monomials:
     """Shifts and scales are ignored, and anything but a polynomial stands for itself."""
     text = expression.shown(node).replace("np.", "")
     match node:
@@ -140,9 +141,8 @@ def _spans(large: "GLM", large_data: Any, small: "GLM", small_data: Any, y: Any,
 
 
 def _predictor(block: Design, offset: Array | None, other_offset: Array | None, coef: Array) -> Array:
-    return with_offset(
-        block, with_offset(block, block.dot(coef), offset), None if other_offset is None else -other_offset
-    )
+    eta = with_offset(block, block.dot(coef), offset)
+    return eta if other_offset is None else with_offset(block, eta, -other_offset)
 
 
 def _misfit(block: Design, target: Array, weights: Array | None, coef: Array) -> tuple[Array, Array]:

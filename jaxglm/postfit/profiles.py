@@ -80,9 +80,8 @@ def _end(model: "GLM", training: Observed, index: int, side: int, critical: floa
         assert model.limit is not None and cells is not None
         move = model.limit.direction.ravel()
         margins, rates = (cells.margins(setup.from_user(w)) for w in (best, move))
-        best = best + move * float(
-            setup.f.design.namespace.where(separated, (_SETTLED - margins) / rates, -np.inf).max()
-        )
+        lengths = setup.f.design.namespace.where(separated, (_SETTLED - margins) / rates, -np.inf)
+        best = best + move * float(lengths.max())
 
     step, inside = abs(move[index]), best[index]
     profile = _profile(model, setup, index, training.loss, best, move / move[index], critical)

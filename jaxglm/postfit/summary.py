@@ -13,13 +13,15 @@ from jaxglm.postfit.reading import are_other_rows
 from jaxglm.text import printable
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from jaxglm.models.glm import GLM
 
 _MOST_ROWS = 200
 _LABELS = ("class", "term")
 
 
-def to_frame(model: "GLM", level: float = 0.95, *, exponentiate: bool = False) -> Any:
+def to_frame(model: "GLM", level: float = 0.95, *, exponentiate: bool = False) -> "pd.DataFrame":
     """The coefficient table as a pandas data frame.
 
     `exponentiate` gives odds ratios, risk ratios or relativities, and a row of 1 for each factor's baseline.
@@ -30,7 +32,7 @@ def to_frame(model: "GLM", level: float = 0.95, *, exponentiate: bool = False) -
     return pd.DataFrame(table).set_index([name for name in _LABELS if name in table])
 
 
-def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> Any:
+def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> "pd.DataFrame":
     """Models side by side, as a data frame: each term's coefficient, error and p-value, then how well they fit.
 
     Give them in order, or by name. `exponentiate` is as for `to_frame`.
@@ -125,9 +127,8 @@ def as_html(model: "GLM") -> str:
 
     (header, *body), hidden = _cells(model, _MOST_ROWS)
     heading, footer = ("<br>".join(map(escaped, lines)) for lines in (_heading(model), _footer(model, hidden)))
-    table = (
-        f"<table><thead>{row('th', header)}</thead><tbody>{''.join(row('td', cells) for cells in body)}</tbody></table>"
-    )
+    rows = "".join(row("td", cells) for cells in body)
+    table = f"<table><thead>{row('th', header)}</thead><tbody>{rows}</tbody></table>"
     return f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>{table}<p>{footer}</p></div>'
 
 
@@ -177,9 +178,8 @@ def _heading(model: "GLM") -> list[str]:
     elif model.classes is not None and not model.coef[:, 0].any():
         lines.append(f"baseline class: {model.classes[0]}")
     if absorbed := model.absorbed:
-        lines.append(
-            "absorbed: " + ", ".join(f"{name} ({count:,} levels)" for name, count in absorbed.n_levels.items())
-        )
+        factors = (f"{name} ({count:,} levels)" for name, count in absorbed.n_levels.items())
+        lines.append(f"absorbed: {', '.join(factors)}")
     dropped = f" ({model.n_dropped:,} more dropped for missing values)" if model.n_dropped else ""
     errors = f", {model.covariance_type} standard errors" if model.covariance_type else ""
     if model.n_clusters:

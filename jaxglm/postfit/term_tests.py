@@ -11,17 +11,19 @@ from scipy.linalg import null_space
 
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.estimation.estimate import Options, estimate
-from jaxglm.inputs.term_lookup import term_variables, whole_terms
+from jaxglm.inputs.term_lookup import whole_terms
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.delta import determined, for_each_predictor
 from jaxglm.postfit.hypotheses import require_likelihood, tested, wald_statistic
 from jaxglm.postfit.reading import Observed, training_rows
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from jaxglm.models.glm import GLM
 
 
-def term_tests(model: "GLM", X: Any = None, y: Any = None, **options: Any) -> Any:
+def term_tests(model: "GLM", X: Any = None, y: Any = None, **options: Any) -> "pd.DataFrame":
     """A data frame of `statistic`, `df` and `p_value` for each whole term, as R's `car::Anova` gives.
 
     Without the data these are Wald tests, by the model's own covariance. With the fitted data, as for `residuals`,
@@ -43,7 +45,7 @@ def term_tests(model: "GLM", X: Any = None, y: Any = None, **options: Any) -> An
         is_dropped = np.isin(np.arange(len(model.terms)), list(dropped))
         return _by_wald(model, is_dropped) if X is None else _by_likelihood(model, training, is_dropped)
 
-    terms, variables = whole_terms(model.encoder, model.intercept), term_variables(model.encoder)
+    terms, variables = whole_terms(model.encoder, model.intercept), model.encoder.term_variables
     table, causes = [], dict[str, list[str]]()
     for name, own in terms.items():
         above = frozenset(i for other in terms if set() < variables[name] < variables[other] for i in terms[other])

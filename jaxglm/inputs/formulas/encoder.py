@@ -1,8 +1,9 @@
 """How a model that was fitted on a table reads other rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from jaxglm.inputs.formulas.selection import Selection
 from jaxglm.inputs.formulas.variables import Variable, columns_of
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.opening import as_frame
-from jaxglm.inputs.problem import Encoder, Rows
+from jaxglm.inputs.problem import CodedFactor, Encoder, Rows
 from jaxglm.inputs.tables.columns import Column
 from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.levels import Levels, as_categories
@@ -56,26 +57,47 @@ class TableEncoder(Encoder):
     @cached_property
     def term_columns(self) -> dict[str, slice]:
         """Each term of the formula, with its place among `terms`."""
-        owners = self.owners or [":".join(self.variables[i].name for i, _ in product) for product in self.products]
-        found, stop = dict[str, slice](), 0
-        for owner, product in zip(owners, self.products, strict=True):
-            start = found[owner].start if owner in found else stop
-            stop += width_of(self.variables, product)
-            found[owner] = slice(start, stop)
+        found: dict[str, slice] = {}
+        for owner, part in zip(self._owners, self._parts, strict=False):
+            found[owner] = slice(found.get(owner, part).start, part.stop)
         return found
 
-    @cached_property
+    @property
+    def term_variables(self) -> dict[str, set[Variable]]:
+        found = super().term_variables
+        for owner, product in zip(self._owners, self.products, strict=True):
+            found[owner].update(self.variables[index] for index, _ in product)
+        return found
+
+    @property
+    def factors(self) -> list[CodedFactor]:
+        found = []
+        for ((index, reduced), *others), part in zip(self._all_products, self._parts, strict=True):
+            if not others and (levels := self.variables[index].levels):
+                found.append(CodedFactor(self.variables[index], levels, reduced, part))
+        return found
+
+    @property
     def absorbed_columns(self) -> dict[str, slice]:
-        edges = np.cumsum([len(self.terms), *(width_of(self.variables, own) for own in self.absorbed.values())])
-        return dict(zip(self.absorbed, map(slice, edges, edges[1:]), strict=True))
+        return dict(zip(self.absorbed, self._parts[len(self.products) :], strict=True))
 
     @property
     def width(self) -> int:
-        return sum(width_of(self.variables, product) for product in self._all_products)
+        return self._parts[-1].stop if self._parts else 0
 
     @property
     def _all_products(self) -> tuple[Product, ...]:
         return *self.products, *self.absorbed.values()
+
+    @cached_property
+    def _parts(self) -> list[slice]:
+        """The columns of each of those."""
+        edges = accumulate((width_of(self.variables, product) for product in self._all_products), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(edges)]
+
+    @property
+    def _owners(self) -> Sequence[str]:
+        return self.owners or [":".join(self.variables[i].name for i, _ in product) for product in self.products]
 
     def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
         named = [name for name in columns.values() if isinstance(name, str)]
@@ -126,17 +148,16 @@ class TableEncoder(Encoder):
 
     def without_separated(self, direction: np.ndarray, tie: float) -> "TableEncoder":
         """With no share in the average level for those whose coefficients go to infinity along `direction`."""
-        variables, stop, direction = list(self.variables), 0, direction.reshape(self.width, -1)
+        changed, direction = dict[Variable, Variable](), direction.reshape(self.width, -1)
         direction = direction @ np.sqrt(1 + np.arange(direction.shape[1]))  # the classes' pulls must not cancel
-        for product in self._all_products:
-            (index, reduced), start, stop = product[0], stop, stop + width_of(variables, product)
-            if len(product) == 1 and (levels := variables[index].levels) and levels.sizes is not None:
-                pulls = levels.coding(reduced)[:-1] @ direction[start:stop]
+        for variable, _, reduced, columns in self.factors:
+            if (levels := changed.get(variable, variable).levels) and levels.sizes is not None:
+                pulls = levels.coding(reduced)[:-1] @ direction[columns]
                 order = pulls.argsort()
                 median = pulls[order[np.searchsorted(levels.sizes[order].cumsum(), levels.sizes.sum() / 2)]]
                 sizes = levels.sizes * (abs(pulls - median) <= tie)
-                variables[index] = replace(variables[index], levels=replace(levels, sizes=sizes))
-        return replace(self, variables=tuple(variables))
+                changed[variable] = replace(variable, levels=replace(levels, sizes=sizes))
+        return replace(self, variables=tuple(changed.get(variable, variable) for variable in self.variables))
 
     def frame(self, new: Any) -> Frame:
         """New data of any kind as a table, with its columns spelled as the model's are."""
