@@ -233,7 +233,7 @@ def group_l1(strength: Any, labels: PyTree) -> Penalty:
     if np.ndim(strength) and not isinstance(codes, jax.core.Tracer) and strength.shape != (codes.max() + 1,):
         raise InputError(f"group_l1 needs one strength, or one for each of the {codes.max() + 1} groups.")
     parts = xp.split(codes, np.cumsum([np.size(leaf) for leaf in leaves])[:-1])
-    groups = structure.unflatten(part.reshape(np.shape(leaf)) for part, leaf in zip(parts, leaves, strict=True))
+    groups = jax.tree.unflatten(structure, map(xp.reshape, parts, map(np.shape, leaves)))
     each = namespace(strength, codes).broadcast_to(strength, np.shape(strength) or every.shape)
     return Penalty(group_l1=jax.tree.map(lambda part: each[part], groups), groups=groups)
 

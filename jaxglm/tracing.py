@@ -61,13 +61,12 @@ class Traced:
     def accepts(self, *arguments: PyTree) -> bool:
         leaves, structure = jax.tree.flatten(arguments)
         types = [(given.shape, given.dtype) for given in map(jax.typeof, leaves)]
-        return structure == self.program.inputs and types == [
-            (variable.aval.shape, variable.aval.dtype) for variable in self.program.jaxpr.invars
-        ]
+        expected = [(example.shape, example.dtype) for example in map(_example, self.program.jaxpr.invars)]
+        return structure == self.program.inputs and types == expected
 
     @property
     def is_scalar(self) -> bool:
-        results = [atom.aval.shape for atom in self.program.jaxpr.outvars]
+        results = [_example(atom).shape for atom in self.program.jaxpr.outvars]
         return self.program.outputs == jax.tree.structure(0) and results == [()]
 
     @property

@@ -40,12 +40,11 @@ def checked_bounds(given: Any, setup: Setup) -> np.ndarray | None:
 
 def _pair(given: Any, count: int) -> np.ndarray:
     try:
-        ends = [np.asarray(end, object) for end in given]
-        filled = [
-            np.where(np.equal(end, np.array(None)), none, end)
-            for end, none in zip(ends, (-np.inf, np.inf), strict=True)
-        ]
-        return np.array([np.broadcast_to(end, count) for end in filled], float)
+        lower, upper = (
+            [none if v is None else v for v in np.ravel(end)]
+            for end, none in zip(given, (-np.inf, np.inf), strict=True)
+        )
+        return np.array([np.broadcast_to(lower, count), np.broadcast_to(upper, count)], float)
     except (TypeError, ValueError):
         raise InputError(
             "bounds= takes (lower, upper), or a dict from some terms' names to such pairs. Each end is a number or "

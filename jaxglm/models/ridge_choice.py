@@ -1,11 +1,11 @@
 """`l2="auto"`: the ridge penalty with the least leave-one-out loss, or else with the least loss over folds."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
@@ -22,6 +22,14 @@ _FOLDS = 5
 _FORECAST_POINTS, _MOST_FITS = 24, 20
 _MARGIN = 1e4  # this far beyond the data's least and greatest curvature, a ridge changes nothing more
 _NEAR = 0.15  # in log l2: over such a distance a forecast is as good as a fit
+
+
+class _Visit(NamedTuple):
+    place: float  # log l2
+    loss: float
+    slope: float
+    forecast: np.ndarray
+    params: np.ndarray
 
 
 def with_best_ridge(setup: Setup, options: Options) -> Options:
@@ -58,37 +66,32 @@ def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] 
     """The ridge and nearby parameters, or None if the approximation fails.
 
     Each fit forecasts the loss over the whole range, so a lower minimum elsewhere is seen. The next fit is where the
-    forecast of the nearest one is least.
+    best one's forecast is least, once that agrees with every loss and derivative that is known.
     """
-    places: list[float] = []  # in log l2, as is the grid
-    curves, starts, grid, place = [], [], None, math.log(options.l2)
+    visits: list[_Visit] = []
+    grid, place = np.empty(0), math.log(options.l2)
     for _ in range(_MOST_FITS):
         options = replace(options, l2=math.exp(place))
         optimum = estimate(setup, options)
-        if grid is None:  # a family's own parameter is held at its first estimate, so that the losses compare
+        if not visits:  # a family's own parameter is held at its first estimate, so that the losses compare
             setup = replace(setup, f=replace(setup.f, family=optimum.f.family))
         if (fit := _ridge_fit(setup, options, optimum)) is None:
             return None
-        if grid is None:
-            grid = place + _range(fit.shares)
-            fine = np.linspace(grid[0], grid[-1], 4000)
-        if (curve := _corrected(grid - place, *fit.outlook(setup.f, np.exp(grid - place)))) is None:
+        grid = grid if visits else place + _range(fit.shares)
+        visits.append(_Visit(place, *fit.outlook(setup.f, np.exp(grid - place)), optimum.params))
+        if not np.isfinite(visits[-1].loss + visits[-1].slope):
             return None
-        places.append(place)
-        curves.append(curve(fine - place))
-        starts.append(optimum.params)
-        most_shrunk, nearest = fit.shares.max(), abs(fine - np.array(places)[:, None]).argmin(axis=0)
-        best = int(np.argmin(np.choose(nearest, curves)))
-        place, source = float(fine[best]), nearest[best]
-        options = replace(options, start=starts[source])
-        if abs(place - places[source]) < _NEAR:
+        place = _least_forecast(grid, visits)
+        nearest = min(visits, key=lambda visit: abs(visit.place - place))
+        options = replace(options, start=nearest.params)
+        if abs(place - nearest.place) < _NEAR:
             break
     # Where the classes are separated, one step can understate what a row costs, and ever more as the ridge falls.
-    if best == 0 and setup.f.family.support.open_side is not None and most_shrunk > 0.01:
+    if place == grid[0] and setup.f.family.support.open_side is not None and fit and fit.shares.max() > 0.01:
         return None
-    if best == len(fine) - 1:
+    if place == grid[-1]:
         warn("l2='auto' finds that the terms predict nothing, so their coefficients are all but 0.")
-    return math.exp(place), starts[source]
+    return math.exp(place), nearest.params
 
 
 def _ridge_fit(setup: Setup, options: Options, optimum: Optimum) -> RidgeFit | None:
@@ -112,17 +115,18 @@ def _range(shares: np.ndarray) -> np.ndarray:
     return np.linspace(math.log(low / _MARGIN), math.log(high * _MARGIN), _FORECAST_POINTS)
 
 
-def _corrected(
-    distances: np.ndarray, loss: float, slope: float, forecast: np.ndarray
-) -> Callable[[np.ndarray], np.ndarray] | None:
-    """The forecast as a function of the distance, with the right value and derivative at 0."""
-    known = np.isfinite(forecast)
-    if not np.isfinite(loss + slope) or known.sum() < 2:
-        return None
+def _least_forecast(grid: np.ndarray, visits: list[_Visit]) -> float:
+    best = min(visits, key=lambda visit: visit.loss)
     # A spline would swing wildly beside a value that is far too high to matter.
-    ceiling = 10 * (loss - forecast[known].min()) + abs(loss)
-    spline = CubicSpline(distances, np.where(known, np.minimum(forecast, loss + ceiling), loss + ceiling))
-    return lambda distance: spline(distance) - spline(0) + loss + (slope - spline(0, 1)) * np.tanh(distance)
+    ceiling = best.loss + abs(best.loss) + 10 * (best.loss - np.nanmin([best.loss, *best.forecast]))
+    forecast = CubicSpline(grid, np.fmin(best.forecast, ceiling))
+    places, losses, slopes = np.array(sorted(visit[:3] for visit in visits)).T
+    errors, tilts = losses - forecast(places), slopes - forecast(places, 1)
+    fine = np.linspace(grid[0], grid[-1], 4000)
+    inside = fine.clip(places[0], places[-1])
+    between = CubicHermiteSpline(places, errors, tilts)(inside) if len(visits) > 1 else 0
+    beyond = np.interp(fine, places, tilts) * np.tanh(fine - inside)
+    return float(fine[np.argmin(forecast(fine) + between + beyond)])
 
 
 def _by_folds(setup: Setup, options: Options) -> float:
@@ -143,7 +147,7 @@ def _by_folds(setup: Setup, options: Options) -> float:
             total += setup.f.take_rows(fold.held_out).derivatives(starts[index].reshape(setup.shape), None).value
         losses.append(total if total == total else np.inf)
         gained = losses[0] - min(losses)
-        has_levelled = len(losses) > 4 and np.ptp(losses[-4:]) < 1e-5 * gained
+        has_levelled = len(losses) > 4 and np.ptp(losses[-4:]) < 1e-3 * gained
         if has_levelled or (len(losses) - np.argmin(losses) > 2 and losses[-1] - min(losses) > 0.01 * gained > 0):
             break
     best = int(np.argmin(losses))

@@ -44,9 +44,7 @@ def whitened_columns(f: Function, w: PyTree, penalty: Penalty) -> Standardised |
     f, (n, p) = f.on_device(), f.design.shape
     ridge = (f.ridge(w).ravel() + (0 if penalty.l2 is None else penalty.l2)).reshape(p, -1).mean(axis=1)
     # The Gram matrix costs as much as p/predictors products. Sparse columns are seldom correlated enough.
-    is_worth_it = isinstance(f.design.inner if f.intercept else f.design, Dense) and p <= min(
-        n, 2048, 200 * w.size // p
-    )
+    is_worth_it = isinstance(getattr(f.design, "inner", f.design), Dense) and p <= min(n, 2048, 200 * w.size // p)
     columns = (Whitened if is_worth_it else Standardised).of(f, f.weights, ridge * f.divisor)
     return jax.tree.map(lambda part: part.astype(w.dtype), columns)
 

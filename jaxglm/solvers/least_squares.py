@@ -51,9 +51,10 @@ def least_squares(
         f = objective(X, y, family="gaussian", weights=weights, offset=offset, l2=l2, intercept=intercept)
     else:
         f = objective(X, np.empty(len(y)), family="gaussian", weights=weights, l2=l2, intercept=intercept)
-        f = replace(f, y=y, offset=offset if isinstance(offset, jax.Array | None) else np.asarray(offset))
-        if offset is not None and f.offset.shape not in (y.shape, y.shape[:1]):
-            raise AssertionError(f"offset needs the shape {y.shape} or {y.shape[:1]}, not {f.offset.shape}")
+        offset = offset if isinstance(offset, jax.Array | None) else np.asarray(offset)
+        if offset is not None and offset.shape not in (y.shape, y.shape[:1]):
+            raise AssertionError(f"offset needs the shape {y.shape} or {y.shape[:1]}, not {offset.shape}")
+        f = replace(f, y=y, offset=offset)
     # BLAS reads the data in place, where a copy for JAX would take as long as the fit.
     if (host := on_host(f)) is None:
         return _differentiable(f)

@@ -42,5 +42,5 @@ def on_tall_data(f: Function, w0: Array, max_steps: Array) -> Solution | None:
     if state.status != Status.CONVERGED:
         return None
     value = (state.at.value - state.at.decrement / 2) / host.divisor
-    results = (state.params.astype(start.dtype), value.astype(start.dtype), *np.int32([state.status, state.steps]))
+    results = (state.params.astype(start.dtype), value.astype(start.dtype), *map(np.int32, (state.status, state.steps)))
     return Solution(*jax.device_put(results))
