@@ -75,7 +75,7 @@ def compilations(caplog, job):
     return sum(record.message.startswith("Compiling") for record in caplog.records)
 
 
-@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize("size", [1, 1000])  # a small array may stay inside a cached program
 @pytest.mark.parametrize("make", SLOPED.values(), ids=SLOPED)
 def test_what_a_function_holds_is_seen_and_not_kept(make, size):
     for value in (1, 3):

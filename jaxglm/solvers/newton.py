@@ -66,24 +66,19 @@ def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recor
         return _run(provider, start, max_steps, n_recorded)
 
     found, status, steps, trail = implicit.undifferentiated(solve)
-    free = penalty.is_free(found)
-
-    def placed(w: Array) -> Array:
-        """A parameter that is not free stays at zero, or moves with its bound."""
-        held = found if penalty.lower is None else jnp.where(found == penalty.upper, penalty.upper, found)
-        return jnp.where(
-            free, w, held if penalty.lower is None else jnp.where(found == penalty.lower, penalty.lower, held)
-        )
+    # A parameter that is not free stays at zero, or moves with its bound.
+    free, held = penalty.is_free(found), found
+    if penalty.lower is not None:
+        held = jnp.select([found == penalty.lower, found == penalty.upper], [penalty.lower, penalty.upper], found)
 
     def on_free(w: Array) -> Array:
-        return total(placed(w)) + (jnp.where(free, 0, w - found) ** 2).sum() / 2
+        return total(jnp.where(free, w, held)) + (jnp.where(free, 0, w - found) ** 2).sum() / 2
 
     def inverse_hessian(right: Array) -> Array:
         return implicit.solve(on_face(expand(found), penalty, found), jnp.where(free, right, 0))
 
-    flat = implicit.differentiable_if(
-        status == Status.CONVERGED.value, placed(implicit.minimiser(on_free, found, inverse_hessian))
-    )
+    flat = jnp.where(free, implicit.minimiser(on_free, found, inverse_hessian), held)
+    flat = implicit.differentiable_if(status == Status.CONVERGED.value, flat)
     recorded = History(trail[:, 0], jax.vmap(unravel)(trail[:, 1:])) if n_recorded else None
     return Solution(unravel(flat), total(flat), status, steps, recorded)
 
@@ -142,17 +137,15 @@ def _probe(
     else:
         direction = newton_direction(at.matrix, gradient, at.size + extent)
         target, decrement = w + direction, promised_decrease(at.matrix, gradient, direction)
-    probe = Probe(
-        w, value, gradient, direction, decrement + 0 * at.diagonal.sum() + 0 * gradient.sum(), stopping, target
-    )
+    decrement += 0 * (at.diagonal.sum() + gradient.sum())  # derivatives that are not finite must not pass for zeros
+    probe = Probe(w, value, gradient, direction, decrement, stopping, target)
     if total is None:
         return probe
 
     within = jax.value_and_grad(lambda w: total(norms.clip(w)))
     wanted = stopping.is_met(decrement, stalled=True)
-    around = survey(
-        within, at, w, value, direction, (gradient != 0) | norms.is_free(w) | (at.gradient == 0), start, wanted
-    )
+    movable = norms.is_free(w) | (gradient != 0) | (at.gradient == 0)  # not pressed against a bound or a kink
+    around = survey(within, at, w, value, direction, movable, start, wanted)
     # Where nothing at all can be seen, the next step is refused and the iteration stalls.
     is_blind = around.is_level & ~at.diagonal.any() & ~at.gradient.any()
     onward = probe._replace(

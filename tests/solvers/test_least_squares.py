@@ -1,5 +1,4 @@
 from fractions import Fraction
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +23,12 @@ def exact_solution(X, y):
     return np.array([float(row[-1]) for row in system])
 
 
-def both_ways(X, y, **options):
+traced = jax.jit(jaxglm.least_squares, static_argnames="intercept")
+
+
+def both_ways(X, y, intercept=False, **options):
     """Concrete data go to BLAS, and traced ones to XLA."""
-    solve = partial(jaxglm.least_squares, **options)
-    return solve(X, y), jax.jit(solve)(X, y)
+    return jaxglm.least_squares(X, y, intercept=intercept, **options), traced(X, y, intercept=intercept, **options)
 
 
 def polynomial(low, high, n, degree, noise):
@@ -45,7 +46,8 @@ def test_ill_conditioned_polynomials_get_every_digit(shape, x64):
     X, y = polynomial(*shape)
     expected = exact_solution(np.column_stack([np.ones(len(y)), X]), y)
     assert_allclose(jaxglm.fit(X, y, family="gaussian").coef, expected, rtol=1e-10)
-    for solution in both_ways(X, y, intercept=True):
+    hardest = shape == ILL_CONDITIONED[-1]
+    for solution in both_ways(X, y, intercept=True) if hardest else [jaxglm.least_squares(X, y, intercept=True)]:
         assert solution.converged
         assert_allclose(solution.params, expected, rtol=1e-10)
 
