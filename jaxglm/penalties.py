@@ -64,6 +64,11 @@ class Penalty:
             fields["matrix"] = _fitted_matrix(self.matrix, params, intercept)
         return Penalty(**fields)
 
+    def only_where(self, mask: Array) -> "Penalty":
+        """With each single number applied only to the parameters in the mask."""
+        single = {name: value for name, value in vars(self).items() if getattr(value, "ndim", None) == 0}
+        return replace(self, **{name: namespace(mask, v).where(mask, v, _NEUTRAL[name]) for name, v in single.items()})
+
     def _with_checked_bounds(self) -> "Penalty":
         if self.lower is None:
             return self

@@ -11,6 +11,7 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import jaxglm
 from jaxglm.penalties import box, group_l1, l1, l2, quadratic
+from jaxglm.solvers.functions import penalty_for
 
 
 def correlated(n, p, seed=0):
@@ -126,3 +127,8 @@ def test_many_parameters_from_a_saddle():
     solution = jaxglm.newton(f, {"u": jnp.zeros(20_000), "v": jnp.zeros(20_000)})
     assert solution.converged
     assert_allclose(abs(solution.params["u"]), np.linspace(1, 2, 20_000) ** 0.5, rtol=1e-4)
+
+
+def test_the_cuts_of_an_ordinal_objective_are_spared():
+    f, w = jaxglm.objective(np.ones((3, 2)), [0, 1, 2], family="ordinal"), np.array([1.0, 2, -9, 9])
+    assert penalty_for(f, w, l1(1) + l2(2) + box(0, None)).value(w) == 8
