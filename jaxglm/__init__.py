@@ -45,7 +45,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from jaxglm.solvers.solution import Status as Status
     from jaxglm.storage.model_files import load as load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "errors": ["ConvergenceError", "Error", "FitWarning", "InputError", "SeparationError"],
