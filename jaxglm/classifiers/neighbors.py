@@ -136,7 +136,7 @@ def nearest_neighbors(
     return model
 
 
-def _checked_k(k: Any, name: str, n_rows: int) -> int:
+def _checked_k(k: int, name: str, n_rows: int) -> int:
     if require_count(name, k) > n_rows:
         raise InputError(f"{name}={k}, but only {n_rows:,} rows can be neighbours. Use {name}={n_rows} or less.")
     return int(k)

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,10 @@ from jaxglm.models.glm import GLM
 from jaxglm.postfit.summary import as_text, columns
 from jaxglm.storage.atomic import replacing
 from jaxglm.text import printable
+
+if TYPE_CHECKING:
+    from jaxglm.classifiers.base import Classifier
+    from jaxglm.models.paths import PenaltyPath
 
 Table = Mapping[str, Any]  # columns of equal length: NumPy's or pandas' arrays
 
@@ -38,13 +42,13 @@ def write(text: str) -> None:
 
 
 def write_model(
-    model: Any,
+    model: "GLM | Classifier",
     flags: Collection[str],
     *,
     json: bool,
     exponentiate: bool = False,
     term_tests: bool = False,
-    path: Any = None,
+    path: "PenaltyPath | None" = None,
 ) -> None:
     """With the tables that are asked for, and the penalty path that led to it."""
     if not isinstance(model, GLM):

@@ -16,6 +16,7 @@ from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
 from jaxglm.objectives.objective import Objective, objective
 from jaxglm.options import require_size
+from jaxglm.solvers.optimizers import Optimizer
 from jaxglm.storage.atomic import replacing
 
 _OPTIMIZERS = {
@@ -27,7 +28,7 @@ _OPTIMIZERS = {
 }
 
 
-def optimizer_named(name: str) -> Any:
+def optimizer_named(name: str) -> Optimizer:
     if name not in _OPTIMIZERS:
         raise unknown("optimizer", name, _OPTIMIZERS)
     return _OPTIMIZERS[name]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, PyTree, even_slices, matmul, namespace
+from jaxglm.arrays import Array, PyTree, even_slices, matmul, namespace, times_weights
 from jaxglm.design import devices
 from jaxglm.design.passes import Pass, add
 from jaxglm.design.threads import WORKERS, in_parallel
@@ -175,9 +175,7 @@ class Design(ABC):
         """Xᵀdiag(h[:, j])X for each j, as (m, p, p). For many, they are products of h with pairs of columns."""
         (n, p), m = self.shape, h.shape[1]
         if m <= p:
-            return (
-                np.array([self.gram(column) for column in h.T]) if namespace(h) is np else jax.lax.map(self.gram, h.T)
-            )
+            return np.array(list(map(self.gram, h.T))) if namespace(h) is np else jax.lax.map(self.gram, h.T)
         x, (first, second) = self.to_array(), np.tril_indices(p)
         if namespace(h) is np:
             x = np.asfortranarray(x)
@@ -221,3 +219,10 @@ def transpose_dot(block: Design, r: Array) -> Array:
 
 def gram(block: Design, h: Array | None) -> Array:
     return block.gram(h)
+
+
+def gram_times(block: Design, h: Array | None, *, v: Array) -> Array:
+    """`gram(h)` times v, without forming it. With several predictors, each row's h is a matrix."""
+    move = block.dot(v)
+    is_matrix = h is not None and h.ndim == 3
+    return block.transpose_dot((h * move[:, None]).sum(axis=2) if is_matrix else times_weights(move, h))

@@ -80,9 +80,8 @@ class Dense(Design):
         return replace(self, values=values)
 
     def take_columns(self, columns: np.ndarray) -> "Dense":
-        return replace(
-            self, values=self._at((slice(None), columns)), shift=None if self.shift is None else self.shift[columns]
-        )
+        shift = None if self.shift is None else self.shift[columns]
+        return replace(self, values=self._at((slice(None), columns)), shift=shift)
 
     def _at(self, index: Any) -> Array:
         with jax.enable_x64(True) if not self.on_host and self.values.dtype == np.float64 else nullcontext():
@@ -95,11 +94,8 @@ class Dense(Design):
     def centred(self) -> tuple[Design, np.ndarray]:
         # Any typical value will do as the shift, and subtracting it costs a copy of every block.
         sample = np.sort(np.asarray(self._at(slice(None, None, 1 + self.shape[0] // 128)), np.float64), axis=0)
-        low, middle, high = (
-            sample[len(sample) // 10],
-            sample[len(sample) // 2],
-            sample[-1 - len(sample) // 10],
-        )
+        n = len(sample)
+        low, middle, high = sample[n // 10], sample[n // 2], sample[-1 - n // 10]
         far = abs(middle) > _LARGE_MEAN * (high - low)
         shift = np.where(far, middle, 0.0)
         return (self.shifted(shift) if far.any() else self), shift

@@ -61,10 +61,8 @@ def _merged(count: int, a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, An
     def of_every_group(present: Any, sums: Any) -> Any:
         if sums.shape[0] == count:
             return sums
-        return (
-            sparse.csc_array((np.ones(len(present)), present, np.arange(len(present) + 1)), (count, len(present)))
-            @ sums
-        )
+        n = len(present)
+        return sparse.csc_array((np.ones(n), present, np.arange(n + 1)), (count, n)) @ sums
 
     total = of_every_group(*a)
     if isinstance(total, np.ndarray) and isinstance(b[1], np.ndarray):

@@ -36,9 +36,8 @@ class Streamed(Design):
         return self.example.rounding
 
     def run(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:
-        return functools.reduce(
-            task.merge, (batch.run(task, rows_of(row_arrays, rows)) for rows, batch in self._read())
-        )
+        parts = (batch.run(task, rows_of(row_arrays, rows)) for rows, batch in self._read())
+        return functools.reduce(task.merge, parts)
 
     def take_rows(self, rows: slice | np.ndarray) -> Design:
         """These are kept in memory."""

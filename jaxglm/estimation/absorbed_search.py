@@ -59,7 +59,7 @@ class AbsorbedSearch(Search):
     def _probe(self, f: Objective, params: np.ndarray, previous: Probe | None) -> Probe:
         """The provider. The nearer the optimum, the more exactly it solves for the direction."""
         loss, slope, h = f.map(Objective.row_terms, w=params, order=rows.observed)
-        value, sizes = loss.sum(), Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum(), np.nan, np.nan)
+        value, sizes = loss.sum(), Sizes(abs(loss).sum(), abs(slope).sum(), abs(h).sum())
         if not np.isfinite(value + sizes.curvature) or (previous and value > previous.value + previous.stopping.noise):
             return Probe(params, np.inf, params, params, np.inf, stopping_rule(0, 0, 0, 0))
         gradient, spread = self.factors.sums(slope, self.x), residual_scale(sizes) + 1e-300

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace, per_row, times_weights
+from jaxglm.arrays import Array, namespace, per_row
 from jaxglm.design import base
 from jaxglm.design.base import Design
 from jaxglm.design.views import WithIntercept
@@ -75,11 +75,6 @@ def dependencies(setup: Setup, aliased: np.ndarray, spared: np.ndarray) -> Depen
     return Dependencies(np.isin(np.arange(p), chosen), given, 1e-6 + 1000 * rounding, null)
 
 
-def _products(block: Design, weights: Array | None, vectors: Array) -> Array:
-    """XᵀWX·vectors"""
-    return block.transpose_dot(times_weights(block.dot(vectors), weights))
-
-
 def orthonormaliser(
     design: Design, weights: Array | None, shift: np.ndarray, allowed: np.ndarray, gram: np.ndarray
 ) -> np.ndarray:
@@ -102,7 +97,7 @@ def _null_vectors(
     null -= basis @ (basis.T @ gram[:, aliased])
     if ((basis**2).sum(axis=1) * gram.diagonal()).max() > 1e6:  # the Gram matrix has lost too many digits
         for _ in range(2):
-            null -= basis @ (basis.T @ design.reduce(_products, weights, vectors=null, width=null.shape[1]))
+            null -= basis @ (basis.T @ design.reduce(base.gram_times, weights, v=null, width=null.shape[1]))
     return null
 
 

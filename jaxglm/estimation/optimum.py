@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.arrays import row_squares
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.families import rows
 from jaxglm.families.base import NON_NEGATIVE
@@ -181,7 +182,7 @@ class Search:
             factor = run.to_given(inverse.factor())
         inflation = np.inf
         if factor is not None and run.whitener is None:
-            inflation = (np.einsum("ij,ij->i", factor, factor) * memory.hessian.diagonal).max()
+            inflation = (row_squares(factor) * memory.hessian.diagonal).max()
         return Optimum(run.f, params, float(loss), float(pearson), state.steps, run.free, factor, inflation)
 
 
@@ -209,15 +210,8 @@ def _past_plateaus(run: _Run, state: State, max_steps: int) -> State:
     if state.status != Status.CONVERGED or state.steps > max_steps or not (faded or memory.inverse is None):
         return state
     here = Expansion.formed(at.value, at.gradient, memory.hessian.matrix, memory.sizes.loss)
-    around = survey(
-        lambda w: provider.derivatives(w, None)[:2],
-        here,
-        at.params,
-        at.value,
-        at.direction,
-        provider.free,
-        run.first.params,
-    )
+    free, start = provider.free, run.first.params
+    around = survey(lambda w: provider.derivatives(w, None)[:2], here, at.params, at.value, at.direction, free, start)
     if around.is_level and not here.diagonal.any():
         raise ConvergenceError("The loss is level all around the coefficients. Pass a start= nearer to the data.")
     if not around.decrease:

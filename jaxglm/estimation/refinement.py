@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, matmul, times_weights
 from jaxglm.design.base import as_array
 from jaxglm.design.vectors import summarised
 from jaxglm.design.views import WithIntercept
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.setup import Setup
-from jaxglm.solvers.refinement import refine
+from jaxglm.solvers.refinement import exact_descent
 
 # Exact residuals take some thirty copies of X, so a larger one is refined in plain float64.
 _MOST_EXACT_ENTRIES = 2**18
@@ -51,5 +51,8 @@ def refined_fit(setup: Setup, optimum: Optimum) -> tuple[np.ndarray, float]:
 def _refined(
     x: Array, y: Array, weights: Array, offset: Array, ridge: Array, w: Array, factor: Array
 ) -> tuple[Array, Array]:
-    better, residuals = refine(x, y if offset is None else y - offset, weights, ridge, w, factor)
-    return better, residuals @ (residuals if weights is None else weights * residuals) / 2
+    """One step towards the minimum, where factor·factorᵀ ≈ H⁻¹, and the summed loss before it."""
+    y = y if offset is None else y - offset
+    high, low, residuals = (part[:, 0] for part in exact_descent(x, y[:, None], weights, w[:, None]))
+    better = w + matmul(factor, matmul(high - ridge * w + low, factor))
+    return better, residuals @ times_weights(residuals, weights) / 2

@@ -106,7 +106,7 @@ class FeatureEncoder(Encoder):
         return _held(self.features.design(self.inner.recode(problem), self.inner.terms))
 
 
-def with_features(problem: Problem, features: Any) -> Problem:
+def with_features(problem: Problem, features: object) -> Problem:
     """The problem on φ(X), with an encoder that applies the same φ to new rows."""
     if not isinstance(features, Features):
         raise InputError(

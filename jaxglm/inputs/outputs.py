@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from jaxglm.errors import InputError, listing, warn
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.problem import Problem
 from jaxglm.inputs.vectors import as_vector, take_column
+
+if TYPE_CHECKING:
+    from jaxglm.inputs.tables.frames import Frame
 
 _ROW = "(row)"
 
@@ -73,7 +76,7 @@ def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     return f"`{_ROW}` ~{right}", replace(frame, names=(*(frame.names[i] for i in kept), _ROW), fetch=fetch), outputs
 
 
-def _from_frame(frame: Any, names: list[str]) -> Outputs:
+def _from_frame(frame: "Frame", names: list[str]) -> Outputs:
     from jaxglm.inputs.tables.columns import column_of
 
     if not names:

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
@@ -49,7 +50,7 @@ def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -
     return made
 
 
-def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | None, rng: Any) -> np.ndarray:
+def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | None, rng: Generator) -> np.ndarray:
     """Each row's fold, at random. Classes are spread evenly, and a group stays together."""
     xp, n = setup.f.design.namespace, len(counted)
     available = int(xp.count_nonzero(counted if groups is None else xp.bincount(groups, 1.0 * counted)))
@@ -87,10 +88,8 @@ def _from_split(setup: Setup, weights: np.ndarray, split: Any) -> Fold:
         raise InputError(
             f"Each of folds= must be a pair (training rows, held-out rows) of indices below {len(weights):,}."
         ) from None
-    xp = setup.f.design.namespace
-    return Fold(
-        weights * np.bincount(training, minlength=len(weights)), xp.asarray(held_out)[xp.flatnonzero(weights[held_out])]
-    )
+    xp, repeats = setup.f.design.namespace, np.bincount(training, minlength=len(weights))
+    return Fold(weights * repeats, xp.asarray(held_out)[xp.flatnonzero(weights[held_out])])
 
 
 def _require_usable(setup: Setup, fold: Fold, number: int) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, row_squares
 from jaxglm.linalg import cholesky, cholesky_solve, is_safe, triangular_inverse
 
 
@@ -27,8 +27,7 @@ class Cholesky(NamedTuple):
 
     def variances(self) -> np.ndarray:
         """The inverse's diagonal."""
-        factor = triangular_inverse(self.triangle)
-        return np.asarray(np.einsum("ij,ij->i", factor, factor))
+        return row_squares(triangular_inverse(self.triangle))
 
 
 class Elimination(NamedTuple):

@@ -29,8 +29,8 @@ class Sizes(NamedTuple):
     loss: Array  # Σ|wℓ|
     slope: Array  # Σ|wℓ′|
     curvature: Array  # Σ|wℓ″|
-    saturation: Array  # Σ 1/|wℓ′|, which is huge if any row is fitted almost perfectly
-    pearson: Array  # Σ wℓ′²/ℓ″
+    saturation: Array = np.nan  # Σ 1/|wℓ′|, which is huge if any row is fitted almost perfectly
+    pearson: Array = np.nan  # Σ wℓ′²/ℓ″
 
 
 class Derivatives(NamedTuple):
@@ -61,9 +61,8 @@ class Objective:
         f, w = self.on_device(), as_float(w)
         f.check_shape(w)
         # One product differentiates faster than a loop over blocks, but rows on several devices need the loop.
-        loss = (
-            f.reduce(_loss, w=w) if f.design.is_sharded else _loss(replace(f, design=f.design.block(slice(None))), w=w)
-        )
+        whole = None if f.design.is_sharded else replace(f, design=f.design.block(slice(None)))
+        loss = f.reduce(_loss, w=w) if whole is None else _loss(whole, w=w)
         return loss / f.divisor + (f.ridge(w) * w**2).sum() / 2
 
     def reduce(self, function: Callable[..., PyTree], /, *row_arrays: Array, **options: Any) -> PyTree:
@@ -135,7 +134,7 @@ class Objective:
             value + matmul(flat**2, ridge) / 2 if values else None,
             gradient[:count] / f.divisor + ridge[None] * flat if gradients else None,
             None,
-            Sizes(*sizes, np.nan, np.nan),
+            Sizes(*sizes),
         )
 
     def hessian_times(self, w: Array, vectors: Array) -> Array:
@@ -291,7 +290,7 @@ def hessian_width(w: Array) -> int:
 def chain_curvature(block: Design, curvature: Array | None) -> Array:
     """Xᵀdiag(curvature)X. For symmetric (n, k, k) curvatures, the (p·k, p·k) matrix that matches a flattened w."""
     grams = _grams(block, curvature)
-    return grams if grams.ndim == 2 else _interleaved(grams, curvature.shape[1])
+    return grams if curvature is None or grams.ndim == 2 else _interleaved(grams, curvature.shape[1])
 
 
 def _grams(block: Design, curvature: Array | None) -> Array:

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, matmul
-from jaxglm.design.base import Design, symmetric_index
+from jaxglm.arrays import Array, matmul, times_weights
+from jaxglm.design.base import gram_times, symmetric_index
 from jaxglm.families import rows
 from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.objectives.objective import Objective
@@ -109,10 +109,8 @@ def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: 
 
     def times(u: Array) -> Array:
         v = matmul(basis, u / root)
-        return (
-            matmul(f.design.reduce(_bent, curvatures, v=v.reshape(shape), width=width).ravel() + ridge * v, basis)
-            / root
-        )
+        product = f.design.reduce(gram_times, curvatures, v=v.reshape(shape), width=width)
+        return matmul(product.ravel() + ridge * v, basis) / root
 
     x, _, _, size, *_ = conjugate_gradients(times, jnp.asarray(noise), absolute=_SOLVED, max_steps=_MOST_STEPS)
     return w, sound & (size <= _SOLVED) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1)
@@ -120,7 +118,7 @@ def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: 
 
 def resampled(weights: Array | None, counts: Array, units: Array | None) -> Array:
     """The rows' weights, when each unit is taken so many times."""
-    return (counts if units is None else counts[units]).astype(float) * (1.0 if weights is None else weights)
+    return times_weights((counts if units is None else counts[units]).astype(float), weights)
 
 
 def _objective_of(f: Objective, member: Members) -> Objective:
@@ -149,8 +147,3 @@ def _loss(f: Objective, *, w: Array) -> Array:
 
 def _curvatures(f: Objective, *, w: Array) -> Array:
     return f.row_terms(rows.observed, w)[2]
-
-
-def _bent(block: Design, curvatures: Array, *, v: Array) -> Array:
-    move = block.dot(v)
-    return block.transpose_dot(curvatures * move if move.ndim == 1 else (curvatures * move[:, None]).sum(axis=2))

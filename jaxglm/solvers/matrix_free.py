@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design import base
-from jaxglm.design.base import Design
 from jaxglm.design.moments import column_moments
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective
@@ -77,7 +76,7 @@ class Products:
 
     def times(self, v: np.ndarray) -> np.ndarray:
         if not self.f.family.is_vector:
-            return np.asarray(self.f.design.reduce(_gram_times, self.curvature, v=v) + self.ridge * v)
+            return np.asarray(self.f.design.reduce(base.gram_times, self.curvature, v=v) + self.ridge * v)
         return np.asarray(self.f.hessian_times(self.w, v[None])[0] + self.ridge * v)  # ℓ″ is too large to keep
 
     def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -104,7 +103,3 @@ def steering_curvature(f: Objective, w: Array) -> Array:
     if f.family.is_vector or (xp is np and curvature.min() > 0):
         return curvature
     return xp.where(curvature == 0, xp.nan_to_num(1e-3 * slope**2 / abs(loss), posinf=0), abs(curvature))
-
-
-def _gram_times(block: Design, curvature: Array, *, v: Array) -> Array:
-    return block.transpose_dot(curvature * block.dot(v))

@@ -62,12 +62,8 @@ def evaluate(f: Objective, shape: tuple[int, ...], points: Sequence[np.ndarray])
         value, gradient, _, sizes = f.derivatives(points[0].reshape(shape), None)
         return [Evaluation(points[0], value, gradient, sizes)]
     values, gradients, _, sizes = f.at_points(np.reshape(points, (-1, *shape)))
-    return [
-        Evaluation(
-            point, values[i], gradients[i], Sizes(sizes.loss[i], sizes.slope[i], sizes.curvature[i], np.nan, np.nan)
-        )
-        for i, point in enumerate(points)
-    ]
+    each = (Sizes(*own) for own in zip(sizes.loss, sizes.slope, sizes.curvature, strict=True))
+    return list(map(Evaluation, points, values, gradients, each))
 
 
 def can_form(n_rows: int, n_columns: int, n_classes: int) -> bool:

@@ -10,15 +10,6 @@ from jaxglm.arrays import Array, matmul, namespace
 Parts = tuple[Array, Array]  # a number, and a far smaller one that belongs to it
 
 
-def refine(x: Array, y: Array, weights: Array | None, ridge: Array, w: Array, factor: Array) -> tuple[Array, Array]:
-    """One step towards the minimum of ½Σ weights·(y − xw)² + ½Σ ridge·w², where factor·factorᵀ ≈ H⁻¹.
-
-    Returns the better w, and the residuals of the given one.
-    """
-    high, low, residuals = (part[:, 0] for part in exact_descent(x, y[:, None], weights, w[:, None]))
-    return w + matmul(factor, matmul(high - ridge * w + low, factor)), residuals
-
-
 def exact_descent(x: Array, y: Array, weights: Array | None, w: Array) -> tuple[Array, Array, Array]:
     """xᵀdiag(weights)(y − xw) in two parts, and y − xw. y and w have a column for each response."""
     xp = namespace(x, w)

@@ -5,7 +5,6 @@ are shrunk until it is a lower bound.
 """
 
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array, vstack
@@ -23,7 +22,7 @@ _CACHED_ENTRIES = 2**17
 class DenseScreen(Index):
     """Scores in float32, of which only the best in each group of rows is kept."""
 
-    def __init__(self, points: np.ndarray, dtype: Any = np.float32) -> None:
+    def __init__(self, points: np.ndarray, dtype: type[np.floating] = np.float32) -> None:
         n, p = points.shape
         self.points, self.dtype, self.shrinkage = points, dtype, shrinkage(p, dtype)
         self.largest_norm = np.finfo(dtype).max / 1e3
