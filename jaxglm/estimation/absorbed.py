@@ -155,6 +155,19 @@ class Absorption:
         is_open = forms[:, ~gains.any(axis=0)].any(axis=1) | (rises & falls)
         return np.select([is_open, rises, falls], [np.nan, np.inf, -np.inf])
 
+    def crossings(self) -> tuple[np.ndarray, np.ndarray]:
+        """A `Limit`'s `marks` and `cells`. An infinite level's anchor is a row in which no other level is infinite."""
+        matrix, sides = self.factors.matrix[self.separated], self.sides[self.separated]
+        is_infinite = 1.0 * (self.weights @ self.factors.matrix == 0) * (abs(sides) @ matrix > 0)
+        is_anchor, anchors = matrix @ is_infinite == 1, np.full(len(is_infinite), -np.inf)
+        levels, moves = (matrix @ (is_infinite * np.arange(len(anchors))) * is_anchor).astype(int), matrix @ self.loose
+        np.maximum.at(anchors, levels[is_anchor], moves[is_anchor])
+        signs = np.sign(sides * is_anchor * (moves == anchors[levels]) @ matrix) * is_infinite
+        keys = np.random.default_rng(0).integers(2**48, size=len(signs)) * (np.arange(len(signs)) >= self.p)
+        marks = np.column_stack([signs, is_infinite, self.loose - np.nan_to_num(anchors, neginf=0), keys])
+        sign, count, rest, key = (matrix @ marks).T
+        return marks, np.unique(key[(abs(sign) < count) | (abs(rest) > self.tie / 2)])
+
     def effects(self, sizes: np.ndarray) -> np.ndarray:
         """Each level's, against the levels of the commonest row. NaN where no chain of rows connects it to those."""
         matrix, parts = self.factors.matrix, self.factors.parts

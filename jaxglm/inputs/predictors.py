@@ -70,7 +70,7 @@ class LayoutEncoder(Encoder):
         if not hasattr(self.inner, "without_separated"):
             return self
         by_column = self.layout(Dense(np.empty((0, len(self.inner.terms))))).as_matrix(direction)
-        return replace(self, inner=self.inner.without_separated(by_column[1:], tie))
+        return replace(self, inner=self.inner.without_separated(by_column, tie))
 
     def layout(self, design: Design) -> Layout:
         return Layout.of(design, [self._columns(block) for block in self.blocks], self.cuts)

@@ -39,8 +39,10 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
     limit, n_separated = None, int(found.separated.sum())
     if n_separated:
         drift = found.loose + found.lost.sum(axis=1)
-        limit = Limit(found.direction, found.tie, found.signs(), drift / 2 / max(abs(found.gains(drift)).max(), 1))
-        encoder = encoder.without_separated(limit.direction, limit.tie)
+        drift /= 2 * max(abs(found.gains(drift)).max(), 1)
+        limit = Limit(found.direction, found.tie, found.signs(), drift, *found.crossings())
+        live = found.weights @ factors.matrix > 0
+        encoder = encoder.without_separated(np.append(0, found.direction + drift), found.tie, live)
     outcomes = problem.columns.get("trials", weights if setup.f.family.is_binomial and (setup.f.y % 1).any() else 1)
     absorbed = Absorbed(
         coef=found.coef,

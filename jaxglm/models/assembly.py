@@ -53,7 +53,9 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     is_comparable = isinstance(source, MatrixEncoder) and not options.penalised
     limit, encoder = limit_of(setup, optimum), problem.encoder
     if limit is not None and hasattr(encoder, "without_separated"):  # they have no share in an average level
-        encoder = encoder.without_separated(limit.direction[problem.intercept :], limit.tie)
+        pulls = limit.direction + limit.drift  # with the drift, opposite infinities cannot cancel
+        pulls = pulls if problem.intercept or family.has_layout else np.insert(pulls, 0, 0, axis=0)
+        encoder = encoder.without_separated(pulls, limit.tie)
     return described(
         setup,
         optimum,

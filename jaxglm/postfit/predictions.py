@@ -29,6 +29,9 @@ class Limit(NamedTuple):
     tie: float  # |x·direction| up to this is rounding
     signs: np.ndarray  # ±inf or NaN for each coefficient that does not stay finite, else 0
     drift: np.ndarray | None = None  # a random change of direction after which it fits the data just as well
+    # With absorbed effects, a row is surely infinite if it is a sum of fitted ones on one side, or has their levels.
+    marks: np.ndarray | None = None  # for each level: its sign, 1 if infinite, what such sums cancel, a random key
+    cells: np.ndarray | None = None  # the summed keys of the fitted rows that are not such sums
 
 
 class Predictor(NamedTuple):
@@ -83,6 +86,10 @@ def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
         if limit.drift is not None:
             rival = side_of(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
             known &= (side == rival) | ((rival == 0) & (side_of(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
+        if limit.marks is not None:
+            sign, count, rest, key = block.dot(limit.marks).T
+            is_sum = (abs(sign) == count) & (abs(rest) <= limit.tie)
+            known &= is_sum | xp.isin(key, limit.cells) | (side == 0) | (eta == -np.inf)
         eta = xp.where((side != 0) & (eta > -np.inf), xp.copysign(np.inf, side), eta)
     return xp.where(known, eta, np.nan)
 

@@ -123,6 +123,17 @@ def test_a_separated_level_has_no_share_in_the_average(rare):
         assert_allclose(model.predict({"g": ["new", rare]}, unseen="average"), [2**0.75 * 32**0.25, 0])
 
 
+@pytest.mark.filterwarnings("ignore::jaxglm.FitWarning")
+@pytest.mark.parametrize("zeros", ["a", "z"])
+def test_neither_has_a_separated_majority_or_a_level_with_a_separated_cell(zeros):
+    data = {"g": [zeros] * 5 + ["b", "b", "c", "c"], "y": [0] * 5 + [1, 3, 7, 9]}
+    for formula in ("y ~ g", "y ~ 0 + g", "y ~ 1 | g"):
+        assert_allclose(jaxglm.fit(formula, data, family="poisson").predict({"g": ["new"]}, unseen="average"), 4)
+    data = {"g": [zeros, zeros, "b", "b", "c", "c"], "h": ["u", "v"] * 3, "y": [0, 5, 1, 2, 9, 8]}
+    new = {"g": ["new", "new", zeros], "h": ["u", "v", "new"]}
+    assert_allclose(jaxglm.fit("y ~ g * h", data, family="poisson").predict(new, unseen="average"), [3, 4, 5])
+
+
 @pytest.mark.filterwarnings("ignore:1 of 3 rows")
 @pytest.mark.parametrize("fit", [jaxglm.naive_bayes, jaxglm.nearest_neighbors])
 def test_classifiers_take_unseen_levels(data, fit):

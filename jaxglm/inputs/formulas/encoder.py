@@ -146,18 +146,29 @@ class TableEncoder(Encoder):
             return averaged_design(self.variables, self._all_products, values, rows.n_rows)
         return design_of(self.variables, self._all_products, values, rows.n_rows, keep_codes or bool(self.absorbed))
 
-    def without_separated(self, direction: np.ndarray, tie: float) -> "TableEncoder":
-        """With no share in the average level for those whose coefficients go to infinity along `direction`."""
-        changed, direction = dict[Variable, Variable](), direction.reshape(self.width, -1)
-        direction = direction @ np.sqrt(1 + np.arange(direction.shape[1]))  # the classes' pulls must not cancel
-        for variable, _, reduced, columns in self.factors:
-            if (levels := changed.get(variable, variable).levels) and levels.sizes is not None:
-                pulls = levels.coding(reduced)[:-1] @ direction[columns]
-                order = pulls.argsort()
-                median = pulls[order[np.searchsorted(levels.sizes[order].cumsum(), levels.sizes.sum() / 2)]]
-                sizes = levels.sizes * (abs(pulls - median) <= tie)
-                changed[variable] = replace(variable, levels=replace(levels, sizes=sizes))
-        return replace(self, variables=tuple(changed.get(variable, variable) for variable in self.variables))
+    def without_separated(self, direction: np.ndarray, tie: float, live: Any = None) -> "TableEncoder":
+        """With a share in each average level only for the levels that are least often infinite along `direction`.
+
+        Its first row is the intercept's. `live` says which absorbed levels have rows that are not separated.
+        """
+        sizes = {i: v.levels.sizes for i, v in enumerate(self.variables) if v.levels and v.levels.sizes is not None}
+        known = {own[0][0]: self.absorbed_columns[name] for name, own in self.absorbed.items() if len(own) == 1}
+        sizes |= {i: sizes[i] * live[columns] for i, columns in known.items()}
+        variables, rng = list(self.variables), np.random.default_rng(0)
+        for index, kept in sizes.items():
+            if index not in known:  # try each level beside the same draws of the other variables
+                count, draws = len(kept), max(8, 2048 // len(kept))
+                numbers = np.tile([0.0, 1.0], count * draws)
+                values: list[Any] = [[numbers] * len(v.labels) for v in variables]
+                for other, size in sizes.items():
+                    values[other] = np.tile(rng.choice(len(size), 2 * draws, p=size**0.5 / np.sum(size**0.5)), count)
+                values[index] = np.arange(count).repeat(2 * draws)
+                design = design_of(variables, self._all_products, values, 2 * draws * count, keep_codes=True)
+                pulls = direction[0] + design.block(slice(None)).dot(direction[1:])
+                finite = (abs(pulls) <= tie + 1e-6).reshape(count, -1).sum(axis=1) * (kept > 0)
+                kept = kept * (finite == finite.max())
+            variables[index] = replace(variables[index], levels=replace(variables[index].levels, sizes=kept))  # type: ignore[type-var]
+        return replace(self, variables=tuple(variables))
 
     def frame(self, new: Any) -> Frame:
         """New data of any kind as a table, with its columns spelled as the model's are."""
