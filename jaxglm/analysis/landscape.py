@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 from jaxglm.analysis.rounding import shaken
 from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.design import devices
+from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError
 from jaxglm.families.base import CLASSES
@@ -162,7 +163,7 @@ class ObjectiveLandscape(Landscape):
     @cached_property
     def units(self) -> np.ndarray:
         """What moves the linear predictor by about 1."""
-        spread = np.sqrt(self.f.reduce(_column_squares) / self.f.design.shape[0])
+        spread = np.sqrt(column_moments(self.f.design, None)[1] / self.f.design.shape[0])
         return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
 
     def values(self, points: np.ndarray) -> np.ndarray:
@@ -191,10 +192,6 @@ class ObjectiveLandscape(Landscape):
             count = 1 if len(points) == 1 else self.f.design.padded(len(batch), _MOST_POINTS)
             results.append(function(np.resize(batch, (count, *self.w0.shape)))[: len(batch)])
         return np.concatenate(results)
-
-
-def _column_squares(f: Objective) -> Array:
-    return f.design.squares(f.design.namespace.ones(len(f.y)))
 
 
 def _at_flat(f: Function, like: PyTree, point: Array) -> Array:

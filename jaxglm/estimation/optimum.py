@@ -67,7 +67,7 @@ class Search:
         asked, tally = free, None if f.family.is_vector else level_counts_of(f)
         if tally is not None:
             # Evenly spaced rows of a sorted panel can miss most levels, and a table of few numbers is quick to read.
-            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED and np.count_nonzero(~tally.is_level) > 10
+            may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED and int((~tally.is_level).sum()) > 10
             free = free if np.any(f.l2) else free & ~tally.empty
             start = np.where(free == asked, start, 0)
         watch = _Watch(f, self.shape, free) if can_separate(f) and not np.any(f.l2) else None
@@ -294,6 +294,7 @@ def _as_gram(f: Objective, start: np.ndarray, derivatives: Derivatives) -> np.nd
     """Where every row has the same ℓ″, as at the null model, the Hessian is a multiple of the Gram matrix."""
     level = f.offset is None and not start[int(f.intercept) :].any() and not f.family.is_vector
     if f.family.is_least_squares or (f.family.canonical and level and derivatives.sizes.curvature > 1e-100):
+        assert derivatives.hessian is not None
         return derivatives.hessian.matrix * (total_weight(f) / derivatives.sizes.curvature)
     return None
 

@@ -35,9 +35,7 @@ def curvature_at(landscape: Landscape, point: np.ndarray, *, with_density: bool)
         if not np.isfinite(scaled := hessian / scale / scale[:, None]).all():
             return None
         # Without their units, the small eigenvalues are not lost in the rounding of the large ones.
-        values, softest = (
-            np.linalg.eigvalsh(hessian),
-            scipy.linalg.eigh(scaled, subset_by_index=(0, 0))[1][:, 0] / scale,
-        )
+        softest = scipy.linalg.eigh(scaled, subset_by_index=(0, 0))[1][:, 0] / scale
+        values = np.linalg.eigvalsh(hessian)
         semidefinite = bool(is_psd(hessian, tolerance=landscape.rounding))
     return Curvature(np.maximum(values, 0) if semidefinite else values, softest, semidefinite, estimate)

@@ -32,9 +32,8 @@ class Interval:
     def __pow__(self, exponent: float) -> "Interval":
         base = abs(self) if exponent % 2 == 0 else self
         if exponent % 1 or exponent % 2 == 0:  # adding 0 turns −0 into 0
-            return Interval(np.maximum(base.low, 0) + 0.0, np.maximum(base.high, 0) + 0.0).monotone(
-                lambda x: x**exponent, exact=(0, 1)
-            )
+            positive = Interval(np.maximum(base.low, 0) + 0.0, np.maximum(base.high, 0) + 0.0)
+            return positive.monotone(lambda x: x**exponent, exact=(0, 1))
         has_pole = (exponent < 0) & (base.low <= 0) & (base.high >= 0)
         return either(has_pole, WHOLE, base.monotone(lambda x: np.power(x, exponent), exact=(0, 1)))
 

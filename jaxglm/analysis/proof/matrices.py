@@ -170,12 +170,8 @@ class Terms:
                 chosen = self._value(operands[0]).clip(0, 1)
                 scaled = [(operands[1], 1 - chosen), (operands[2], chosen)]
             case "view":
-                return [
-                    (
-                        operands[0],
-                        _picking(moved_axes(positions(operands[0], operands[0].shape), node.detail), node.size),
-                    )
-                ]
+                moved = moved_axes(positions(operands[0], operands[0].shape), node.detail)
+                return [(operands[0], _picking(moved, node.size))]
             case "sum":
                 return [(operands[0], _picking(positions(node, operands[0].shape), node.size).T.tocsr())]
             case "move" if node.detail is not None:

@@ -193,9 +193,8 @@ def _product(equation: Equation, left: Node, right: Node) -> Node:
     for node, own, shared, inner in zip((left, right), shapes, batch, contracted, strict=True):
         free = [axis for axis in range(len(own)) if axis not in (*shared, *inner)]
         places = [*np.r_[: len(shared), start : start + len(free)] - len(shape), *summed]
-        factors.append(
-            view(node, {a - len(own): int(b) for a, b in zip((*shared, *free, *inner), places, strict=True)})
-        )
+        moves = zip((*shared, *free, *inner), places, strict=True)
+        factors.append(view(node, {axis - len(own): int(place) for axis, place in moves}))
         start += len(free)
     return _reduced("reduce_sum", algebra.multiply(*factors), summed, shape)[0]
 

@@ -89,9 +89,8 @@ def curve(node: Node, argument: Node, known: dict[Node, Facts], eps: float) -> C
 
     rises = falls = smooth = defined = np.ones(count, bool)
     if real.any():
-        rises, falls, smooth, defined = (
-            every(a, group[real]) for a in _joints(f, span, group[real], starts[real], ends[real], eps)
-        )
+        joints = _joints(f, span, group[real], starts[real], ends[real], eps)
+        rises, falls, smooth, defined = (every(a, group[real]) for a in joints)
     cells = _divided(group[1:][between], ends[:-1][between], starts[1:][between], 4 * _PARTS)
     result, slope, bend = f.on(*cells)
     slopes, bends = either(rises | falls, hull(slope, cells[0]), WHOLE), hull(bend, cells[0])
@@ -139,12 +138,8 @@ def _gaps(f: _Function, span: Facts) -> tuple[Array, Array, Array]:
     group, low, high = groups[:0], span.low[:0], span.low[:0]
     if any(map(_switches, f.path)):
         f = _Function(f.path[: max(i for i, node in enumerate(f.path) if _switches(node)) + 1], f.argument, f.constants)
-        grid = np.column_stack(
-            [
-                _grid(span.low, span.high, 64),
-                np.clip([-_NEAR_ZERO, 0, _NEAR_ZERO], span.low[:, None], span.high[:, None]),
-            ]
-        )
+        near_zero = np.clip([-_NEAR_ZERO, 0, _NEAR_ZERO], span.low[:, None], span.high[:, None])
+        grid = np.column_stack([_grid(span.low, span.high, 64), near_zero])
         group, points = groups, np.sort(np.nan_to_num(grid))
         for _ in range(8):  # each time 9 more of a float's 64 bits
             rows, at = (index[: 4 * _MOST_GROUPS] for index in np.nonzero(f.branches(group, points)))

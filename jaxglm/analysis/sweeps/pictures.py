@@ -107,9 +107,8 @@ def _map(
             parts = {each.settings[against]: end.mean(axis=1)}
         for key, part in parts.items():
             row = rows.setdefault(key, {})
-            row.update(
-                {size: np.fmin(value, row.get(size, np.inf)) for size, value in zip(_sizes(each), part, strict=True)}
-            )
+            for size, value in zip(_sizes(each), part, strict=True):
+                row[size] = np.fmin(value, row.get(size, np.inf))
     star = None
     if best.best_run is not None:
         star = best.seeds[best.best_run] if against == "seed" else best.settings[against], best.best_step_size

@@ -154,9 +154,8 @@ class Sweep:
             lines.append("  no minimum exists: the loss keeps falling as the parameters grow, as on separable classes")
         limits = self.thresholds
         if "observed" in limits:
-            lines.append(
-                f"  {'no divergence' if self.noisy else 'stable'} up to {limits.pop('observed'):.3g} (observed)"
-            )
+            state = "no divergence" if self.noisy else "stable"
+            lines.append(f"  {state} up to {limits.pop('observed'):.3g} (observed)")
         if limits:
             theory = ", ".join(f"{name} = {value:.3g}" for name, value in limits.items())
             lines.append(f"  in theory, for plain gradient descent on all the rows: {theory}")
