@@ -46,6 +46,22 @@ def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.nda
     return positive, negative
 
 
+def scattered_directions(a: scipy.sparse.csr_array, count: int) -> np.ndarray:
+    """Random u with Au ≥ 0, as columns. Most are on the cone's faces, where a form of either sign shows it soonest."""
+    u = np.random.default_rng(0).normal(size=(a.shape[1], count)) ** 3
+    for columns, part in _independent_parts(a):
+        scale = abs(part).max(axis=0)
+        rows, noise = _unit_rows(part / scale), u[columns]
+        if len(columns) == 1 or _is_invertible(rows):
+            nearest = np.linalg.solve(rows[: len(columns)], noise.clip(0))
+        else:
+            from scipy.optimize import nnls
+
+            nearest = np.transpose([g + rows.T @ nnls(rows.T, -g, maxiter=100 * len(rows))[0] for g in noise.T])
+        u[columns] = nearest / scale[:, None]
+    return u
+
+
 def _is_invertible(rows: np.ndarray) -> bool:
     """As the distinct rows of one factor's separated levels are, however many of them there may be."""
     return len(rows) == rows.shape[1] > 1 and bool(np.linalg.cond(rows, 1) < 1e7)

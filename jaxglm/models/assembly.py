@@ -172,4 +172,10 @@ def limit_of(setup: Setup, optimum: Optimum) -> Limit | None:
     # Every separated row has a margin of at least 1, and keeps half of it.
     mix = np.random.default_rng(0).normal(size=null.shape[1]) / (abs(separation.margins).max(axis=0).toarray() + 1e-9)
     drift = null @ mix / (2 * abs(separation.margins @ mix).max())
-    return Limit(direction.reshape(setup.shape), separation.tie, signs.reshape(setup.shape), drift.reshape(setup.shape))
+    shape = setup.shape
+    limit = Limit(direction.reshape(shape), separation.tie, signs.reshape(shape), drift.reshape(shape))
+    if null.shape[1] == 1 or setup.f.family.is_vector:
+        return limit
+    from jaxglm.inference.separation_lp import scattered_directions
+
+    return limit._replace(rivals=direction[:, None] + 1000 * null @ scattered_directions(separation.margins, 32))

@@ -32,6 +32,7 @@ class Limit(NamedTuple):
     # With absorbed effects, a row is surely infinite if it is a sum of fitted ones on one side, or has their levels.
     marks: np.ndarray | None = None  # for each level: its sign, 1 if infinite, what such sums cancel, a random key
     cells: np.ndarray | None = None  # the summed keys of the fitted rows that are not such sums
+    rivals: np.ndarray | None = None  # as columns, very different directions that also fit as well
 
 
 class Predictor(NamedTuple):
@@ -86,6 +87,8 @@ def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
         if limit.drift is not None:
             rival = side_of(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
             known &= (side == rival) | ((rival == 0) & (side_of(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
+            if limit.rivals is not None:
+                known &= (side[:, None] * block.dot(limit.rivals) >= 0).all(axis=1) | (eta == -np.inf)
         if limit.marks is not None:
             sign, count, rest, key = block.dot(limit.marks).T
             is_sum = (abs(sign) == count) & (abs(rest) <= limit.tie)

@@ -342,11 +342,12 @@ def test_formulas_that_cannot_be_absorbed(panel, formula, message):
         fit(formula, panel, family="gaussian")
 
 
-def test_opposite_infinite_levels_decide_only_the_rows_that_showed_which_wins(tmp_path):
+@pytest.mark.parametrize("formula", ["won ~ 1 | firm + year", "won ~ firm + year"])
+def test_opposite_infinite_levels_decide_only_the_rows_that_showed_which_wins(formula, tmp_path):
     core = [(firm, year, won) for firm in "ab" for year in "uv" for won in (0, 1)]
     wins = [("always", "u", 1), ("always", "bad", 1), ("also", "u", 1), ("also", "only", 1), ("a", "bad", 0)]
     data = pd.DataFrame(core + wins, columns=["firm", "year", "won"])
-    fit("won ~ 1 | firm + year", data, family="binomial").save(tmp_path / "model.json")
+    fit(formula, data, family="binomial").save(tmp_path / "model.json")
     model = jaxglm.load(tmp_path / "model.json")
     new = {"firm": ["also", "a", "always", "also", "b"], "year": ["bad", "only", "bad", "v", "bad"]}
     assert_array_equal(model.predict(new), [np.nan, np.nan, 1, 1, 0])
