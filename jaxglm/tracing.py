@@ -99,7 +99,9 @@ def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _OR
     if any(map(_hides_constants, closed.jaxpr.eqns)):
         closed = jax.make_jaxpr(partial(_inlined, closed))(*map(_example, closed.jaxpr.invars))
     structures = jax.tree.structure(examples), jax.tree.structure(results)
-    program = Program(_fingerprint(closed.jaxpr, orders), *structures, closed.jaxpr)
+    # From JAX 0.12 on, a Jaxpr holds its constants unless it is given others.
+    jaxpr = ClosedJaxpr(closed.jaxpr, list(map(_example, closed.jaxpr.constvars))).jaxpr
+    program = Program(_of_equations(jaxpr, orders), *structures, jaxpr)
     return Traced(program, [jnp.asarray(constant) for constant in closed.consts], function)
 
 
@@ -157,13 +159,10 @@ _known: WeakKeyDictionary[Jaxpr, dict[int, Fingerprint]] = WeakKeyDictionary()
 
 def _fingerprint(part: Any, orders: int) -> Fingerprint:
     """Of a program or any part of one. Printing would leave out nested constants and custom derivative rules."""
+    if isinstance(part, ClosedJaxpr):  # from JAX 0.12 on, every Jaxpr is one
+        return _fingerprint((_of_equations(part.jaxpr, orders), *part.consts), orders)
     if isinstance(part, Jaxpr):
-        known = _known.setdefault(part, {})
-        if orders not in known:
-            known[orders] = _fingerprint(_listing(part, orders), orders)
-        return known[orders]
-    if isinstance(part, ClosedJaxpr):
-        return _fingerprint((part.jaxpr, *part.consts), orders)
+        return _of_equations(part, orders)
     if isinstance(part, Fingerprint):
         return part
     if isinstance(part, tuple | list):
@@ -177,6 +176,13 @@ def _fingerprint(part: Any, orders: int) -> Fingerprint:
             (part.dtype, part.shape, np.asarray(jax.random.key_data(part) if is_key else part).tobytes())
         )
     return Fingerprint(repr(part) if isinstance(part, float) else part)  # 0.0 equals −0.0, and NaN nothing
+
+
+def _of_equations(jaxpr: Jaxpr, orders: int) -> Fingerprint:
+    known = _known.setdefault(jaxpr, {})
+    if orders not in known:
+        known[orders] = _fingerprint(_listing(jaxpr, orders), orders)
+    return known[orders]
 
 
 def _listing(jaxpr: Jaxpr, orders: int) -> list[Any]:

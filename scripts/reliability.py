@@ -87,7 +87,9 @@ def compare(f: Callable[[jax.Array], jax.Array], size: int, spread: float) -> tu
         """Stationary, nowhere curving down, and not on the way to infinity."""
         (least, gradient), values = value(w), np.linalg.eigvalsh(np.nan_to_num(hessian(w)))
         stationary = abs(gradient).max() < 1e-6 * max(1, values[-1]) and values[0] > -1e-7 * max(1, values[-1])
-        return bool(stationary and (abs(least) < 1e-12 or (values[-1] > 1e-4 and abs(w).max() < 15 * spread)))
+        # Saturated sigmoids are stationary too, but only their minimum of 0 counts.
+        is_inside = values[-1] > 1e-4 and abs(w).max() < 15 * spread and np.asarray(hessian(w)).diagonal().min() > 1e-10
+        return bool(stationary and (abs(least) < 1e-12 or is_inside))
 
     ours = [jaxglm.newton(f, start, max_steps=STEPS) for start in starts]
     theirs = [trust_exact(start, STEPS) for start in starts]

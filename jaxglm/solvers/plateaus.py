@@ -42,7 +42,7 @@ def survey(
     scale = xp.where(scale > 0, scale, 1)
     units = xp.where(free, xp.minimum(xp.sqrt(64 * rounding / at.diagonal), scale), 0)
     least_curved = conjugate_gradients(
-        lambda v: units * at.times(units * v) / rounding,
+        lambda v: units * at.times(units * v) / rounding + eps**0.5 * v,  # or a flat one would overflow
         xp.where(free, fixed_noise(w), 0),
         relative=eps,
         max_steps=xp.where(wanted, _MOST_PRODUCTS, 0),

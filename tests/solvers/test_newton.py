@@ -163,6 +163,13 @@ def test_plateaus_and_inflections_are_left_behind(f, starts, best, wide):
             assert_allclose(solution.params, best, rtol=1e-9 if wide else 1e-3)
 
 
+def test_one_saturated_parameter_among_others(x64):
+    chances = np.array([0.7, 0.2, 0.5])
+    for start in ([-8.4845, 3.0639, -2.8789], [-0.5485, 1.6216, 5.8053], [80.0, 0, -50]):
+        solution = jaxglm.newton(lambda w: ((jax.nn.sigmoid(w) - chances) ** 2).sum(), np.array(start))
+        assert_allclose(jax.nn.sigmoid(solution.params), chances)
+
+
 def test_a_local_minimum_is_kept_and_a_level_function_has_none_to_show(x64):
     assert_allclose(jaxglm.newton(lambda w: 3 * w**4 + 4 * w**3 - 12 * w**2, 1.0).params, 1)
     assert jaxglm.newton(lambda w: 1 - jnp.exp(-((w - 1) ** 2).sum()), np.array([90.0, -40])).status == Status.STALLED
