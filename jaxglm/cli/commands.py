@@ -71,6 +71,16 @@ def _bounds(given: list[str] | None) -> Any:
     return found.get("", found or None)
 
 
+def _formulas(first: str, others: list[str] | None) -> str | dict[str, str]:
+    found = {"mean": first}
+    for text in others or ():
+        name, tilde, terms = text.partition("~")
+        if not tilde or name.strip() in found:
+            raise typer.BadParameter(f"{text!r} must name a further one, as in 'zero ~ age'", param_hint="--predictor")
+        found[name.strip()] = tilde + terms
+    return found if others else first
+
+
 Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a Parquet folder, or - for stdin.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit --save wrote.")]
 Formula = Annotated[str, Argument(metavar="FORMULA", callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")]
@@ -133,6 +143,7 @@ def fit(
     formula: Formula,
     *,
     family: Family,
+    predictor: Annotated[list[str] | None, Option(help="Another's terms, as in 'zero ~ age'. Repeatable.")] = None,
     link: Link = None,
     power: Power = None,
     theta: Theta = None,
@@ -165,10 +176,10 @@ def fit(
     """
     require_output(save, data)
     opened = start(source := Source(data, decimal, encoding, text, save))
-    options = _for_library(context, "exponentiate", "term_tests") | {"bounds": _bounds(bounds)}
+    options = _for_library(context, "predictor", "exponentiate", "term_tests") | {"bounds": _bounds(bounds)}
     options |= {"covariance": None if covariance.lower() == "none" else covariance, "cluster": cluster or None}
     with nullcontext() if source.is_parquet else working("Fitting"):  # a stream shows how far each pass is
-        model = jaxglm.fit(formula, opened(), **options)
+        model = jaxglm.fit(_formulas(formula, predictor), opened(), **options)
     _finish(model, save, json=json, exponentiate=exponentiate, term_tests=term_tests)
 
 

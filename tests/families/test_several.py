@@ -300,6 +300,16 @@ def test_ordinal_levels_need_an_order(tmp_path, capsys):
     assert first["linear[poor|fair]"] == pytest.approx(numbered.coef[1] - numbered.coef[0] * data.a[0])
 
 
+def test_the_command_line_takes_a_formula_for_each_predictor(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("y,g\n1,a\n3,a\n0,b\n8,b\n")
+    arguments = ["fit", str(path), "y ~ g", "--family=location_scale", "--save", str(tmp_path / "model.json")]
+    with pytest.raises(SystemExit, match="0"):
+        main([*arguments, "--predictor", "scale ~ g"])
+    assert_allclose(jaxglm.load(tmp_path / "model.json").coef, [2, 2, 0, np.log(4)], atol=1e-7)
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "--predictor", "mean ~ g"])
+
+
 def test_losses_keep_their_digits_in_the_tails():
     cuts = np.array([[30.0, 31.0], [-31.0, -30.0]])
     (losses,) = rows.over_rows(rows.loss_alone, resolve("ordinal", "probit"), cuts, np.ones(2), None)
