@@ -20,7 +20,7 @@ _BLOCK_ENTRIES = 2**20
 # The weighted copy that `gram` makes should stay in a core's own cache.
 _GRAM_ENTRIES = 2**16
 # Fewer entries than this are not worth handing to another thread.
-_SHARED_ENTRIES = 2**18
+_SHARED_ENTRIES = 2**19
 # An accelerator keeps more of its cores busy on a batch of such products than on one tall one.
 _BATCH_ROWS, _MOST_PARTIAL_SUMS = 8192, 2**24
 # A mean this many times the spread costs the Gram matrix two of its sixteen digits.
