@@ -173,6 +173,23 @@ def test_totals_without_a_label_beside_other_such_rows(write, below):
         jaxglm.read_table(write("shop,x\na,9\nb,8\nc,6\nd,4\ne,3\nf,1\n" + below))
 
 
+@pytest.mark.parametrize(
+    ("rows", "row"),
+    [
+        ("a,9\nb,8\nTotal,17", 4),
+        ("Grand total,23\na,9\nb,8\nc,6", 2),
+        ("a,9\nb,8\nc,6\nd,4\ne,3\nf,6\nMin,3\nMax,9\nSUM,36\nMean,6\nCount,6", 10),
+    ],
+)
+def test_a_named_total_of_few_rows_or_among_many_summaries(write, rows, row):
+    with pytest.raises(InputError, match=f"at row {row} of data.csv, which is the sum"):
+        jaxglm.read_table(write("shop,x\n" + rows))
+
+
+def test_a_firm_named_total_is_data(write):
+    assert jaxglm.read_table(write("firm,x\nShell,9\nBP,8\nTotal,17\nEni,5")).x.tolist() == [9, 8, 17, 5]
+
+
 def test_small_whole_numbers_are_seldom_taken_for_totals(rng):
     tables = [*rng.integers(-3, 4, (500, 12)), *rng.poisson(2, (500, 12))]
     found = [row_of_totals(1.0 * values, lambda row: True) for values in tables]

@@ -20,7 +20,7 @@ import pyarrow.csv
 
 from jaxglm.errors import InputError, unknown
 from jaxglm.inputs.files.cells import typed
-from jaxglm.inputs.files.totals import row_of_totals
+from jaxglm.inputs.files.totals import named_summaries, named_total, row_of_totals
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.frames import Frame, respelled
 from jaxglm.inputs.tables.numerals import PLAIN
@@ -183,6 +183,7 @@ def _delimited(file: Path, content: bytes, text: Mapping[str, Collection[str]], 
     ]
     names = respelled([header[i] or f"(column {i + 1})" for i in kept], text)
     places = Places(lambda row: f"row {_row_number(content, layout, row)} of {file.name}", is_typed=False)
+    summaries = named_summaries(lambda row: cells[0][row].as_py(), n_rows)
 
     def is_odd(row: int) -> bool:
         label = cells[0][row].as_py()
@@ -195,8 +196,10 @@ def _delimited(file: Path, content: bytes, text: Mapping[str, Collection[str]], 
                 f"Column {index + 1} of {file} has values but no name. Name it in the header, or remove it."
             )
         series = typed(name, cells[index], text.get(name), decimal, layout.delimiter, cells, places)
-        row = row_of_totals(series.to_numpy(float, na_value=np.nan), is_odd) if series.dtype.kind in "if" else None
-        if row is not None:
+        if series.dtype.kind not in "if":
+            return series
+        values = series.to_numpy(float, na_value=np.nan)
+        if (row := named_total(values, summaries)) is not None or (row := row_of_totals(values, is_odd)) is not None:
             raise InputError(
                 f"Column {name!r} has {series.iloc[row]} at {places.of(row)}, which is the sum of the other rows. "
                 "Remove that row of totals, and any other summary."

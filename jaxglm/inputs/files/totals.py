@@ -1,11 +1,33 @@
 """A spreadsheet's row of totals, which would be fitted as one more observation."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 _FEWEST_SUMMED = 5
 _MOST_SUMMARIES = 3  # rows such as a total, a mean and a count, above or below the data
+_MOST_NAMED = 20
+_SUMMARY = re.compile(
+    r"(?P<total>(grand )?totals?|sum)|mean|average|avg|median|min(imum)?|max(imum)?|count|n|sd|std\.? ?(dev)?|variance",
+    re.IGNORECASE,
+)
+
+
+def named_summaries(label_of: Callable[[int], str | None], n_rows: int) -> dict[int, bool]:
+    """The rows near either end that are named as summaries, and whether each is named as the total."""
+    ends = sorted({*range(n_rows)[:_MOST_NAMED], *range(n_rows)[-_MOST_NAMED:]})
+    names = {row: _SUMMARY.fullmatch((label_of(row) or "").strip(" :")) for row in ends}
+    return {row: bool(name["total"]) for row, name in names.items() if name}
+
+
+def named_total(values: np.ndarray, summaries: dict[int, bool]) -> int | None:
+    """The row that is named as the total and holds it. With the name, two summed rows are evidence enough."""
+    for row in (row for row, is_total in summaries.items() if is_total):
+        data = np.nan_to_num(np.delete(values, list(summaries)), posinf=0, neginf=0)
+        if np.count_nonzero(data) >= 2 and abs(data.sum() - values[row]) < 1e-6 * abs(values[row]):
+            return row
+    return None
 
 
 def row_of_totals(values: np.ndarray, is_odd: Callable[[int], bool]) -> int | None:
