@@ -137,7 +137,7 @@ def _json_pieces(table: Table) -> Iterator[str]:
 def _json_cells(values: Any) -> pa.Array:
     if _are_numbers(values) and not np.isinf(values).any():
         return _digits(values).fill_null("null")
-    codes, distinct = pd.factorize(values)
+    codes, distinct = _factorized(values)
     return pa.array([*map(as_json, distinct), "null"]).take(codes % (len(distinct) + 1))
 
 
@@ -152,7 +152,7 @@ def _csv_pieces(table: Table, on_terminal: bool) -> Iterator[str]:
 def _csv_cells(values: Any, on_terminal: bool) -> pa.Array:
     if _are_numbers(values):
         return _digits(values)
-    codes, distinct = pd.factorize(values)
+    codes, distinct = _factorized(values)
     text = pa.array(list(map(printable if on_terminal else str, distinct.tolist())), pa.string())
     # After an apostrophe, a spreadsheet shows what it would otherwise compute.
     computes = pc.and_not(pc.match_substring_regex(text, _SPREADSHEET_FORMULA), pc.match_substring_regex(text, _NUMBER))
@@ -160,6 +160,11 @@ def _csv_cells(values: Any, on_terminal: bool) -> pa.Array:
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     text = pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]'), quoted, text)
     return text.take(pa.array(codes, mask=codes < 0))
+
+
+def _factorized(values: Any) -> tuple[np.ndarray, Any]:
+    # On pandas 2, `pd.factorize` warns about pandas' own wrapper of a NumPy array.
+    return pd.factorize(values) if isinstance(values, np.ndarray) else values.factorize()
 
 
 def _are_numbers(values: Any) -> bool:
