@@ -10,19 +10,18 @@ from jaxglm.estimation.aliasing import settle
 from jaxglm.estimation.bounds import is_on_bound
 from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.level_shifts import settle_levels
+from jaxglm.estimation.limits import encoder_in, limit_of
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import column_penalty
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
 from jaxglm.inference.likelihood import Statistics
-from jaxglm.inference.separation import limiting_signs
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.term_lookup import innermost
 from jaxglm.models.glm import GLM
 from jaxglm.penalties import Penalty
-from jaxglm.postfit.predictions import Limit
 from jaxglm.postfit.reading import column_marks, fingerprint
 
 FLAT_MINIMUM = "The loss is flat along some direction at this minimum, so it is not unique and has no standard errors."
@@ -51,17 +50,13 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
     covariance = _covariance(setup, optimum, options, statistics, rank, clusterings)
     source = innermost(problem.encoder) if family.has_layout else problem.encoder
     is_comparable = isinstance(source, MatrixEncoder) and not options.penalised
-    limit, encoder = limit_of(setup, optimum), problem.encoder
-    if limit is not None and hasattr(encoder, "without_separated"):  # they have no share in an average level
-        pulls = limit.direction + limit.drift  # with the drift, opposite infinities cannot cancel
-        pulls = pulls if problem.intercept or family.has_layout else np.insert(pulls, 0, 0, axis=0)
-        encoder = encoder.without_separated(pulls, limit.tie)
+    limit = limit_of(setup, optimum)
     return described(
         setup,
         optimum,
         options,
         covariance.map(setup.to_user),
-        encoder=encoder,
+        encoder=encoder_in(limit, setup),
         intercept=problem.intercept,
         finite_coef=coef,
         n_rows=setup.null.n_rows,
@@ -159,23 +154,3 @@ def _covariance(
     found = sandwich(optimum.f, w, bread, optimum.inflation, kind, clusterings, setup.f.weights, firth=options.firth)
     correction = {"HC1": n, "cluster": n - 1}.get(kind, n - rank) / (n - rank)
     return found.map(lambda part: part * correction**0.5)
-
-
-def limit_of(setup: Setup, optimum: Optimum) -> Limit | None:
-    separation = optimum.separation
-    if separation is None:
-        return None
-    null = setup.to_user(separation.null)
-    # Undoing the shift can leave rounding in the intercept of a direction that does not move it.
-    null = np.where(abs(null) > 1e-9 * abs(separation.null), null, 0)
-    direction, signs = setup.to_user(separation.direction), limiting_signs(separation, null)
-    # Every separated row has a margin of at least 1, and keeps half of it.
-    mix = np.random.default_rng(0).normal(size=null.shape[1]) / (abs(separation.margins).max(axis=0).toarray() + 1e-9)
-    drift = null @ mix / (2 * abs(separation.margins @ mix).max())
-    shape = setup.shape
-    limit = Limit(direction.reshape(shape), separation.tie, signs.reshape(shape), drift.reshape(shape))
-    if null.shape[1] == 1 or setup.f.family.is_vector:
-        return limit
-    from jaxglm.inference.separation_lp import scattered_directions
-
-    return limit._replace(rivals=direction[:, None] + 1000 * null @ scattered_directions(separation.margins, 32))

@@ -18,12 +18,12 @@ from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.estimation.aliasing import Dependencies, settle
 from jaxglm.estimation.estimate import Options, default_start, estimate
 from jaxglm.estimation.level_shifts import settle_levels
+from jaxglm.estimation.limits import limit_of
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import unset_option
 from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
-from jaxglm.models.assembly import limit_of
 from jaxglm.progress import progress
 from jaxglm.solvers.batched import Members, Shared, solve_batch
 from jaxglm.solvers.solution import Status

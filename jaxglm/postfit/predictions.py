@@ -11,6 +11,7 @@ import numpy as np
 from jaxglm.arrays import Array, matmul, namespace, per_row
 from jaxglm.design.base import Design
 from jaxglm.errors import InputError, listing
+from jaxglm.estimation.limits import Limit
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.inputs.arrays import MatrixEncoder
@@ -20,19 +21,6 @@ if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
 _DRIFT_TIE = 1e-6
-
-
-class Limit(NamedTuple):
-    """Partial separation: the coefficients go to infinity along `direction`."""
-
-    direction: np.ndarray
-    tie: float  # |x·direction| up to this is rounding
-    signs: np.ndarray  # ±inf or NaN for each coefficient that does not stay finite, else 0
-    drift: np.ndarray | None = None  # a random change of direction after which it fits the data just as well
-    # With absorbed effects, a row is surely infinite if it is a sum of fitted ones on one side, or has their levels.
-    marks: np.ndarray | None = None  # for each level: its sign, 1 if infinite, what such sums cancel, a random key
-    cells: np.ndarray | None = None  # the summed keys of the fitted rows that are not such sums
-    rivals: np.ndarray | None = None  # as columns, very different directions that also fit as well
 
 
 class Predictor(NamedTuple):
