@@ -7,6 +7,7 @@ that is a prefix of the parameters.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxglm.arrays import Array, PyTree, matmul, namespace, per_row
+from jaxglm.arrays import Array, PyTree, matmul, namespace
 from jaxglm.errors import InputError
 
 __all__ = ["Penalty", "box", "group_l1", "l1", "l2", "quadratic"]
@@ -40,54 +41,66 @@ class Penalty:
     groups: PyTree = None  # each parameter's group, as a number
     lower: PyTree = None
     upper: PyTree = None
+    # A sum has only these. They stay apart until `on`, because each decides for itself whether it spares an intercept.
+    terms: tuple["Penalty", ...] = ()
 
     def __add__(self, other: "Penalty") -> "Penalty":
         if not isinstance(other, Penalty):
             return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts at 0
-        grouped = [term for term in (self, other) if term.groups is not None]
-        if len(grouped) == 2 or (grouped and (self.lower is not None or other.lower is not None)):
+        terms = (self.terms or (self,)) + (other.terms or (other,))
+        n_grouped, boxes = sum(t.groups is not None for t in terms), [t for t in terms if t.lower is not None]
+        if n_grouped > 1 or (n_grouped and boxes):
             raise InputError(
                 "group_l1 cannot be added to a box or to another group_l1, because the sum has no proximal step in "
                 "closed form. Use one group_l1, with l1, l2 or quadratic if you like."
             )
-        rules = {"l1": "add", "l2": "add", "matrix": "add", "lower": "maximum", "upper": "minimum"}
-        merged = {name: _merged(rule, getattr(self, name), getattr(other, name)) for name, rule in rules.items()}
-        return replace(grouped[0] if grouped else self, **merged)._with_checked_bounds()
+        _require_overlap(boxes)
+        return Penalty(terms=terms)
 
     __radd__ = __add__
 
     def on(self, params: PyTree, intercept: bool = False) -> "Penalty":
         """With one entry for each flat parameter. With `intercept`, what does not cover the first row spares it."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        fields = {name: _spread(name, value, params, intercept) for name, value in given.items() if name != "matrix"}
-        if self.matrix is not None:
-            fields["matrix"] = _fitted_matrix(self.matrix, params, intercept)
+        fields: dict[str, Array] = {}
+        for term in self.terms or (self,):
+            for name, given in term._fields.items():
+                flat = (
+                    _fitted_matrix(given, params, intercept)
+                    if name == "matrix"
+                    else _spread(name, given, params, intercept)
+                )
+                fields[name] = _combined(name, fields[name], flat) if name in fields else flat
+        if "lower" in fields:
+            fields["lower"] = _ordered(fields["lower"], fields["upper"])
         return Penalty(**fields)
 
     def only_where(self, mask: Array) -> "Penalty":
         """With each single number applied only to the parameters in the mask."""
-        single = {name: value for name, value in vars(self).items() if getattr(value, "ndim", None) == 0}
-        return replace(self, **{name: namespace(mask, v).where(mask, v, _NEUTRAL[name]) for name, v in single.items()})
+        single = {name: value for name, value in self._fields.items() if getattr(value, "ndim", None) == 0}
+        masked = {name: namespace(mask, value).where(mask, value, _NEUTRAL[name]) for name, value in single.items()}
+        return replace(self, **masked, terms=tuple(term.only_where(mask) for term in self.terms))
 
-    def _with_checked_bounds(self) -> "Penalty":
-        if self.lower is None:
-            return self
-        ordered = _merged("less_equal", self.lower, self.upper)
-        valid = namespace(*jax.tree.leaves(ordered)).stack([leaf.all() for leaf in jax.tree.leaves(ordered)]).all()
-        message = "No value lies between the bounds. Each lower bound must be a number, and at most the upper one."
-        return replace(self, lower=jax.tree.map(lambda lower: _checked(lower, valid, message), self.lower))
+    @property
+    def _fields(self) -> dict[str, PyTree]:
+        return {name: value for name, value in vars(self).items() if value is not None and name != "terms"}
+
+    def _flattened(self, params: PyTree) -> tuple["Penalty", Array]:
+        """The flat penalty, and the flat parameters as a JAX array if either is one."""
+        flat, w = self.on(params), _ravel(params)[0]
+        return flat, namespace(w, *flat._fields.values()).asarray(w)
 
     def value(self, params: PyTree) -> Array:
         """The penalty, which is infinite outside the bounds."""
-        flat, w = self.on(params), _ravel(params)[0]
-        xp = namespace(w, *jax.tree.leaves(flat))
-        value = self.smooth(params) + flat.norms(w)
-        return value if flat.lower is None else xp.where(((w < flat.lower) | (w > flat.upper)).any(), np.inf, value)
+        flat, w = self._flattened(params)
+        value = matmul(w, flat.curvature_times(w)) / 2 + flat.norms(w)
+        if flat.lower is None:
+            return value
+        return namespace(w).where(((w < flat.lower) | (w > flat.upper)).any(), np.inf, value)
 
     def smooth(self, params: PyTree) -> Array:
         """The quadratic part, which a solver adds to the loss."""
-        w = _ravel(params)[0]
-        return matmul(w, self.on(params).curvature_times(w)) / 2
+        flat, w = self._flattened(params)
+        return matmul(w, flat.curvature_times(w)) / 2
 
     def prox(self, params: PyTree, step: Array) -> PyTree:
         """The w that minimises ‖w − params‖²/(2·step) plus all but the quadratic part. Step 0 only enforces bounds.
@@ -97,26 +110,26 @@ class Penalty:
         >>> (l1(1.0) + box(None, 2.0)).prox(np.array([-3.0, 0.5, 9.0]), 1.0).tolist()
         [-2.0, 0.0, 2.0]
         """
-        flat, (w, unravel) = self.on(params), _ravel(params)
-        xp = namespace(w, step, *jax.tree.leaves(flat))
+        flat, w = self._flattened(params)
+        xp = namespace(w, step)
         if flat.l1 is not None:
-            w = xp.where(abs(w) < step * flat.l1, 0, w - xp.sign(w) * step * flat.l1)
+            w = _shrunk(xp.asarray(w), step * flat.l1)
         if flat.groups is not None:
             norms, pull = flat.group_norms(w), step * flat.group_l1**2
             w = xp.where(norms < pull, 0, w - w * pull / xp.where(norms == 0, 1, norms))
-        return unravel(flat.clip(w))
+        return _ravel(params)[1](flat.clip(w))
 
     def curvature_times(self, v: Array) -> Array:
         """The quadratic part's Hessian times v."""
-        product = (0 if self.l2 is None else self.l2) * v
-        return (
-            product if self.matrix is None else product + matmul(self.matrix, v.reshape(len(self.matrix), -1)).ravel()
-        )
+        ridge = (0 if self.l2 is None else self.l2) * v
+        if self.matrix is None:
+            return ridge
+        return ridge + matmul(self.matrix, v.reshape(len(self.matrix), -1)).ravel()
 
     def clip(self, w: Array) -> Array:
         if self.lower is None:
             return w
-        xp = namespace(w, self.lower, self.upper)
+        xp = namespace(w)
         return xp.where(w > self.lower, xp.where(w >= self.upper, self.upper, w), xp.where(xp.isnan(w), w, self.lower))
 
     def norms(self, w: Array) -> Array:
@@ -126,7 +139,7 @@ class Penalty:
 
     def change(self, w: Array, move: Array) -> Array:
         """How much the norms grow from w to w + move. Subtracting their values would cancel."""
-        xp, total = namespace(w, move, *jax.tree.leaves(self)), 0
+        xp, total = namespace(w), 0
         if self.l1 is not None:
             signs = xp.sign(w + move)
             total += matmul(self.l1, signs * move - (abs(w) - signs * w))
@@ -146,7 +159,7 @@ class Penalty:
 
     def slope(self, w: Array) -> Array:
         """The gradient of the norms, with 0 at their kinks."""
-        xp = namespace(w, *jax.tree.leaves(self))
+        xp = namespace(w)
         slope = xp.zeros_like(w) if self.l1 is None else self.l1 * xp.sign(w)
         if self.groups is None:
             return slope
@@ -155,10 +168,11 @@ class Penalty:
 
     def optimality_gap(self, w: Array, gradient: Array) -> Array:
         """The smallest subgradient of a loss with this gradient plus the penalty. It is zero at their minimum."""
-        xp = namespace(w, gradient, *jax.tree.leaves(self))
+        xp = namespace(w)
         gap = gradient + self.curvature_times(w) + self.slope(w)
         # At a kink, the penalty absorbs as much of the gradient as its prox does.
-        gap = xp.where(w == 0, Penalty(l1=self.l1).prox(gap, 1), gap)
+        if self.l1 is not None:
+            gap = xp.where(w == 0, _shrunk(gap, self.l1), gap)
         if self.groups is not None:
             excess = 1 - 1 / xp.maximum(self._dual_norms(gap), 1)
             gap = xp.where((self.group_norms(w) == 0) & (self.group_l1 != 0), gap * excess, gap)
@@ -185,16 +199,15 @@ class Penalty:
 
     def take(self, kept: np.ndarray) -> "Penalty":
         """For some of the parameters, while the others are zero. There must be no matrix."""
-        part = Penalty(**{name: value[kept] for name, value in vars(self).items() if value is not None})
+        part = Penalty(**{name: value[kept] for name, value in self._fields.items()})
         return part if part.groups is None else replace(part, groups=np.unique(part.groups, return_inverse=True)[1])
 
     def spares(self, w: Array) -> Array:
         """Which parameters no term involves: its null space, along which only the data can decide."""
-        xp = namespace(w, *jax.tree.leaves(self))
+        xp = namespace(w)
         spared = xp.ones(w.shape, bool)
-        for name in _NEUTRAL.keys() - {"groups"}:
-            if (value := getattr(self, name)) is not None:
-                spared = spared & (value == _NEUTRAL[name])
+        for name in self._fields.keys() - {"groups", "matrix"}:
+            spared = spared & (getattr(self, name) == _NEUTRAL[name])
         if self.matrix is None:
             return spared
         return spared & xp.repeat(self.matrix.diagonal() == 0, len(w) // len(self.matrix))
@@ -253,7 +266,15 @@ def quadratic(matrix: Any) -> Penalty:
 
 def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
     """lower ≤ w ≤ upper. None is no bound."""
-    return Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))._with_checked_bounds()
+    penalty = Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))
+    _require_overlap([penalty])
+    return penalty
+
+
+def _shrunk(values: Array, amounts: Array) -> Array:
+    """Moved towards zero, and no further."""
+    xp = namespace(values)
+    return xp.where(abs(values) < amounts, 0, values - xp.sign(values) * amounts)
 
 
 def _root(squares: Array) -> Array:
@@ -288,17 +309,24 @@ def _checked(values: Array, valid: Array, message: str) -> Array:
     return values
 
 
-def _merged(rule: str, a: PyTree, b: PyTree) -> PyTree:
-    if a is None or b is None:
-        return b if a is None else a
-    if jax.tree_util.all_leaves([a, b]):
-        a, b = (per_row(a, b), per_row(b, a)) if a.ndim and b.ndim else (a, b)
-        return getattr(namespace(a, b), rule)(a, b)
-    if jax.tree_util.all_leaves([a]):
-        return jax.tree.map(lambda leaf: _merged(rule, a, leaf), b)
-    if jax.tree_util.all_leaves([b]):
-        return jax.tree.map(lambda leaf: _merged(rule, leaf, b), a)
-    return jax.tree.map(lambda *pair: _merged(rule, *pair), a, b, is_leaf=lambda node: node is not a)
+def _ordered(lower: Array, upper: Array) -> Array:
+    message = "No value lies between the bounds. Each lower bound must be a number, and at most the upper one."
+    return _checked(lower, lower <= upper, message)
+
+
+def _require_overlap(boxes: list[Penalty]) -> None:
+    """Bounds of one shape can be compared at once. The others are when `on` has spread them."""
+    for a, b in product(boxes, boxes):
+        if hasattr(a.lower, "shape") and a.lower.shape == getattr(b.upper, "shape", None):
+            _ordered(a.lower, b.upper)
+
+
+def _combined(name: str, a: Array, b: Array) -> Array:
+    """A field of the sum of two flat penalties."""
+    xp = namespace(a, b)
+    if len(a) != len(b):  # one matrix is over the rows, and the other over the flat parameters
+        a, b = (xp.kron(m, xp.eye(max(len(a), len(b)) // len(m), dtype=m.dtype)) for m in (a, b))
+    return {"lower": xp.maximum, "upper": xp.minimum}.get(name, xp.add)(a, b)
 
 
 def _ravel(params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:

@@ -62,6 +62,22 @@ def test_rows_of_a_matrix_and_a_spared_intercept():
 
 
 @pytest.mark.parametrize(
+    ("penalty", "value"),
+    [
+        (l1(1) + l1([0, 0, 2]), 8 + 2),
+        (l1([1, 0]) + l1([0.5, 0, 2]), 7 + 9 + 2),
+        (l2([0, 0, 2]) + l2(2), 1 + 26),
+        (box(0, 4) + box([-9, 0, 0], [9, 9, 9]), 0),
+        (box(0, 4) + box(None, [8, 9, 9]), np.inf),
+        (quadratic(2 * np.eye(2)) + quadratic(np.diag([0, 0, 2])) + quadratic(np.diag([2, 0, 0, 0, 0, 0])), 27 + 81),
+    ],
+)
+def test_each_term_of_a_sum_spares_the_intercept_for_itself(penalty, value):
+    w = np.array([[9.0, 9], [3, 4], [0, 1]])
+    assert penalty.on(w, intercept=True).value(w) == value
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: group_l1(1, LABELS) + box(0, 1), "no proximal step"),
@@ -70,6 +86,7 @@ def test_rows_of_a_matrix_and_a_spared_intercept():
         (lambda: l1(-1), "zero or positive"),
         (lambda: l2([1, np.nan]), "finite"),
         (lambda: box(0, 1) + box(2, 3), "No value lies between"),
+        (lambda: (box(0, 1) + box([0, 2, 0, 0])).prox(W, 1), "No value lies between"),
         (lambda: quadratic(np.ones(3)), "square"),
         (lambda: quadratic(np.eye(3)).value(W), "3 rows"),
         (lambda: l1([1, 2]).value(W), "does not suit"),

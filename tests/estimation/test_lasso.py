@@ -77,7 +77,10 @@ def test_agrees_with_scikit_learn_on_classes():
     from sklearn.linear_model import LogisticRegression
 
     X, y = problem("multinomial", 150, 6)
-    peer = LogisticRegression(C=1 / (150 * 0.04), l1_ratio=0.5, solver="saga", tol=1e-12, max_iter=20_000).fit(X, y)
+    peer = LogisticRegression(C=1 / (150 * 0.04), l1_ratio=0.5, solver="saga", tol=1e-12, max_iter=20_000)
+    if getattr(peer, "penalty", None) == "l2":  # before scikit-learn 1.8, l1_ratio does not choose the penalty
+        peer.set_params(penalty="elasticnet")
+    peer.fit(X, y)
     model = fit(X, y, family="multinomial", l1=0.02, l2=0.02)
     assert_allclose(model.coef, np.vstack([peer.intercept_, peer.coef_.T]), atol=1e-7)
 

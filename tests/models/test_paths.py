@@ -56,12 +56,12 @@ def test_a_column_that_screening_overlooks_still_enters(rng):
 
 def test_agrees_with_scikit_learn():
     from sklearn.linear_model import LassoCV
-    from sklearn.model_selection import KFold
 
     X, y = with_noise("gaussian")
-    peer = LassoCV(alphas=20, eps=1e-2, cv=KFold(4), tol=1e-13, max_iter=10_000).fit(X, y)
+    grid = abs((y - y.mean()) @ X).max() / len(y) * np.geomspace(1, 1e-2, 20)
+    peer = LassoCV(alphas=grid, cv=KFold(4), tol=1e-13, max_iter=10_000).fit(X, y)
     path = fit_path(X, y, family="gaussian", penalties=20, min_ratio=1e-2, folds=KFold(4).split(X))
-    assert_allclose(path.penalties, peer.alphas_)
+    assert_allclose(path.penalties, grid)
     assert_allclose(path.fold_losses, peer.mse_path_.T, rtol=1e-7)
     assert_allclose(path.best.coef, np.append(peer.intercept_, peer.coef_), atol=1e-8)
 

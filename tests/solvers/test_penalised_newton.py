@@ -131,4 +131,4 @@ def test_many_parameters_from_a_saddle():
 
 def test_the_cuts_of_an_ordinal_objective_are_spared():
     f, w = jaxglm.objective(np.ones((3, 2)), [0, 1, 2], family="ordinal"), np.array([1.0, 2, -9, 9])
-    assert penalty_for(f, w, l1(1) + l2(2) + box(0, None)).value(w) == 8
+    assert penalty_for(f, w, l1(1) + l2(2) + box(0, None) + l1([1, 0, 0, 0])).value(w) == 9
