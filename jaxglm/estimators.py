@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from jaxglm.errors import InputError, SeparationError, listing, warn
 from jaxglm.families.base import REAL
@@ -35,6 +36,7 @@ __all__ = ["GLMClassifier", "GLMRegressor"]
 _OWN_PARAMETERS = ("fit_intercept", "separation_l2", "class_weight")
 # `fit` and the model name any NaN or infinity in an array themselves, without a pass of their own over X.
 _X_RULES: Any = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32), "ensure_all_finite": False}
+_FEW_ROWS = 256  # for so few, a call into XLA takes longer than the work
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -52,13 +54,14 @@ class _Estimator(BaseEstimator):
     max_steps: int | None = None
 
     def _fit(self, X: Any, y: np.ndarray, **options: Any) -> None:
-        shared = {name: value for name, value in self.get_params(deep=False).items() if name not in _OWN_PARAMETERS}
+        shared = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _OWN_PARAMETERS}
         options = shared | options | {"intercept": self.fit_intercept}
         names = list(getattr(self, "feature_names_in_", ()))
         if len(set(names) - {INTERCEPT}) == X.shape[1] and isinstance(X, np.ndarray):
-            with _as_input_error():
-                assert_all_finite(X, input_name="X")  # a table would lose those rows
-            X = pd.DataFrame(X, columns=names, copy=False)  # so that the coefficients and the warnings are named
+            if not np.isfinite(X).all():  # a table would lose those rows
+                with _as_input_error():
+                    assert_all_finite(X, input_name="X")
+            X = dict(zip(names, X.T, strict=True))  # so that the coefficients and the warnings are named
         self.model_: GLM = fit(X, y, **options) if self.separation_l2 is None else self._finite_fit(X, y, options)
         self.n_iter_, self.l2_ = self.model_.steps, self.model_.l2
 
@@ -85,27 +88,29 @@ class _Estimator(BaseEstimator):
         return (coef[0], coef[1:].T) if self.model_.intercept else (np.zeros(coef.shape[1:]), coef.T)
 
     def _training_data(self, X: Any, y: Any, **rules: Any) -> tuple[Any, np.ndarray]:
-        values, response = X.to_numpy() if _is_small_frame(X) else X, y.to_numpy() if type(y) is pd.Series else y
-        numbers = type(response) is np.ndarray and response.dtype.kind in "biuf" and np.isfinite(response).all()
-        with _as_input_error():
-            if numbers and _is_plain(values) and response.shape == values.shape[:1]:
-                validate_data(self, X, y, skip_check_array=True)
-                return values, response
-            return validate_data(self, X, y, **_X_RULES, **rules)
+        values, names = _plain(X)
+        response = y.to_numpy() if type(y) is pd.Series else y
+        are_numbers = type(response) is np.ndarray and response.dtype.kind in "biuf" and np.isfinite(response).all()
+        if values is None or not are_numbers or response.shape != values.shape[:1]:
+            with _as_input_error():
+                return validate_data(self, X, y, **_X_RULES, **rules)
+        self.n_features_in_ = values.shape[1]
+        vars(self).pop("feature_names_in_", None)
+        if names:
+            self.feature_names_in_ = np.array(names, object)
+        return values, response
 
     def _model_and_rows(self, X: Any) -> tuple[GLM, Any]:
         """The model, taking columns by position, and X once its columns are known to be in that order."""
         if not hasattr(self, "model_"):
             check_is_fitted(self, "model_")
-        names = getattr(self, "feature_names_in_", None)
-        if names is None:
-            values = X
-        else:
-            values = X.to_numpy() if _is_small_frame(X) and np.array_equal(X.columns, names) else None
-        if not (_is_plain(values) and values.shape[1] == self.n_features_in_):
+        model, (values, names) = self.model_, _plain(X)
+        is_as_fitted = values is not None and values.shape[1] == self.n_features_in_
+        if not is_as_fitted or names != list(getattr(self, "feature_names_in_", ())):
             with _as_input_error():
                 values = validate_data(self, X, reset=False, **_X_RULES)
-        model = replace(self.model_, encoder=MatrixEncoder(self.n_features_in_))
+        if not isinstance(model.encoder, MatrixEncoder):
+            model = replace(model, encoder=MatrixEncoder(self.n_features_in_))
         if model.null_space is None and model.limit is None:
             return model, values
         if count := model.count_undetermined(model.encode(values)):  # scorers refuse NaN
@@ -216,6 +221,13 @@ class GLMClassifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Rows × classes, in the order of `classes_`."""
         model, rows = self._model_and_rows(X)
+        is_logistic = model.family.link == "logit" and model.finite_coef.ndim == 1 and model.limit is None
+        if is_logistic and isinstance(rows, np.ndarray) and len(rows) <= _FEW_ROWS:
+            coef = model.finite_coef
+            with np.errstate(all="ignore"):
+                log_odds = rows.dot(coef[1:]) + coef[0] if model.intercept else rows.dot(coef)
+            if np.isfinite(log_odds).all():  # or else the model names the cause
+                return expit(np.multiply.outer(log_odds, (-1.0, 1.0)))
         return model.predict_proba(rows)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -223,14 +235,15 @@ class GLMClassifier(ClassifierMixin, _Estimator):
             return np.log(self.predict_proba(X))
 
 
-def _is_small_frame(X: Any) -> bool:
-    """A large one may have sparse columns, which scikit-learn keeps sparse."""
-    return type(X) is pd.DataFrame and X.size <= 2**20
-
-
-def _is_plain(X: Any) -> bool:
-    """Such an X needs none of scikit-learn's checks, which take longer than the work on a few rows."""
-    return type(X) is np.ndarray and X.dtype in _X_RULES["dtype"] and X.ndim == 2 and X.size > 0
+def _plain(X: Any) -> tuple[np.ndarray | None, list[str]]:
+    """X's values and its columns' names, or None if it needs scikit-learn's checks, which outlast a small fit."""
+    names = []
+    if type(X) is pd.DataFrame and X.size <= 2**20:  # a large one may have sparse columns, which must stay sparse
+        names = X.columns.tolist()
+        if set(map(type, names)) == {str} and X.columns.is_unique:
+            X = X.to_numpy()
+    is_plain = type(X) is np.ndarray and X.dtype in _X_RULES["dtype"] and X.ndim == 2 and X.size > 0
+    return X if is_plain else None, names
 
 
 @contextmanager

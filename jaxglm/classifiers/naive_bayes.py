@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxglm.analysis import event_models
 from jaxglm.analysis.event_models import Linear
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, matmul
 from jaxglm.bayes import checked_priors, posterior
 from jaxglm.classifiers.base import Classifier, description
-from jaxglm.classifiers.class_statistics import Moments, cached_slices, class_moments, class_sums
+from jaxglm.classifiers.class_statistics import Moments, class_moments, class_sums
 from jaxglm.design.base import Design
-from jaxglm.design.entries import Matrix, dense, entries, is_sparse, picked, with_values
+from jaxglm.design.entries import dense, entries, is_sparse, picked, with_values
 from jaxglm.design.sparse import Sparse
 from jaxglm.design.vectors import summarised, tally
 from jaxglm.errors import InputError, listing, unknown
@@ -33,6 +33,17 @@ _DEFAULT_SMOOTHING = {"bernoulli": 1.0, "multinomial": 1.0, "gaussian": 1e-9, "p
 _MOST_CANCELLATION = 1e4
 
 
+class _Quadratic(NamedTuple):
+    """Each class's score, as a polynomial in x − centre, except in the columns where that would cancel."""
+
+    centre: Array | None
+    constant: Array
+    linear: Array  # columns × classes
+    square: Array
+    sharp: Array  # the numbers of those columns
+    sharp_moments: Moments
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GaussianNaiveBayes(Classifier):
     """`means` and `variances` are classes × columns. The boundary is quadratic, so there is no `coef`."""
@@ -43,9 +54,9 @@ class GaussianNaiveBayes(Classifier):
     levels: Linear | None = None  # the evidence of categories, whose columns have mean 0 and variance 1 throughout
 
     def _probabilities(self, design: Design) -> Array:
-        shared: dict[str, Any] = {"moments": self._informative, "levels": self.levels, "priors": self.priors}
-        expansion = self._expansion if isinstance(getattr(design, "example", design), Sparse) else None
-        probabilities = design.map(_posterior, width=len(self.classes), expansion=expansion, **shared)
+        has_sparse_blocks = isinstance(getattr(design, "example", design), Sparse)
+        quadratic = self._about_zero if has_sparse_blocks else self._about_means
+        probabilities = design.map(_posterior, width=len(self.classes), quadratic=quadratic)
         if np.isnan(probabilities.sum()):
             require_finite(design, self.encoder.terms)
             row = np.isnan(probabilities[:, 0]).argmax()
@@ -53,41 +64,45 @@ class GaussianNaiveBayes(Classifier):
         return probabilities
 
     @cached_property
-    def _informative(self) -> Moments:
-        """A column that is alike in all classes says nothing, but its terms could drown the others' digits."""
-        alike = (np.ptp(self.means, axis=0) == 0) & (np.ptp(self.variances, axis=0) == 0)
-        return Moments(self.means, np.where(alike, 1e300, self.variances))
+    def _about_zero(self) -> _Quadratic:
+        """This keeps sparse rows sparse. Its sharp columns are far from 0 throughout a class, so hardly sparse."""
+        return self._expanded(None)
 
     @cached_property
-    def _expansion(self) -> tuple[np.ndarray, ...]:
-        """The log densities as a polynomial in the stored entries, except for the columns where that cancels.
+    def _about_means(self) -> _Quadratic:
+        narrowest = self.variances.argmin(axis=0, keepdims=True)
+        return self._expanded(np.take_along_axis(self.means, narrowest, axis=0)[0])
 
-        Those are far from 0 throughout some class, so they were hardly sparse.
-        """
-        means, variances = self._informative
-        sharp = (means**2 > _MOST_CANCELLATION * variances).any(axis=0)
-        at_zero = event_models.gaussian(np.zeros((1, (~sharp).sum())), means[:, ~sharp], variances[:, ~sharp])
-        precisions = ~sharp / variances
-        return np.flatnonzero(sharp), at_zero, (means * precisions).T.copy(), -precisions.T.copy() / 2
+    @np.errstate(all="ignore")
+    def _expanded(self, centre: np.ndarray | None) -> _Quadratic:
+        means, variances = self.means if centre is None else self.means - centre, self.variances
+        # A column that is alike in all classes says nothing, but its terms could drown the others' digits.
+        informs = (np.ptp(means, axis=0) > 0) | (np.ptp(variances, axis=0) > 0)
+        sharp = informs & (means**2 > _MOST_CANCELLATION * variances).any(axis=0)
+        mild = informs & ~sharp
+        at_centre = event_models.gaussian(np.zeros((1, mild.sum())), means[:, mild], variances[:, mild])[0]
+        constant, linear = np.log(self.priors) + at_centre, mild * means / variances
+        if self.levels is not None:  # their columns' centre is 0
+            constant, linear = constant + self.levels.bias, linear + self.levels.slopes
+        tables = linear.T.copy(), (mild / variances / -2).T.copy()
+        return _Quadratic(centre, constant, *tables, sharp.nonzero()[0], Moments(self.means[:, sharp], variances[:, sharp]))
 
     def _title(self) -> str:
         return "gaussian Naive Bayes"
 
 
-def _posterior(block: Design, *, moments: Moments, levels: Linear | None, priors: Array, expansion: Any) -> Array:
+def _posterior(block: Design, *, quadratic: _Quadratic) -> Array:
     X = entries(block)
     if is_sparse(X):
-        sharp, at_zero, linear, quadratic = expansion
-        scores = _log_densities(X[:, sharp], Moments(*(table[:, sharp] for table in moments)))
-        scores += at_zero + X @ linear + with_values(X, X.data**2) @ quadratic
+        scores = X @ quadratic.linear + with_values(X, X.data**2) @ quadratic.square
     else:
-        scores = _log_densities(X, moments)
-    scores = scores + namespace(priors).log(priors)
-    return posterior(scores if levels is None else scores + levels.bias + X @ levels.slopes.T)
-
-
-def _log_densities(X: Matrix, moments: Moments) -> Array:
-    return namespace(X).concatenate([event_models.gaussian(dense(X[rows]), *moments) for rows in cached_slices(X)])
+        gaps = X - quadratic.centre
+        scores = matmul(gaps, quadratic.linear)
+        gaps *= gaps
+        scores += matmul(gaps, quadratic.square)
+    if len(quadratic.sharp):
+        scores += event_models.gaussian(dense(X[:, quadratic.sharp]), *quadratic.sharp_moments)
+    return posterior(scores + quadratic.constant)
 
 
 def naive_bayes(
@@ -172,8 +187,7 @@ def _as_presence(problem: Problem) -> Problem:
 
 def _counts(problem: Problem, labels: Labels) -> np.ndarray:
     design, n_classes, weights = problem.design, len(labels.classes), problem.columns.get("weights")
-    width = 1 if design.on_host else n_classes
-    counts, any_negative = design.reduce(class_sums, labels.codes, weights, width=width, n_classes=n_classes)
+    counts, any_negative = design.reduce(class_sums, labels.codes, weights, n_classes=n_classes)
     _require_finite(counts, problem)
     if any_negative:
         row = np.asarray(design.map(lambda block: dense(entries(block).min(axis=1)).ravel() < 0)).argmax()
