@@ -85,7 +85,9 @@ class GaussianNaiveBayes(Classifier):
         if self.levels is not None:  # their columns' centre is 0
             constant, linear = constant + self.levels.bias, linear + self.levels.slopes
         tables = linear.T.copy(), (mild / variances / -2).T.copy()
-        return _Quadratic(centre, constant, *tables, sharp.nonzero()[0], Moments(self.means[:, sharp], variances[:, sharp]))
+        return _Quadratic(
+            centre, constant, *tables, sharp.nonzero()[0], Moments(self.means[:, sharp], variances[:, sharp])
+        )
 
     def _title(self) -> str:
         return "gaussian Naive Bayes"

@@ -6,11 +6,9 @@ kernel machine. With fewer it is Nyström's approximation.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax.tree_util import Partial
@@ -32,6 +30,7 @@ from jaxglm.design.entries import (
     row_hashes,
     squared_norms,
 )
+from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, unknown
 from jaxglm.features.categories import with_baselines
 from jaxglm.features.mapping import FeatureMap, Features, mapped
@@ -71,9 +70,7 @@ class Kernel(Features):
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
         hashes = design.map(_hashes, weights, seed=self.seed)
         most = min(self.landmarks or _MOST_EXACT + 1, design.shape[0])
-        with jax.enable_x64(True):
-            found = np.unique(hashes, return_index=True) if design.on_host else _first_distinct(hashes, most)
-        values, rows = (np.asarray(array)[:most] for array in found)
+        values, rows = summarised(_first_distinct, hashes, count=most)
         distinct = rows[values != _UNCOUNTED]
         chosen = distinct if self.landmarks or len(distinct) <= _MOST_EXACT else distinct[:_DEFAULT_LANDMARKS]
         if len(chosen) > _MOST_LANDMARKS:
@@ -126,7 +123,7 @@ class KernelMap(FeatureMap):
         return Partial(_features, self._tabulate, restored(self.landmarks), self.whitening)
 
     def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
-        if inner.on_host or not isinstance(self.landmarks, SparseRows):
+        if inner.namespace is np or not isinstance(self.landmarks, SparseRows):  # JAX has no SciPy matrices
             return super().design(inner, terms)
         return replace(self, landmarks=dense(restored(self.landmarks))).design(inner, terms)
 
@@ -140,9 +137,9 @@ def _hashes(block: Design, weights: Array, *, seed: int) -> Array:
     return hashes if weights is None else block.namespace.where(weights > 0, hashes, _UNCOUNTED)
 
 
-@partial(jax.jit, static_argnums=1)
-def _first_distinct(hashes: Array, count: int) -> tuple[Array, Array]:
-    return jnp.unique(hashes, return_index=True, size=count, fill_value=_UNCOUNTED)
+def _first_distinct(hashes: Array, count: int) -> list[Array]:
+    padding = {} if namespace(hashes) is np else {"size": count, "fill_value": _UNCOUNTED}
+    return [array[:count] for array in namespace(hashes).unique(hashes, return_index=True, **padding)]
 
 
 def _rbf(A: Matrix, B: Matrix, gamma: float) -> Array:

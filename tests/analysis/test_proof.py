@@ -29,6 +29,7 @@ LARGEST = np.linalg.eigvalsh(GRAM)[-1]
 LAPLACIAN = 4 * np.eye(4) - 1
 TURN = np.linalg.qr(X[:4])[0]
 losses, norm = optax.losses, jnp.linalg.norm
+generalized_kl = getattr(losses, "generalized_kl_divergence", None) or losses.convex_kl_divergence  # its older name
 
 
 def proof(f, low=-10.0, high=10.0, size=4):
@@ -149,7 +150,7 @@ CONVEX = [
     lambda w: losses.softmax_cross_entropy_with_integer_labels(logits(w), LABELS),
     lambda w: losses.multiclass_hinge_loss(logits(w), LABELS) + losses.multiclass_perceptron_loss(logits(w), LABELS),
     lambda w: losses.kl_divergence(nn.log_softmax(logits(w)), ONE_HOT),
-    lambda w: losses.generalized_kl_divergence(logits(w), ONE_HOT),
+    lambda w: generalized_kl(logits(w), ONE_HOT),
     # cvxpy's atoms
     lambda w: norm(w) + norm(w, 1) + norm(w, jnp.inf) + norm(w, 1.5) + norm(w, 25),
     lambda w: norm(logits(w), axis=1).max() + norm(square(w)),

@@ -41,12 +41,13 @@ def test_agrees_with_scikit_learn(rng, metric, weighting, n, p, form):
     if callable(metric):  # the largest difference ties wherever two rows both have a zero
         X = X + 1e-6 * rng.random(X.shape)
     model = jaxglm.nearest_neighbors(form(X), y, k=7, metric=metric, weighting=weighting)
-    peer = KNeighborsClassifier(7, metric=getattr(metric, "__name__", metric), weights=weighting).fit(X, y)
+    peer = KNeighborsClassifier(7, metric=getattr(metric, "__name__", metric), weights=weighting)
+    peer.fit(X, np.searchsorted(model.classes, y))  # scikit-learn 1.6 can fail on text labels
     (distances, indices), expected = model.neighbors(form(new)), peer.kneighbors(new)
     assert_allclose(distances, expected[0], atol=1e-12)
     assert_array_equal(indices, expected[1])
     assert_allclose(model.predict_proba(csr_array(new)), peer.predict_proba(new), atol=1e-8)
-    assert_array_equal(model.classify(new[:1]), peer.predict(new[:1]))
+    assert_array_equal(model.classify(new[:1]), model.classes[peer.predict(new[:1])])
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
@@ -67,12 +68,22 @@ def test_distances_that_cancel(form, metric):
     assert (distances.tolist(), indices.tolist()) == ([[0.25]], [[7]])
 
 
-@pytest.mark.parametrize(("gap", "scale"), [(1e3, 1), (1e9, 1), (0, 1e-30), (0, 1e30), (0, 1e-21)])
-def test_exact_where_float32_is_not(rng, gap, scale):
-    rows = scale * (rng.normal(size=(6200, 16)) + gap * rng.integers(3, size=(6200, 1)))
-    X, new = rows[:6000], rows[6000:]
-    indices = jaxglm.nearest_neighbors(X, rng.integers(2, size=6000), k=4).neighbors(new)[1]
-    assert_array_equal(indices, cdist(new, X).argsort(axis=1)[:, :4])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize(
+    ("gap", "scale"), [(1e3, 1), (1e6, 1), (1e9, 1), (0, 1e-40), (0, 1e-30), (0, 1e30), (0, 1e-21)]
+)
+def test_exact_where_float32_is_not(rng, gap, scale, metric):
+    rows = scale * (rng.normal(size=(6201, 16)) + gap * rng.integers(3, size=(6201, 1)))
+    X, new = rows[:6001], rows[6001:]
+    new[0] = X[-1]  # whose group is mostly padding
+    indices = jaxglm.nearest_neighbors(X, rng.integers(2, size=6001), k=4, metric=metric).neighbors(new)[1]
+    assert_array_equal(indices, cdist(new, X, metric.replace("manhattan", "cityblock")).argsort(axis=1)[:, :4])
+
+
+def test_the_manhattan_screen_keeps_ties(rng):
+    X, new, y = rng.integers(3, size=(5000, 20)), rng.integers(3, size=(100, 20)), rng.integers(3, size=5000)
+    model = jaxglm.nearest_neighbors(X, y, k=3, metric="manhattan")
+    assert_allclose(model.predict_proba(new), shared_vote(cdist(new, X, "cityblock"), y, 3))
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])

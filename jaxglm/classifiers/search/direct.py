@@ -5,10 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxglm.arrays import even_slices
-from jaxglm.classifiers.search.index import BUDGET, Index, Matches, in_order, smallest, taken
+from jaxglm.classifiers.search.index import BUDGET, CACHED_ENTRIES, Index, Matches, in_order, smallest, taken
 from jaxglm.design.entries import Matrix
 
-_CACHED_ENTRIES = 2**16
 # Beyond these, a tree costs more to build or to descend than it can save.
 _MOST_TREE_COLUMNS, _FEWEST_TREE_ROWS = 24, 4096
 
@@ -35,7 +34,7 @@ def tree_prunes(points: np.ndarray, power: int) -> bool:
     d counts the directions in which the rows spread further than from one to the next.
     """
     n, p = points.shape
-    most = max(4, np.log2(n) * (0.7 if power == 1 else 0.42))  # only Euclidean distances have a fast scan
+    most = max(4, np.log2(n) * (0.55 if power == 1 else 0.42))  # the Euclidean screen is the quicker one
     if p <= most or p > _MOST_TREE_COLUMNS or n < _FEWEST_TREE_ROWS:
         return p <= most
     sample = points[:: n // 256]
@@ -65,6 +64,6 @@ def minkowski(queries: np.ndarray, points: np.ndarray, power: int) -> np.ndarray
     from scipy.spatial.distance import cdist
 
     table = np.empty((len(queries), len(points)))
-    for rows in even_slices(len(points), max(64, _CACHED_ENTRIES // points.shape[1])):
+    for rows in even_slices(len(points), max(64, CACHED_ENTRIES // 2 // points.shape[1])):
         table[:, rows] = cdist(queries, points[rows], "cityblock" if power == 1 else "euclidean")
     return table

@@ -8,10 +8,12 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from jaxglm.arrays import Array, namespace
-from jaxglm.design.entries import Matrix, dense, is_sparse, squared_norms
+from jaxglm.arrays import Array, even_slices, namespace
+from jaxglm.design.entries import Matrix, dense, in_form_of, is_sparse, squared_norms
+from jaxglm.design.threads import WORKERS
 
 BUDGET = 2**22  # the most numbers in any one working array of a thread
+CACHED_ENTRIES = 2**17  # so many stay in a core's own cache
 
 
 class Matches(NamedTuple):
@@ -23,17 +25,37 @@ class Matches(NamedTuple):
     labels: Array = None
 
 
-def in_order(distances: Array, indices: Array, beyond: Array, *labels: Array) -> Matches:
+def in_order(distances: Array, indices: Array, beyond: Array) -> Matches:
     order = distances.argsort(axis=1)
-    return Matches(taken(distances, order), taken(indices, order), beyond, *(taken(each, order) for each in labels))
+    return Matches(taken(distances, order), taken(indices, order), beyond)
+
+
+def ranked(queries: Matrix, points: Matrix, indices: np.ndarray, beyond: np.ndarray, power: int) -> Matches:
+    """The candidates with their exact distances. `beyond` is a distance to that power. Any padding comes last."""
+    query, row = np.arange(len(indices)).repeat(indices.shape[1]), np.minimum(indices.ravel(), points.shape[0] - 1)
+    per_pair = 1 + points.size // points.shape[0] + queries.size // queries.shape[0]  # `size` counts what is stored
+    parts = even_slices(len(query), 1 + 4 * CACHED_ENTRIES // per_pair)
+    sums = np.concatenate([powers(points[row[part]] - queries[query[part]], power) for part in parts])
+    distances = np.where(row == indices.ravel(), sums, np.inf).reshape(indices.shape) ** (1 / power)
+    return in_order(distances, row.reshape(indices.shape), np.maximum(beyond, 0) ** (1 / power))
+
+
+def powers(rows: Matrix, power: int) -> np.ndarray:
+    """Σ|x|ᵖ for each row, with a power of 1 or 2."""
+    return squared_norms(rows) if power == 2 else abs(rows).sum(axis=1)
 
 
 class Index(ABC):
     batch: int  # how many queries to search at a time
     spare = 2  # how many candidates beyond k to try first
+    workers = WORKERS  # how many batches to search at a time
 
     @abstractmethod
     def nearest(self, queries: Matrix, count: int) -> Matches: ...
+
+    def batch_of(self, queries: Matrix, rows: np.ndarray) -> Matrix:
+        """These queries, where the search needs them, and perhaps some padding after them."""
+        return jax.device_get(queries[rows])
 
     def suited_to(self, count: int, attempt: int) -> "Index":
         """The search to use for so many candidates, after so many attempts that left a doubt."""
@@ -78,11 +100,14 @@ def shrinkage(p: int, dtype: type) -> float:
 def directions(rows: Matrix) -> Matrix:
     """Unit vectors, between which ½‖u − v‖² is 1 − cos. Rows of zeros get an axis of their own."""
     xp = namespace(rows)
-    largest = dense(abs(rows).max(axis=1)).reshape(-1, 1)
-    empty = 1.0 * (largest == 0)
-    rows = rows / (largest + empty)  # or the squares could overflow
-    rows = rows.tocsr() if is_sparse(rows) else rows
-    rows = rows / (xp.sqrt(squared_norms(rows))[:, None] + empty)
+    lengths = xp.sqrt(squared_norms(rows))[:, None]
+    if xp is not np or not ((lengths > 1e-100) & (lengths < 1e100)).all():  # the squares may have left float64's range
+        largest = dense(abs(rows).max(axis=1)).reshape(-1, 1)
+        rows = in_form_of(rows, rows / (largest + (largest == 0)))
+        lengths = xp.sqrt(squared_norms(rows))[:, None]
+    empty = 1.0 * (lengths == 0)
     if is_sparse(rows):
-        return scipy.sparse.hstack([rows, scipy.sparse.csr_array(empty)], format="csr")
-    return xp.hstack([rows, empty])
+        return scipy.sparse.hstack([rows / (lengths + empty), scipy.sparse.csr_array(empty)], format="csr")
+    units = xp.hstack([rows, empty])
+    units /= lengths + empty
+    return units

@@ -11,12 +11,21 @@ from scipy.sparse import csr_array, vstack
 
 from jaxglm.arrays import even_slices
 from jaxglm.classifiers.search.direct import Scan, minkowski
-from jaxglm.classifiers.search.index import BUDGET, Index, Matches, in_order, shrinkage, smallest, taken
+from jaxglm.classifiers.search.index import (
+    BUDGET,
+    CACHED_ENTRIES,
+    Index,
+    Matches,
+    powers,
+    ranked,
+    shrinkage,
+    smallest,
+    taken,
+)
 from jaxglm.design.entries import Matrix, squared_norms, with_values
 from jaxglm.design.threads import in_parallel
 
 _TILE_ROWS = 1024  # a tile's scores stay in a core's own cache
-_CACHED_ENTRIES = 2**17
 
 
 class DenseScreen(Index):
@@ -33,7 +42,7 @@ class DenseScreen(Index):
         # Each row, then its squared norm, so that one product gives the score.
         self.packed = np.zeros((tiles * self.groups_per_tile * self.group, p + 1), dtype)
         self.packed[n:, p] = np.finfo(dtype).max
-        self.fits = all(list(in_parallel(self._pack, even_slices(n, 1 + _CACHED_ENTRIES // p))))
+        self.fits = all(list(in_parallel(self._pack, even_slices(n, 1 + CACHED_ENTRIES // p))))
         self.batch = min(256, max(1, BUDGET * self.group // n))
 
     def _pack(self, rows: slice) -> bool:
@@ -61,13 +70,13 @@ class DenseScreen(Index):
         if self.group > 1:
             tile, first = np.divmod(indices[..., None], self.groups_per_tile)  # a group's rows are evenly spaced
             members = (first + (tile * self.group + np.arange(self.group)) * self.groups_per_tile).reshape(m, -1)
-            parts = even_slices(m, 1 + _CACHED_ENTRIES // (members.shape[1] * p))
+            parts = even_slices(m, 1 + CACHED_ENTRIES // (members.shape[1] * p))
             scores = np.vstack([self.packed.take(members[part], 0) @ factors[part, :, None] for part in parts])[..., 0]
             chosen = smallest(scores, count)
             last, indices = np.minimum(last, taken(scores, chosen).max(axis=1)), taken(members, chosen)
         norms = self.shrinkage * squared_norms(centred)
         beyond = np.where(norms < self.largest_norm, last + norms - (p + 8) * np.finfo(self.dtype).tiny, 0)
-        return _ranked(queries, self.points, indices % len(self.points), beyond)
+        return ranked(queries, self.points, indices, beyond, power=2)
 
     def _best_of_groups(self, factors: np.ndarray) -> np.ndarray:
         """Groups × queries."""
@@ -89,7 +98,7 @@ class SparseScreen(Index):
 
     def __init__(self, points: Matrix, power: int) -> None:
         self.points, self.power, self.shrinkage = points, power, shrinkage(points.shape[1], np.float64)
-        self.transposed, self.norms = points.T.tocsr(), self.shrinkage * _powers(points, power)
+        self.transposed, self.norms = points.T.tocsr(), self.shrinkage * powers(points, power)
         # In text, a few words make most of the products. Their dense copy is at most 8 times the entries stored.
         self.common = np.diff(self.transposed.indptr) > points.shape[0] / 8
         self.common_rows = self.transposed[self.common].toarray() if power == 2 else None
@@ -102,8 +111,8 @@ class SparseScreen(Index):
         if np.isinf(self.norms.max()):  # a score that overflowed rules nothing out
             scores[np.isnan(scores)] = -np.inf
         indices = smallest(scores, count)
-        beyond = taken(scores, indices).max(axis=1) + self.shrinkage * _powers(queries, self.power)
-        return _ranked(queries, self.points, indices, np.nan_to_num(beyond, posinf=0), self.power)
+        beyond = taken(scores, indices).max(axis=1) + self.shrinkage * powers(queries, self.power)
+        return ranked(queries, self.points, indices, np.nan_to_num(beyond, posinf=0), self.power)
 
     def _products(self, queries: Matrix) -> np.ndarray:
         products = queries[:, self.common].toarray() @ self.common_rows
@@ -120,16 +129,3 @@ class SparseScreen(Index):
         x, q = self.transposed[queries.indices], np.repeat(queries.data, counts)
         arrays = abs(q - x.data) - abs(q) - abs(x.data), x.indices, x.indptr[queries.indptr]
         return csr_array(arrays, (queries.shape[0], x.shape[1]))
-
-
-def _powers(rows: Matrix, power: int) -> np.ndarray:
-    return squared_norms(rows) if power == 2 else abs(rows).sum(axis=1)
-
-
-def _ranked(queries: Matrix, points: Matrix, indices: np.ndarray, beyond: np.ndarray, power: int = 2) -> Matches:
-    """The candidates with their exact distances. `beyond` is a distance to that power."""
-    query, row = np.arange(len(indices)).repeat(indices.shape[1]), indices.ravel()
-    per_pair = 1 + points.size // points.shape[0] + queries.size // queries.shape[0]  # `size` counts what is stored
-    parts = even_slices(len(query), 1 + 4 * _CACHED_ENTRIES // per_pair)
-    sums = np.concatenate([_powers(points[row[part]] - queries[query[part]], power) for part in parts])
-    return in_order(sums.reshape(indices.shape) ** (1 / power), indices, np.maximum(beyond, 0) ** (1 / power))

@@ -1,5 +1,6 @@
 """Choose a search for the metric and the data, and widen it until no row that is left out could tie."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -11,16 +12,19 @@ from jaxglm.analysis.votes import TIE
 from jaxglm.arrays import Array, even_slices, namespace
 from jaxglm.classifiers.search.direct import Scan, Tree, minkowski, tree_prunes
 from jaxglm.classifiers.search.index import BUDGET, Index, Matches, directions
+from jaxglm.classifiers.search.manhattan import ManhattanScreen
 from jaxglm.classifiers.search.on_device import DeviceScan
 from jaxglm.classifiers.search.screens import DenseScreen, SparseScreen
 from jaxglm.design.entries import Matrix, in_form_of, is_sparse, row_hashes
-from jaxglm.design.threads import WORKERS, in_parallel
+from jaxglm.design.threads import in_parallel
+from jaxglm.design.vectors import over_vectors, summarised
 from jaxglm.errors import InputError
 from jaxglm.progress import progress
 
 METRICS = ("euclidean", "manhattan", "cosine")
 
 _SMALLEST_BATCH = 128  # worth a thread of its own
+_FEWEST_COMPILED = 2**16  # entries; a scan of fewer would not repay a compilation
 _SAME_DIRECTION = 1e-14  # rounding moves a unit vector by less, however near its neighbour is
 
 Summary = Callable[[Matches, np.ndarray], np.ndarray]
@@ -28,9 +32,9 @@ Summary = Callable[[Matches, np.ndarray], np.ndarray]
 
 class Searcher:
     def __init__(self, points: Matrix, labels: Array, metric: str | PairFunction) -> None:
-        self.points, self.labels, self.metric, self.on_host = points, labels, metric, namespace(points) is np
+        self.points, self.labels, self.metric = points, labels, metric
         with np.errstate(all="ignore"):
-            self.index = _index(self._embedded(points), metric) if self.on_host else DeviceScan(points, labels, metric)
+            self.index = _index(self._embedded(points), metric)
 
     def each(self, queries: Matrix, k: int, summarise: Summary, kinds: np.ndarray | None = None) -> np.ndarray:
         """Stack `summarise(matches, the numbers of their queries)`, which gives one result for each query.
@@ -38,22 +42,23 @@ class Searcher:
         The matches are sorted, and include every row that ties with the k-th. Equal queries may share one result,
         unless `kinds` gives them different integers.
         """
-        queries, none = jax.device_get(queries) if self.on_host else queries, np.zeros((0, k), np.intp)
         if queries.shape[0] == 0:
+            none = np.zeros((0, k), np.intp)
             return summarise(Matches(1.0 * none, none, None, none), np.arange(0))
         pending, copies = _distinct(queries, kinds)
         count, attempt, settled, results = k + self.index.spare, 0, list[np.ndarray](), []
-        workers, each_of = (WORKERS, in_parallel) if self.on_host else (1, map)
         with progress("Searching", len(pending)) as advance:
             while len(pending):
                 count = min(count, self.points.shape[0])
                 index = self.index.suited_to(count, attempt)
-                most = min(index.batch, 1 + BUDGET // (8 * count), max(_SMALLEST_BATCH, -(-len(pending) // workers)))
+                share = max(_SMALLEST_BATCH, -(-len(pending) // index.workers))
+                size = min(share, index.batch, 1 + BUDGET // (8 * count))
                 # The first few queries show whether ties are so common that all the others should start wider.
-                n_tried = len(pending) if settled or len(pending) < 4 * workers * most else workers * most
-                batches, doubts = [pending[part] for part in even_slices(n_tried, most)], []
+                few = index.workers * size
+                n_tried = len(pending) if settled or len(pending) < 4 * few else few
+                batches, doubts = [pending[part] for part in even_slices(n_tried, size)], []
                 search = partial(self._search, index, queries, k, count, summarise)
-                for unsure, rows, result in each_of(search, batches):
+                for unsure, rows, result in (in_parallel if index.workers > 1 else map)(search, batches):
                     doubts.append(unsure)
                     settled.append(rows)
                     results.append(result)
@@ -69,13 +74,10 @@ class Searcher:
         self, index: Index, queries: Matrix, k: int, count: int, summarise: Summary, rows: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """The queries that so many candidates leave in doubt, the others, and their results."""
-        if self.on_host:
-            found = index.nearest(self._embedded(in_form_of(self.points, queries[rows])), count)
-            found = found._replace(labels=self.labels.take(found.indices))
-        else:
-            with jax.enable_x64(True):
-                batch = in_form_of(self.points, queries[np.resize(rows, 1 << (len(rows) - 1).bit_length())])
-            found = Matches(*(values[: len(rows)] for values in index.nearest(batch, count)))
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            found = index.nearest(self._embedded(in_form_of(self.points, index.batch_of(queries, rows))), count)
+        labels = summarised(operator.getitem, self.labels, found.indices)
+        found = Matches(*(values[: len(rows)] for values in (*found[:3], labels)))
         slack = _SAME_DIRECTION if self.metric == "cosine" else 0
         sure = (found.beyond > found.distances[:, k - 1] * (1 + 4 * TIE) + slack) | (count == self.points.shape[0])
         distances, indices, _, labels = found if sure.all() else (values[sure] for values in found)
@@ -86,7 +88,7 @@ class Searcher:
         return rows[~sure], rows[sure], summarise(Matches(distances, indices, None, labels), rows[sure])
 
     def _embedded(self, rows: Matrix) -> Matrix:
-        return directions(rows) if self.metric == "cosine" else rows
+        return over_vectors(directions, rows) if self.metric == "cosine" else rows
 
 
 def _require_valid(distances: np.ndarray, k: int) -> None:
@@ -102,6 +104,8 @@ def _require_valid(distances: np.ndarray, k: int) -> None:
 
 
 def _index(points: Matrix, metric: str | PairFunction) -> Index:
+    if namespace(points) is not np:
+        return DeviceScan(points, metric)
     if callable(metric):
         return Scan(points, tabulator(metric, points.shape[1], "metric"))
     power = 1 if metric == "manhattan" else 2
@@ -109,7 +113,9 @@ def _index(points: Matrix, metric: str | PairFunction) -> Index:
         return SparseScreen(points, power)
     if tree_prunes(points, power):
         return Tree(points, power)
-    return Scan(points, partial(minkowski, power=1)) if power == 1 else DenseScreen(points)
+    if power == 2:
+        return DenseScreen(points)
+    return ManhattanScreen(points) if points.size >= _FEWEST_COMPILED else Scan(points, partial(minkowski, power=1))
 
 
 def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice]:
