@@ -168,7 +168,7 @@ class Design(ABC):
         raise NotImplementedError
 
     def gram(self, h: Array | None) -> Array:
-        """Xᵀdiag(h)X as a new dense array, or XᵀX without h. Entries of h may be negative."""
+        """Xᵀdiag(h)X as a new dense array, or XᵀX without h. h may be negative; in float32, so may the product be."""
         raise NotImplementedError
 
     def grams(self, h: Array) -> Array:

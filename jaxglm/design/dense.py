@@ -45,6 +45,11 @@ class Dense(Design):
         return isinstance(self.values, np.ndarray)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `values` is X itself, as one small block of NumPy's float64."""
+        return self.on_host and self.shift is None and self.values.dtype == np.float64 and self.values.size <= 2**17
+
+    @property
     def block_rows(self) -> int:
         if not self.on_host:
             return max(1, self.shape[0])
@@ -122,10 +127,10 @@ class Dense(Design):
         # NumPy calls the symmetric product, at half the work, when both factors are the same array.
         sign = 1 if h.min(initial=0) >= 0 else -1 if h.max() <= 0 else 0
         factor = np.sqrt(abs(h)) if sign else h
-        total: Any = 0
-        most = max(1024, _GRAM_ENTRIES // max(1, x.shape[1]))
-        for rows in even_slices(len(x), most):
-            scaled = x[rows] * factor[rows, None]
+        p = x.shape[1]
+        total = np.zeros((p, p))
+        for rows in even_slices(len(x), max(1024, 4 * p, _GRAM_ENTRIES // max(1, p))):
+            scaled = np.multiply(x[rows], factor[rows, None], dtype=np.float32 if h.dtype == np.float32 else None)
             total += matmul(scaled.T, scaled if sign else x[rows])
         return -total if sign < 0 else total
 

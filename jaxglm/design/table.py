@@ -11,11 +11,13 @@ import numpy as np
 from jaxglm.arrays import Array, per_row
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.dummies import Dummies
 from jaxglm.design.streamed import Streamed
 from jaxglm.design.views import WithIntercept
 
 # Work on cells is repeated for each block of rows, so it pays only while they are fewer than a block's rows.
 _MOST_CELLS = 40_000
+_FEWEST_STACKED = 20_000  # rows that repay SciPy's overhead
 _SMALLEST_BLOCK = 256  # of columns that are worth eliminating
 _WIDEST_GRAM = 2**14  # beyond this, passes make only vectors
 
@@ -36,6 +38,7 @@ class Table(Design):
     coded: tuple[Coded, ...]
     width: int
     cells: np.ndarray | None = None  # each row's cell; None if every row is its own
+    dummies: Dummies | None = None  # `coded` again, in a block for which that is faster
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,7 +53,7 @@ class Table(Design):
 
     @property
     def gram_cost(self) -> float:
-        pairs = len(self.coded) / 4 if self.cells is None else 0
+        pairs = len(self.coded) / 6 if self.cells is None else 0
         return max(0.5, pairs) + len(self.positions) / 30
 
     @property
@@ -82,7 +85,16 @@ class Table(Design):
         return Table(self.numbers.take_columns(kept), moved[self.positions[kept]], coded, len(columns), self.cells)
 
     def block(self, rows: slice) -> "Table":
-        return replace(self.take_rows(rows), numbers=self.numbers.block(rows))
+        block = self.take_rows(rows)
+        dummies = None if self._stacked is None else Dummies(self._stacked[rows], self.width + 1)
+        return replace(block, numbers=self.numbers.block(rows), dummies=dummies)
+
+    @cached_property
+    def _stacked(self) -> np.ndarray | None:
+        is_large = self.cells is None and self.shape[0] >= _FEWEST_STACKED
+        if not (is_large and len(self.coded) > 2 and self._has_only_indicators):
+            return None
+        return np.stack([columns for columns, _ in self.coded], axis=1, dtype=np.int32, casting="unsafe")
 
     def centred(self) -> tuple[Design, np.ndarray]:
         shift = np.zeros(self.width)
@@ -95,6 +107,8 @@ class Table(Design):
     def dot(self, w: Array) -> Array:
         w = np.concatenate([w, np.zeros((1, *w.shape[1:]))])
         product = self.numbers.dot(w[self.positions])
+        if self.dummies is not None:
+            return product + self.dummies.dot(w)
         if indicators := [w.take(columns, axis=0) for columns, values in self.coded if values is None]:
             product += self.to_rows(sum(indicators[1:], indicators[0]))
         for columns, values in self.coded:
@@ -111,8 +125,16 @@ class Table(Design):
 
     def gram(self, h: Array | None) -> Array:
         h = np.ones(self.shape[0]) if h is None else h
+        gram = self._coded_gram(h)[:-1, :-1]
+        for position, column in zip(self.positions, self.numbers.values.T, strict=True):
+            gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
+        gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
+        return gram
+
+    def _coded_gram(self, h: np.ndarray) -> np.ndarray:
         size, plain = self.width + 1, self._to_cells(h)
-        gram = np.zeros((size, size))
+        if self.dummies is not None and size**2 < len(h):
+            return self.dummies.between_factors(h) + np.diag(self.dummies.transpose_dot(h))
 
         def weights(a: Coded, b: Coded) -> np.ndarray:
             if a.values is None and b.values is None:
@@ -120,19 +142,12 @@ class Table(Design):
             return self._to_cells(h * (1 if a.values is None else a.values) * (1 if b.values is None else b.values))
 
         # Transposing a wide matrix costs more than adding every entry a second time.
-        both_halves = self._n_cells < size**2
+        gram, both_halves = np.zeros((size, size)), self._n_cells < size**2
         for a, b in (itertools.permutations if both_halves else itertools.combinations)(self.coded, 2):
             np.add.at(gram.ravel(), a.columns * size + b.columns, weights(a, b))
         if not both_halves:
             gram += gram.T
-        if len(self.coded) > 1 and not both_halves and self._has_only_indicators:
-            np.fill_diagonal(gram, gram.sum(axis=1) / (len(self.coded) - 1))  # each other factor has split the level
-        else:
-            np.fill_diagonal(gram, sum(np.bincount(a.columns, weights(a, a), size) for a in self.coded))
-        gram = gram[:-1, :-1]
-        for position, column in zip(self.positions, self.numbers.values.T, strict=True):
-            gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
-        gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
+        np.fill_diagonal(gram, sum(np.bincount(a.columns, weights(a, a), size) for a in self.coded))
         return gram
 
     def sums(self, h: Array, gram: Array) -> Array:
@@ -194,6 +209,8 @@ class Table(Design):
         return by_row if self.cells is None else np.bincount(self.cells, by_row, self._n_cells)
 
     def _coded_transpose_dot(self, r: np.ndarray) -> np.ndarray:
+        if self.dummies is not None:
+            return self.dummies.transpose_dot(r)[:-1]
         product, plain = np.zeros(self.width + 1), self._to_cells(r)
         for columns, values in self.coded:
             product += np.bincount(columns, plain if values is None else self._to_cells(r * values), len(product))

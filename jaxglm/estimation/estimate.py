@@ -132,7 +132,7 @@ def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: n
         from jaxglm.estimation.nuisance import joint_optimum
 
         return joint_optimum(f, search, start, free)
-    if f.family.predictors and may_sample and not np.any(f.l2):
+    if f.family.predictors and may_sample and not f.has_ridge:
         return best_optimum(setup, f, search, start, free)
     if f.family.predictors:
         return optimum_or_limit(setup, f, search, start, free, may_sample)

@@ -20,6 +20,7 @@ from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.plateaus import survey
 from jaxglm.solvers.quasi_newton import QuasiNewton, regression_start, residual_scale, warm_start
+from jaxglm.solvers.repeated import compiled_start
 from jaxglm.solvers.solution import Status
 
 # A sample says too little about a level with fewer rows than this.
@@ -68,9 +69,9 @@ class Search:
         if tally is not None:
             # Evenly spaced rows of a sorted panel can miss most levels, and a table of few numbers is quick to read.
             may_sample = may_sample and tally.rarest >= _RAREST_SAMPLED and int((~tally.is_level).sum()) > 10
-            free = free if np.any(f.l2) else free & ~tally.empty
+            free = free if f.has_ridge else free & ~tally.empty
             start = np.where(free == asked, start, 0)
-        watch = _Watch(f, self.shape, free) if can_separate(f) and not np.any(f.l2) else None
+        watch = _Watch(f, self.shape, free) if can_separate(f) and not f.has_ridge else None
         suspects = watch.evident(tally) if watch and tally else None
         run, separation, steps = None, None, 0
         if watch and tally and suspects is not None:
@@ -87,7 +88,7 @@ class Search:
                 state, found = self._descend(run, watch, separation)
             else:
                 state = iteration.init(run.first)
-            steps += state.steps
+            steps += run.steps + state.steps
             if watch is None or found is None:
                 break
             # Go on in the limit. Sliding along the null space zeroes the parameters that are no longer free.
@@ -138,6 +139,8 @@ class Search:
         provider = QuasiNewton(f, self.shape, free, self.needs_information)
         if may_sample and (opening := warm_start(provider, start)):
             return _Run(f, free, *opening)
+        if may_sample and (solved := compiled_start(provider, start)):
+            return _Run(f, free, provider, solved[0], steps=solved[1])
         start = regression_start(provider, start)
         derivatives = provider.derivatives(start)
         require_finite_start(derivatives)
@@ -146,7 +149,7 @@ class Search:
         movable = free.reshape(len(self.shift), -1)
         columns = self._columns(free)
         whole_columns = (movable[columns] == movable[columns][:1]).all()
-        if np.any(f.l2) or not whole_columns:
+        if f.has_ridge or not whole_columns:
             return _Run(f, free, provider, provider.probe(start, derivatives, rows.observed, None))
 
         kept, whitener = column_basis(f.design, f.weights, self.shift, columns, _as_gram(f, start, derivatives))
@@ -170,7 +173,7 @@ class Search:
         provider, at, memory = run.provider, state.at, state.at.memory
         params = run.to_given(state.params)
         loss = at.value - at.decrement / 2
-        if np.any(run.f.l2):
+        if run.f.has_ridge:
             loss -= run.f.ridge(params.reshape(self.shape)).ravel() @ params**2 / 2
         inverse, pearson, factor = memory.inverse, memory.sizes.pearson, None
         order = rows.information(run.f.family)
@@ -195,6 +198,7 @@ class _Run:
     provider: QuasiNewton
     first: Probe
     whitener: np.ndarray | None = None
+    steps: int = 0  # that led to `first`
 
     def to_given(self, params: np.ndarray) -> np.ndarray:
         """The provider's flat parameters, or columns of them, as f's."""

@@ -39,7 +39,8 @@ def level_counts_of(f: Objective) -> LevelCounts | None:
     def count(block: Design, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         live = np.ones(len(y)) if weights is None else 1.0 * (weights > 0)
         rows = block.transpose_dot(live)
-        return rows, 0 * rows if open_side is None else block.transpose_dot(live * open_side(y))
+        sides = 0 * live if open_side is None else live * open_side(y)
+        return rows, block.transpose_dot(sides) if sides.any() else 0 * rows
 
     rows, signed = f.design.reduce(count, f.y, f.weights)
     return LevelCounts(is_level, rows, np.sign(signed) * (is_level & (abs(signed) == rows)))

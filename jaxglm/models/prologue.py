@@ -71,8 +71,10 @@ def prepared(
         setup = prepare(problem, traced_family(family), with_response=with_response)
         setup = setup if groups is None else replace(setup, labels=groups)
         factors = checked_factors(given["penalty_factors"], problem)
-        options = Options(l1, l2, factors, given["standardize"], firth, max_steps=max_steps)
-        options = replace(options, bounds=checked_bounds(bounds, setup), groups=checked_groups(penalty_groups, setup))
+        bounds, column_groups = checked_bounds(bounds, setup), checked_groups(penalty_groups, setup)
+        options = Options(
+            l1, l2, factors, given["standardize"], firth, max_steps=max_steps, bounds=bounds, groups=column_groups
+        )
         try:
             yield setup, options
         except NonFiniteStart:

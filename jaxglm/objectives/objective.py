@@ -85,14 +85,20 @@ class Objective:
         return rows.over_rows(order, self.family, self.predictor(w), self.y, self.weights)
 
     def derivatives(
-        self, w: Array, order: rows.RowFunction | None = rows.observed, *, runs: int = 1, as_operator: bool = False
+        self,
+        w: Array,
+        order: rows.RowFunction | None = rows.observed,
+        *,
+        runs: int = 1,
+        as_operator: bool = False,
+        in_single: bool = False,
     ) -> Derivatives:
         """The value, gradient and Hessian in one pass, by the chain rule from those of the per-row loss.
 
         `order` is `rows.observed`, `rows.expected`, or None for no Hessian. NumPy data and a NumPy `w` are
         evaluated in float64 on the worker threads; anything else in JAX. Under `vmap`, which hides it, `runs` is the
         number of points, so that the blocks are sized for all of them. `as_operator` gives a NumPy Hessian as a
-        `Formed` or a `Schur`, whichever suits the design.
+        `Formed` or a `Schur`, whichever suits the design. `in_single` lets it be formed in float32, at half the cost.
         """
         f = self if namespace(w) is np else self.on_device()
         # BLAS uses the Hessian's symmetry, so it beats a compiled loop at a wide one or one without weights.
@@ -100,7 +106,9 @@ class Objective:
         fuse = not f.family.is_vector and (order is None or (w.size <= 80 and not unweighted))
         width = runs * (hessian_width(w) if order else math.prod(w.shape[1:]))
         block = f.design.diagonal_block if as_operator and order and w.ndim == 1 else None
-        value, gradient, sums, sizes = f.reduce(_derivatives, w=w, order=order, block=block, width=width, fuse=fuse)
+        value, gradient, sums, sizes = f.reduce(
+            _derivatives, w=w, order=order, block=block, in_single=in_single, width=width, fuse=fuse
+        )
         hessian: Hessian | None = None
         if block is not None:
             hessian = Schur(block, *sums)
@@ -110,7 +118,7 @@ class Objective:
             scale = 1 / f.divisor
             value, gradient, hessian = value * scale, gradient * scale, hessian and hessian.scaled(scale)
             sizes = sizes * namespace(sizes).asarray([scale, scale, scale, 1 / scale, scale], sizes.dtype)
-        if not isinstance(f.l2, float) or f.l2:
+        if f.has_ridge:
             ridge, flat = f.ridge(w).ravel(), w.ravel()
             value, gradient = value + (ridge * flat**2).sum() / 2, gradient + ridge * flat
             hessian = hessian and hessian.plus(ridge)
@@ -149,6 +157,13 @@ class Objective:
         if self.reduction == "sum":
             return 1
         return self.design.shape[0] if self.weights is None else total(self.weights)
+
+    @property
+    def has_ridge(self) -> bool:
+        """Whether any coefficient is penalised, or may be: a traced strength is not known."""
+        if isinstance(self.l2, float):
+            return self.l2 != 0
+        return devices.is_traced(self.l2) or bool(np.any(self.l2))
 
     def ridge(self, w: Array) -> Array:
         """The L2 penalty on each entry of w."""
@@ -224,17 +239,21 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
     return weights * jnp.where(kept, losses, 0)
 
 
-def _derivatives(f: Objective, *, w: Array, order: rows.RowFunction | None, block: Array | None) -> tuple[Array, ...]:
+def _derivatives(
+    f: Objective, *, w: Array, order: rows.RowFunction | None, block: Array | None, in_single: bool
+) -> tuple[Array, ...]:
     loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
     xp, steepness = namespace(loss), abs(slope)
     bend = steepness if slope.ndim > 1 else abs(rest[0])
-    pearson = xp.nansum(slope**2 / bend) if order and f.family.estimates_dispersion else 0
+    has_pearson = order and f.family.estimates_dispersion
+    pearson = (slope**2 / (bend + (slope == 0))).sum() if has_pearson else 0
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
     if block is not None:
         hessian = f.design.squares(rest[0]), f.design.border(rest[0], block)
     elif order is not None:
-        hessian = _grams(f.design, None if f.family.is_least_squares and f.weights is None else rest[0])
+        curvature = rest[0].astype(np.float32) if in_single else rest[0]
+        hessian = _grams(f.design, None if f.family.is_least_squares and f.weights is None else curvature)
     return loss.sum(), f.design.transpose_dot(slope).ravel(), hessian, sizes
 
 

@@ -48,12 +48,12 @@ class State(NamedTuple):
 
 _CONVERGED, _RUNNING, _STALLED, _NON_FINITE = map(int, list(Status)[:4])
 # A step must gain this much of what it promised. The usual 1e-4 accepts a leap over a valley onto a plateau.
-_ARMIJO = 0.1
+ARMIJO = 0.1
 
 
 def init(at: Probe) -> State:
     status = choose(_is_finite(at), choose(at.stopping.is_met(at.decrement), _CONVERGED, _RUNNING), _NON_FINITE)
-    return State(at, namespace(at.value).ones_like(at.value)[()], 0, 0, 0, status)
+    return State(at, at.value**0, 0, 0, 0, status)
 
 
 def step(provider: Provider, state: State) -> State:
@@ -63,7 +63,7 @@ def step(provider: Provider, state: State) -> State:
     slope = namespace(at.value).minimum(abs(matmul(at.gradient, at.direction)), at.decrement)
     promised = state.length * (slope + state.length * (at.decrement - slope))
     noise, has_value = at.stopping.noise, at.stopping.has_value
-    lower = has_value & (trial.value <= at.value - _ARMIJO * promised)
+    lower = has_value & (trial.value <= at.value - ARMIJO * promised)
     # Where rounding hides the decrease, the slope still shows whether the step overshot.
     too_small = (promised <= noise) & (at.decrement - slope <= noise)
     hidden = choose(has_value, too_small & (trial.value <= at.value + noise), True)

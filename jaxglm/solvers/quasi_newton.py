@@ -27,6 +27,7 @@ from jaxglm.solvers.stopping import stopping_rule
 _SECANTS = 30
 # Below this many multiplications a Hessian costs less than the interpreter does, so every step has one.
 _FREE_HESSIAN = 4e6
+_DEAR_HESSIAN = 3  # in passes for the gradient
 # Primes, so that a sample does not fall in step with data that repeat by hour, weekday or month.
 _STRIDES = (251, 127, 61, 29, 17, 11, 5, 3)
 _SAMPLE_ROWS_PER_COLUMN, _FEWEST_SAMPLED, _MOST_SAMPLED = 35, 3000, 200_000
@@ -53,13 +54,14 @@ class QuasiNewton:
     needs_information: bool  # whether the last probe should have an exact Hessian
     sample: Objective | None = None  # rows that are known to span all free columns
     tolerance: float | None = None  # relative to the residuals; by default, all that matters
+    in_single: bool = False  # whether its Hessians only steer, so that float32 will do
 
     def __call__(self, params: np.ndarray, previous: Probe | None) -> Probe:
         order = previous.memory.next_order if previous else rows.observed
         return self.probe(params, self.derivatives(params, order), order, previous)
 
     def derivatives(self, params: np.ndarray, order: rows.RowFunction | None = rows.observed) -> Derivatives:
-        return self.f.derivatives(params.reshape(self.shape), order, as_operator=True)
+        return self.f.derivatives(params.reshape(self.shape), order, as_operator=True, in_single=self.in_single)
 
     def from_sample(self, fitted: State) -> Probe:
         """The first probe, at the solution for the sample and with the sample's Hessian."""
@@ -67,11 +69,17 @@ class QuasiNewton:
         hessian = fitted.at.memory.hessian.scaled(total_weight(self.f) / total_weight(self.sample))
         return self.probe(fitted.params, self.derivatives(fitted.params, None)._replace(hessian=hessian), None, None)
 
-    def opening(self, start: np.ndarray, derivatives: Derivatives) -> Probe | None:
-        """The first probe, if its Hessian can be inverted with eight digits to spare."""
+    def steered_by(self, rough: Probe) -> Probe:
+        """The first probe, from one whose Hessian is not exact."""
+        derivatives = Derivatives(rough.value, rough.gradient, rough.memory.hessian, rough.memory.sizes)
+        return self.probe(rough.params, derivatives, None, None, rough.memory.inverse)
+
+    def opening(self, start: np.ndarray, derivatives: Derivatives | None = None) -> Probe | None:
+        """The first probe, if its Hessian can be inverted with half its digits to spare."""
+        derivatives = derivatives or self.derivatives(start)
         assert derivatives.hessian is not None
         inverse, diagonal = derivatives.hessian.inverse(self.free), derivatives.hessian.diagonal[self.free]
-        if inverse is None or not (inverse.variances() * diagonal).max(initial=1) < 1e8:
+        if inverse is None or not (inverse.variances() * diagonal).max(initial=1) < (1e4 if self.in_single else 1e8):
             return None
         return self.probe(start, derivatives, rows.observed, None, inverse)
 
@@ -138,7 +146,7 @@ class QuasiNewton:
     def _next_order(self, decrement: float, tolerance: float, previous: Probe | None) -> rows.RowFunction | None:
         # With levels as codes a Hessian costs less than a second pass, and rare levels need Newton's own steps.
         cheap = self.f.design.gram_cost < 1 and len(self.free) ** 2 < self.f.design.shape[0] and len(self.shape) == 1
-        if self.f.design.shape[0] * len(self.free) ** 2 < _FREE_HESSIAN or (cheap and self.sample is None):
+        if has_free_hessian(self.f, len(self.free)) or (cheap and self.sample is None):
             return rows.observed
         if self.tolerance is not None and self.f.design.compiles_each_shape:
             return rows.observed  # a sample is not worth a second compilation
@@ -156,6 +164,10 @@ class QuasiNewton:
         return rows.observed if passes_left > 6 + 3 * cost else None
 
 
+def has_free_hessian(f: Objective, n_parameters: int) -> bool:
+    return f.design.shape[0] * n_parameters**2 < _FREE_HESSIAN
+
+
 def largest_move(block: Design, *, w: Array) -> Array:
     return abs(block.dot(w)).max(initial=0)
 
@@ -170,34 +182,40 @@ def fixed_extent(f: Objective, sizes: Sizes) -> float:
     return 0.0 if f.family.link in (None, "identity", "inverse", "inverse_squared") else sizes.curvature
 
 
-def sample_of(f: Objective) -> Objective | None:
-    """Evenly spaced rows of a summed objective, if it has enough for a sample to pay."""
+def _stride(f: Objective) -> int | None:
     n, p = f.design.shape
     wanted = max(_FEWEST_SAMPLED, _SAMPLE_ROWS_PER_COLUMN * p, min(n // 17, _MOST_SAMPLED))
-    stride = next((stride for stride in _STRIDES if n // stride >= wanted), None)
-    if stride is None:
+    return next((stride for stride in _STRIDES if n // stride >= wanted), None)
+
+
+def sample_of(f: Objective) -> Objective | None:
+    """Evenly spaced rows of a summed objective, if it has enough for a sample to pay."""
+    if (stride := _stride(f)) is None:
         return None
     sample = f.take_rows(slice(None, None, stride))
     return replace(sample, l2=f.l2 * total_weight(sample) / total_weight(f))
 
 
 def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, Probe] | None:
-    """The provider with a sample, and its first probe at that sample's solution.
+    """A provider and its first probe, for less than an exact Hessian costs: from a sample, or else in float32.
 
-    A result proves that the free columns are independent, since they are so on the sample alone.
+    A result proves that the free columns are independent.
     """
-    sample = sample_of(provider.f)
+    f = provider.f
+    is_wide = f.design.gram_cost > _DEAR_HESSIAN and not (
+        f.design.compiles_each_shape or has_free_hessian(f, len(start))
+    )
+    sample = sample_of(f)
     if sample is None or total_weight(sample) == 0:
-        return None
+        first = replace(provider, in_single=True).opening(start) if is_wide else None
+        return None if first is None else (provider, provider.steered_by(first))
     # The sample's own error is about columns/rows in this measure, so solving it more exactly is wasted.
-    rough = QuasiNewton(sample, provider.shape, provider.free, True, None, 0.05 * len(start) / sample.design.shape[0])
-    opening = None if sample.design.compiles_each_shape else warm_start(rough, start)
-    if opening is None:
-        if (first := rough.opening(start, rough.derivatives(start))) is None:
-            return None
-        opening = rough, first
-    fitted = run(*opening, max_steps=25)
-    if fitted.status != Status.CONVERGED or fitted.at.memory.inverse is None:
+    tolerance = 0.05 * len(start) / sample.design.shape[0]
+    rough = QuasiNewton(sample, provider.shape, provider.free, True, None, tolerance, in_single=is_wide)
+    fitted = _fitted(rough, start)
+    if fitted is None and is_wide:
+        fitted = _fitted(replace(rough, in_single=False), start)
+    if fitted is None or fitted.status != Status.CONVERGED or fitted.at.memory.inverse is None:
         return None
     provider = replace(provider, sample=sample)
     first = provider.from_sample(fitted)
@@ -205,16 +223,25 @@ def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, P
     return (provider, first) if first.decrement <= residual_scale(first.memory.sizes) else None
 
 
+def _fitted(rough: QuasiNewton, start: np.ndarray) -> State | None:
+    """The fit to a sample, unless its columns seem dependent."""
+    opening = None if rough.f.design.compiles_each_shape or _stride(rough.f) is None else warm_start(rough, start)
+    if opening is None and (first := rough.opening(start)):
+        opening = rough, first
+    return None if opening is None else run(*opening, max_steps=25)
+
+
 def regression_start(provider: QuasiNewton, start: np.ndarray) -> np.ndarray:
     """For large counts, the regression of their logarithms. From the null model, Newton's steps overshoot those."""
     f = provider.f
-    is_null = f.intercept and not start[1:].any() and not np.any(f.l2)
-    if not (is_null and f.family.canonical and f.family.link == "log") or f.design.compiles_each_shape:
+    is_poisson = f.family.canonical and f.family.link == "log"
+    if not is_poisson or f.design.compiles_each_shape or has_free_hessian(f, len(start)):
         return start
-    if f.design.shape[0] * len(start) ** 2 < _FREE_HESSIAN or np.average(f.y, weights=f.weights) < 1:
+    is_null = f.intercept and not start[1:].any() and not f.has_ridge
+    if not is_null or np.average(f.y, weights=f.weights) < 1:
         return start
     means = f.y + 0.5
     working, weights = np.log(means) - 0.5 / means, means if f.weights is None else means * f.weights
     squares = replace(provider, f=replace(f, y=working, weights=weights, family=resolve("gaussian")))
-    first = squares.opening(0 * start, squares.derivatives(0 * start))
+    first = squares.opening(0 * start)
     return start if first is None else first.direction
