@@ -8,7 +8,7 @@ The program keys the compiled code, and the arrays that it closes over are argum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
@@ -25,14 +25,10 @@ _ORDERS = 2  # custom derivative rules are compared up to this order
 _MOST_EMBEDDED = 256  # entries of an array that a cache may keep inside a program
 
 
-class Fingerprint(NamedTuple):
-    key: Hashable
-    cacheable: bool = True  # False if the program holds on to a user's data
-
-
 @dataclass(frozen=True)
 class Program:
-    fingerprint: Fingerprint
+    fingerprint: Hashable
+    cacheable: bool  # False if the program holds on to a user's data
     inputs: PyTreeDef
     outputs: PyTreeDef
     jaxpr: Jaxpr = field(compare=False)
@@ -50,7 +46,7 @@ class Traced:
     def __call__(self, *arguments: PyTree) -> PyTree:
         program, accepted = self.program, self.accepts(*arguments)
         # A derivative rule that closes over the function's own values works only where those are computed.
-        if self.source is not None and not (accepted and program.fingerprint.cacheable):
+        if self.source is not None and not (accepted and program.cacheable):
             return self.source(*arguments)
         if not accepted:
             given = jax.tree.map(jax.typeof, arguments)
@@ -65,9 +61,13 @@ class Traced:
         return structure == self.program.inputs and types == expected
 
     @property
+    def results(self) -> PyTree:
+        """Their shapes and dtypes."""
+        return jax.tree.unflatten(self.program.outputs, map(_example, self.program.jaxpr.outvars))
+
+    @property
     def is_scalar(self) -> bool:
-        results = [_example(atom).shape for atom in self.program.jaxpr.outvars]
-        return self.program.outputs == jax.tree.structure(0) and results == [()]
+        return isinstance(results := self.results, jax.ShapeDtypeStruct) and not results.shape
 
     @property
     def _examples(self) -> tuple[PyTree, ...]:
@@ -98,10 +98,13 @@ def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _OR
     closed, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
     if any(map(_hides_constants, closed.jaxpr.eqns)):
         closed = jax.make_jaxpr(partial(_inlined, closed))(*map(_example, closed.jaxpr.invars))
-    structures = jax.tree.structure(examples), jax.tree.structure(results)
     # From JAX 0.12 on, a Jaxpr holds its constants unless it is given others.
     jaxpr = ClosedJaxpr(closed.jaxpr, list(map(_example, closed.jaxpr.constvars))).jaxpr
-    program = Program(_of_equations(jaxpr, orders), *structures, jaxpr)
+    try:
+        fingerprint, cacheable = _of_equations(jaxpr, orders), True
+    except _UncacheableError:
+        fingerprint, cacheable = object(), False
+    program = Program(fingerprint, cacheable, jax.tree.structure(examples), jax.tree.structure(results), jaxpr)
     return Traced(program, [jnp.asarray(constant) for constant in closed.consts], function)
 
 
@@ -115,10 +118,15 @@ def jitted(solver: Callable[..., T], *functions: PyTree, **static: Hashable) -> 
 
     Equal programs share their compilation, unless a cache would then keep a user's arrays alive.
     """
-    nodes = jax.tree.leaves(functions, is_leaf=lambda node: isinstance(node, Traced))
-    if all(node.program.fingerprint.cacheable for node in nodes if isinstance(node, Traced)):
+    if is_cacheable(functions):
         return partial(jax.jit(solver, static_argnames=tuple(static)), *functions, **static)
     return jax.jit(partial(solver, *functions, **static))
+
+
+def is_cacheable(tree: PyTree) -> bool:
+    """Whether a cache may keep the programs in this pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return all(node.program.cacheable for node in nodes if isinstance(node, Traced))
 
 
 def _hides_constants(equation: JaxprEqn) -> bool:
@@ -135,12 +143,11 @@ def _inlined(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in closed.jaxpr.eqns:
-        run = (
-            partial(_inlined, equation.params["jaxpr"])
-            if _hides_constants(equation)
-            else partial(apply_equation, equation)
-        )
-        values.update(zip(equation.outvars, run(*read(equation.invars)), strict=True))
+        if _hides_constants(equation):
+            results = _inlined(equation.params["jaxpr"], *read(equation.invars))
+        else:
+            results = apply_equation(equation, *read(equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
     return read(closed.jaxpr.outvars)
 
 
@@ -153,55 +160,53 @@ def _example(atom: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype, weak_type=atom.aval.weak_type)
 
 
+class _UncacheableError(Exception):
+    """A program holds a large array, a tracer or a derivative rule that cannot be compared."""
+
+
 # JAX reuses the programs of jitted functions, jax.numpy's among them.
-_known: WeakKeyDictionary[Jaxpr, dict[int, Fingerprint]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Jaxpr, dict[int, Hashable]] = WeakKeyDictionary()
 
 
-def _fingerprint(part: Any, orders: int) -> Fingerprint:
+def _fingerprint(part: Any, orders: int) -> Hashable:
     """Of a program or any part of one. Printing would leave out nested constants and custom derivative rules."""
+    if isinstance(part, tuple | list):
+        return tuple(_fingerprint(item, orders) for item in part)
     if isinstance(part, ClosedJaxpr):  # from JAX 0.12 on, every Jaxpr is one
-        return _fingerprint((_of_equations(part.jaxpr, orders), *part.consts), orders)
+        return _of_equations(part.jaxpr, orders), _fingerprint(part.consts, orders)
     if isinstance(part, Jaxpr):
         return _of_equations(part, orders)
-    if isinstance(part, Fingerprint):
-        return part
-    if isinstance(part, tuple | list):
-        parts = [_fingerprint(item, orders) for item in part]
-        return Fingerprint(tuple(item.key for item in parts), all(item.cacheable for item in parts))
     if hasattr(part, "__array__") and not isinstance(part, type):
         if isinstance(part, jax.core.Tracer) or part.size > _MOST_EMBEDDED:
-            return Fingerprint(object(), cacheable=False)
+            raise _UncacheableError
         is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
-        return Fingerprint(
-            (part.dtype, part.shape, np.asarray(jax.random.key_data(part) if is_key else part).tobytes())
-        )
-    return Fingerprint(repr(part) if isinstance(part, float) else part)  # 0.0 equals −0.0, and NaN nothing
+        return part.dtype, part.shape, np.asarray(jax.random.key_data(part) if is_key else part).tobytes()
+    return repr(part) if isinstance(part, float) else part  # 0.0 equals −0.0, and NaN nothing
 
 
-def _of_equations(jaxpr: Jaxpr, orders: int) -> Fingerprint:
-    known = _known.setdefault(jaxpr, {})
-    if orders not in known:
-        known[orders] = _fingerprint(_listing(jaxpr, orders), orders)
-    return known[orders]
-
-
-def _listing(jaxpr: Jaxpr, orders: int) -> list[Any]:
+def _of_equations(jaxpr: Jaxpr, orders: int) -> Hashable:
     """The equations, with the variables numbered in order."""
+    known = _known.setdefault(jaxpr, {})
+    if orders in known:
+        return known[orders]
     variables = [*jaxpr.constvars, *jaxpr.invars, *(v for equation in jaxpr.eqns for v in equation.outvars)]
     numbers = {variable: number for number, variable in enumerate(variables)}
 
-    def named(atoms: list[Any]) -> list[Any]:
-        return [(atom.aval, atom.val) if isinstance(atom, Literal) else numbers[atom] for atom in atoms]
+    def named(atom: Any) -> Hashable:
+        return (atom.aval, _fingerprint(atom.val, orders)) if isinstance(atom, Literal) else numbers[atom]
 
-    equations = [(e.primitive, named(e.invars), _parameters(e, orders)) for e in jaxpr.eqns]
-    return [len(jaxpr.constvars), Fingerprint(tuple(v.aval for v in variables)), equations, named(jaxpr.outvars)]
+    equations = tuple((e.primitive, *map(named, e.invars), _of_parameters(e, orders)) for e in jaxpr.eqns)
+    types = tuple(variable.aval for variable in variables)
+    known[orders] = len(jaxpr.constvars), types, equations, tuple(map(named, jaxpr.outvars))
+    return known[orders]
 
 
-def _parameters(equation: JaxprEqn, orders: int) -> list[Any]:
+def _of_parameters(equation: JaxprEqn, orders: int) -> Hashable:
     if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return sorted(equation.params.items())
+        return tuple((name, _fingerprint(value, orders)) for name, value in sorted(equation.params.items()))
+    function = _fingerprint(equation.params["call_jaxpr"], orders)
     if not orders:
-        return [equation.params["call_jaxpr"]]
+        return function
 
     # The rule is a Python function that has not run yet. Differentiating runs it.
     def pulled_back(*operands: Array) -> PyTree:
@@ -212,7 +217,7 @@ def _parameters(equation: JaxprEqn, orders: int) -> list[Any]:
         )
 
     try:
-        rule = _fingerprint(jax.make_jaxpr(pulled_back)(*map(_example, equation.invars)), orders - 1)
-    except Exception:  # a rule may refuse a derivative that the solver never asks for
-        rule = Fingerprint(object(), cacheable=False)
-    return [equation.params["call_jaxpr"], rule]
+        rule = jax.make_jaxpr(pulled_back)(*map(_example, equation.invars))
+    except Exception as error:  # a rule may refuse a derivative that the solver never asks for
+        raise _UncacheableError from error
+    return function, _fingerprint(rule, orders - 1)

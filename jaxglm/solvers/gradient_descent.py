@@ -1,6 +1,6 @@
 """Gradient descent, and any optax optimizer, for a fixed number of steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from jaxglm.penalties import Penalty
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 from jaxglm.solvers.functions import Function, penalty_for, starting_point
 from jaxglm.solvers.losses import Loss, loss_of
-from jaxglm.solvers.optimizers import Optimizer, Rule, Run, Setting, check_optimizer, has_kinks, rules_of, value_dtype
+from jaxglm.solvers.optimizers import Optimizer, Rule, Run, Setting, check_optimizer, has_kinks, rule_maker, value_dtype
 from jaxglm.solvers.solution import History, Solution, Status
 from jaxglm.tracing import jitted
 
@@ -47,19 +47,20 @@ class Descent(NamedTuple):
 
     def steps_show_the_loss(self, loss: Loss) -> bool:
         """Whether the value that a step gets for nothing is the one that `evaluate` would give."""
-        return not (loss.is_noisy or self.rule.averages or (self.penalty is not None and has_kinks(self.penalty)))
+        return not (loss.is_noisy or self.rule.init.results.averages or has_kinks(self.penalty))
 
 
-def descents_of(
+def rules_on(
     loss: Loss,
     optimizer: Optimizer,
-    settings: Sequence[Setting],
+    example: Setting,
     w0: PyTree,
     options: Mapping[str, Array],
     penalty: Penalty | None,
-) -> list[Descent]:
-    example = Partial(_smooth_part, loss, options, penalty, jax.eval_shape(jax.random.key, 0), np.int32(0))
-    return [Descent(rule, options, penalty) for rule in rules_of(optimizer, settings, w0, example, penalty)]
+) -> Callable[[Setting], Rule]:
+    """`rule_maker` for descents on this loss. A line search traces it as part of the rule."""
+    f = Partial(_smooth_part, loss, options, penalty, jax.eval_shape(jax.random.key, 0), np.int32(0))
+    return rule_maker(optimizer, example, w0, f, penalty)
 
 
 def gradient_descent(
@@ -95,9 +96,10 @@ def gradient_descent(
         raise InputError("step_size must be one number. To try several, use jaxglm.sweep or jax.vmap.")
     key = _key_of(seed)
     w0 = starting_point(f, w0(key) if draws_a_start(w0) else w0)
-    loss, penalty = loss_of(f, w0, data, batch_size, has_aux), None if penalty is None else penalty_for(f, w0, penalty)
-    [descent] = descents_of(loss, optimizer, [(step_size, {})], w0, {}, penalty)
-    return jitted(_descend, loss, descent, steps=int(steps), history=history)(w0, key)
+    loss = loss_of(f, w0, data, batch_size, has_aux)
+    penalty = None if penalty is None else penalty_for(f, w0, penalty)
+    rule = rules_on(loss, optimizer, (step_size, {}), w0, {}, penalty)((step_size, {}))
+    return jitted(_descend, loss, Descent(rule, {}, penalty), steps=int(steps), history=history)(w0, key)
 
 
 def draws_a_start(w0: PyTree) -> bool:

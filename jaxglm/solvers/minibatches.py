@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxglm.arrays import Array, PyTree, namespace
-from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
-from jaxglm.design.views import View
+from jaxglm.design.placement import storage
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
 
@@ -69,15 +68,7 @@ def on_rows(data: PyTree, rows: Array) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[rows], data)
     f, n, xp = data, row_count(data), namespace(rows)
     weights = (xp.ones(len(rows), f.y.dtype) if f.weights is None else f.weights[rows]) * (n / len(rows) / f.divisor)
-    if xp is not jnp or isinstance(storage(f), Dense):
+    if xp is not jnp or isinstance(storage(f.design), Dense):
         return replace(f.take_rows(rows), weights=weights, reduction="sum")
     # Compiled code cannot pick sparse or sharded rows, whose shapes would vary. It gives the others no weight.
     return replace(f, weights=jnp.zeros(n, weights.dtype).at[rows].set(weights), reduction="sum")
-
-
-def storage(f: Objective) -> Design:
-    """The design that holds the entries of X."""
-    design = f.design
-    while isinstance(design, View):
-        design = design.inner
-    return design

@@ -1,8 +1,8 @@
 """Any optax optimizer, as a pair of pure functions whose step size and options can vary under `vmap`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import PyTreeDef
 
 from jaxglm.arrays import Array, PyTree
 from jaxglm.errors import InputError
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import Function
-from jaxglm.tracing import Traced, traced
+from jaxglm.tracing import Traced, is_cacheable, traced
 
 Optimizer: TypeAlias = Callable[..., optax.GradientTransformation]
 Setting: TypeAlias = tuple[Any, Mapping[str, Any]]  # a step size or a schedule, and the optimizer's other options
@@ -51,11 +52,6 @@ class Rule(NamedTuple):
     init: Traced  # (setting, params) -> run
     update: Traced  # (setting, run, step, value, gradient, the loss of this step, penalty) -> (run, its move)
 
-    @property
-    def averages(self) -> bool:
-        structure = self.init.program.outputs
-        return structure.unflatten([0] * structure.num_leaves).averages
-
 
 def check_optimizer(optimizer: object) -> None:
     if not callable(optimizer):
@@ -71,39 +67,42 @@ def made_by(optimizer: Optimizer, step_size: Any, options: Mapping[str, Any]) ->
     return rule
 
 
-def rules_of(
-    optimizer: Optimizer, settings: Sequence[Setting], w0: PyTree, f: Function, penalty: Penalty | None
-) -> list[Rule]:
-    """A rule for each setting, as the optimizer computes now. `w0`, `f` and `penalty` are examples for `update`."""
-    dtype = jnp.promote_types(min((leaf.dtype for leaf in jax.tree.leaves(w0)), key=lambda t: t.itemsize), np.float32)
-    trace = partial(_traced_rule, w0=w0, f=f, penalty=penalty)
+def rule_maker(
+    optimizer: Optimizer, example: Setting, w0: PyTree, f: Function, penalty: Penalty | None
+) -> Callable[[Setting], Rule]:
+    """What gives the rule for a setting like `example`. `w0`, `f` and `penalty` are examples for its functions.
 
-    def cast(to: Callable[..., Array], setting: Setting) -> Setting:
-        return jax.tree.map(lambda x: x.astype(dtype) if isinstance(x, jax.Array) else to(x, dtype), setting)
+    The optimizer is traced now, and once for all settings, unless it looks at their values in Python.
+    """
+    narrowest = min((leaf.dtype for leaf in jax.tree.leaves(w0)), key=lambda dtype: dtype.itemsize)
+    dtype = jnp.promote_types(narrowest, np.float32)
 
-    def built(setting: Setting) -> tuple[Any, optax.GradientTransformation]:
-        return setting[0], made_by(optimizer, *setting)
+    def as_arrays(setting: Setting, xp: Any) -> Setting:
+        return jax.tree.map(lambda x: x.astype(dtype) if isinstance(x, jax.Array) else xp.asarray(x, dtype), setting)
 
-    def by_value(setting: Setting) -> Rule:
-        made = built(setting)
-        return trace(lambda _: made, None)
+    def with_inside(setting: Setting) -> Rule:
+        with _loose_promotion():
+            built = _built(optimizer, setting)
+        return _traced_rule(lambda _: built, None, w0, f, penalty)
 
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # which parts of optax need
-        if callable(settings[0][0]):
-            return [by_value(setting) for setting in settings]
-        with suppress(TypeError, ValueError):
-            rule = trace(built, cast(np.asarray, settings[0]))
-            return [rule._replace(setting=cast(np.asarray, setting)) for setting in settings]
-        # Some schedules look at the step size in Python. As an array it becomes an argument of their program.
-        with suppress(TypeError, ValueError):
-            return [by_value(cast(jnp.asarray, setting)) for setting in settings]
+    if callable(example[0]):
+        return with_inside
+    with suppress(TypeError, ValueError):
+        rule = _general_rule(optimizer, as_arrays(example, np), w0, f, penalty)
+        return lambda setting: rule._replace(setting=as_arrays(setting, np))
+
+    def one_rule(setting: Setting) -> Rule:
+        with suppress(TypeError, ValueError):  # as arrays, the values become arguments of one program
+            return with_inside(as_arrays(setting, jnp))
         try:
-            return [by_value(setting) for setting in settings]
+            return with_inside(setting)
         except jax.errors.JAXTypeError as error:
             raise InputError(
                 "This optimizer needs its step size as a plain number, and got a traced one. Multiply a schedule "
                 "instead: lambda size: optax.sgd(lambda step: size * schedule(step))."
             ) from error
+
+    return one_rule
 
 
 def needs_values(rule: optax.GradientTransformation, w0: PyTree) -> bool:
@@ -120,14 +119,41 @@ def needs_values(rule: optax.GradientTransformation, w0: PyTree) -> bool:
     return False
 
 
+def _built(optimizer: Optimizer, setting: Setting) -> tuple[Any, optax.GradientTransformation]:
+    return setting[0], made_by(optimizer, *setting)
+
+
+def _general_rule(optimizer: Optimizer, *examples: PyTree) -> Rule:
+    """With the setting as an argument. optax's own optimizers read nothing that may change, so they are remembered."""
+    factory, options = optimizer, {}
+    if isinstance(optimizer, partial) and not optimizer.args:
+        factory, options = optimizer.func, optimizer.keywords
+    is_optax = factory is getattr(optax, getattr(factory, "__name__", ""), None)
+    if is_optax and all(isinstance(value, float | int | None) for value in options.values()) and is_cacheable(examples):
+        leaves, structure = jax.tree.flatten(examples)
+        config = jax.enable_x64.value, jax.default_matmul_precision.value
+        if rule := _remembered(factory, tuple(options.items()), config, structure, *map(jax.typeof, leaves)):
+            return rule
+    return _traced_rule(partial(_built, optimizer), *examples)
+
+
+@lru_cache(maxsize=64)
+def _remembered(factory: Optimizer, options: Any, config: Hashable, structure: PyTreeDef, *types: Any) -> Rule | None:
+    """None for a rule that holds arrays: under the caller's `jit`, those could be tracers."""
+    examples = structure.unflatten(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+    rule = _traced_rule(partial(_built, partial(factory, **dict(options))), *examples)
+    return None if rule.init.constants or rule.update.constants else rule
+
+
 def _traced_rule(
     build: Callable[[Any], tuple[Any, optax.GradientTransformation]],
     setting: Setting | None,
-    *,
     w0: PyTree,
     f: Function,
     penalty: Penalty | None,
 ) -> Rule:
+    """`build` gives the step size and the optimizer of a setting."""
+
     def update(
         setting: Setting, run: Run, step: Array, value: Array, gradient: PyTree, f: Function, penalty: Penalty | None
     ) -> tuple[Run, PyTree]:
@@ -139,10 +165,17 @@ def _traced_rule(
         moved = Run(optax.apply_updates(run.params, moves), optax.tree.cast_like(state, run.state))
         return moved, Run(moves, None).training
 
-    init = traced(lambda setting, w: started(build(setting)[1], w), setting, w0)
-    run = jax.tree.unflatten(init.program.outputs, [_like(atom.aval) for atom in init.program.jaxpr.outvars])
-    value = jax.ShapeDtypeStruct((), value_dtype(w0))
-    return Rule(setting, init, traced(update, setting, run, np.int32(0), value, w0, f, penalty))
+    with _loose_promotion():
+        init = traced(lambda setting, w: started(build(setting)[1], w), setting, w0)
+        value = jax.ShapeDtypeStruct((), value_dtype(w0))
+        return Rule(setting, init, traced(update, setting, init.results, np.int32(0), value, w0, f, penalty))
+
+
+@contextmanager
+def _loose_promotion() -> Iterator[None]:
+    """Parts of optax need it."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def _extra_arguments(state: PyTree, f: Function, value: Array, gradient: PyTree) -> dict[str, Any]:
@@ -153,8 +186,8 @@ def _extra_arguments(state: PyTree, f: Function, value: Array, gradient: PyTree)
     return usual | {"obj_fn": f} if _parts(state, optax.contrib.HutchinsonState) else usual
 
 
-def has_kinks(penalty: Penalty) -> bool:
-    return any(term is not None for term in (penalty.l1, penalty.groups, penalty.lower))
+def has_kinks(penalty: Penalty | None) -> bool:
+    return penalty is not None and any(term is not None for term in (penalty.l1, penalty.groups, penalty.lower))
 
 
 def value_dtype(params: PyTree) -> np.dtype:
@@ -193,7 +226,3 @@ def _proximal_update(
 
 def _parts(state: PyTree, kind: Any) -> list[Any]:
     return [part for part in jax.tree.leaves(state, lambda node: isinstance(node, kind)) if isinstance(part, kind)]
-
-
-def _like(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)

@@ -93,6 +93,28 @@ def test_a_quick_arrival_from_far_away_does_not_excuse_a_high_end(rng):
     small, large = s.by_seed(s.losses[:, -1]).mean(axis=1)
     assert large > 1.2 * small
     assert s.best_step_size == 0.03
+    assert "converged" not in s.outcomes[4:]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_after_a_far_start_a_run_at_many_times_the_minimum_has_not_converged(dtype):
+    # The excess falls from 1e8 by (1 − 2η)² a step: to 7.7, to 0.0005 and to nothing.
+    s = jaxglm.sweep(lambda w: (w - 1e4) ** 2 + 1, 0.0, [0.168, 0.239, 0.4], steps=20, dtype=dtype)
+    np.testing.assert_allclose(s.losses[:, -1], 1 + 1e8 * (1 - 2 * s.step_sizes) ** 40, rtol=1e-3)
+    assert s.outcomes.tolist() == ["slow", "converged", "converged"]
+    assert s.steps_to_converge[2] == pytest.approx(np.log(1e-3 / 1e8) / np.log(0.2**2), rel=0.01)
+
+
+def test_a_minimum_of_zero_is_not_reached_by_coming_down_a_steep_wall():
+    def rosenbrock(w):
+        return 100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2
+
+    s = jaxglm.sweep(rosenbrock, np.array([30.0, 30.0]), [1e-6], steps=2000)
+    assert 10 < s.losses[0, -1] < 1e-6 * s.losses[0, 0]
+    assert s.outcomes[0] != "converged"
+    # In a plain bowl the start is the only scale there is.
+    bowl = jaxglm.sweep(jnp.square, np.array(1e4), [0.25], steps=12)
+    assert bowl.steps_to_converge[0] == pytest.approx(np.log(1e-6) / np.log(0.25))
 
 
 def test_soft_labels_bound_the_curvature_by_their_sums(rng):

@@ -13,7 +13,7 @@ from scipy.special import expit
 import jaxglm
 from jaxglm import Status
 from jaxglm.penalties import box, group_l1, l1, l2
-from jaxglm.solvers.gradient_descent import descents_of
+from jaxglm.solvers.gradient_descent import Descent, rules_on
 from jaxglm.solvers.losses import loss_of
 from jaxglm.solvers.minibatches import batch_rows
 from tests.problems import irls, problem
@@ -160,7 +160,7 @@ def test_every_optimizer_takes_the_steps_that_optax_documents(optimizer):
         w = optax.contrib.schedule_free_eval_params(state, w)
 
     loss = loss_of(bowl, w0, None, None, False)
-    [descent] = descents_of(loss, optimizer, [(0.125, {})], w0, {}, None)
+    descent = Descent(rules_on(loss, optimizer, (0.125, {}), w0, {}, None)((0.125, {})), {}, None)
     run = descent.start(w0)
     for step in range(3):
         run = descent.step(loss, jax.random.key(0), np.int32(step), run)[0]

@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from jaxglm.analysis.sweeps import outcomes
+from jaxglm.analysis.sweeps.costs import recorded_steps
 from jaxglm.analysis.sweeps.plans import Study
-from jaxglm.analysis.sweeps.results import COLUMNS, Sweep, Sweeps
-from jaxglm.analysis.sweeps.runs import Trace, recorded_steps, run_all
-from jaxglm.analysis.sweeps.theory import Theory
+from jaxglm.analysis.sweeps.results import COLUMNS, Sweep, Sweeps, joined
+from jaxglm.analysis.sweeps.runs import run_all
 from jaxglm.analysis.sweeps.variants import variants_of
 from jaxglm.arrays import Array, PyTree
 from jaxglm.design.threads import single_threaded_blas
@@ -51,8 +51,9 @@ def sweep(
     float64 unless `dtype` says otherwise. Without `step_sizes`, they come from f's curvature. `seeds` is a list of
     seeds, or how many from `seed` on. `metrics` are functions of the parameters, recorded with the loss.
 
-    A run has converged if it stays within `tolerance`·(f(w0) − min f) of the best value known. The best step size
-    has the lowest mean over seeds of the final loss, or of the metric named by `select`.
+    A run has converged if it stays within `tolerance`·(f(w0) − min f) of the best value known, and within
+    √`tolerance` of that value's size. The best step size has the lowest mean over seeds of the final loss, or of the
+    metric named by `select`.
 
     Returns a `Sweep`. With several optimizers, or a `grid` such as {"momentum": [0.5, 0.9], "batch_size": [16, 64]},
     it returns `Sweeps`: the same for all the runs, and a mapping with a `Sweep` for each combination.
@@ -71,65 +72,43 @@ def sweep(
 
     with _precision(f, w0, dtype):
         plans = Study(f, w0, data, has_aux, penalty, metrics or {}, seed_list, dtype).plans(variants, step_sizes)
-        names = plans[0].course.names
-        _check_names(names, select, [*variants[0].labels])
+        _check_names(plans[0].course.names, select, [*variants[0].labels])
+        runs = len(seed_list) * sum(len(plan.descents) for plan in plans)
         if record_every is None:
-            recorded = recorded_steps(plans, steps)
+            charged = [p.course.costs for p in plans if p.course.names or not p.course.loss_is_free(p.descents[0])]
+            recorded = recorded_steps(steps, runs, charged)
         else:
             recorded = np.append(np.arange(0, steps, require_count("record_every", record_every)), steps)
-        with progress("Sweeping", steps * len(seed_list) * sum(len(plan.descents) for plan in plans)) as advance:
+        with progress("Sweeping", steps * runs) as advance:
             traces = run_all(plans, seed_list, recorded, advance)
-        results = {}
+
+        findings, results = {}, {}
         for theory in dict.fromkeys(plan.theory for plan in plans):
-            own = [run for run in zip(variants, plans, traces, strict=True) if run[1].theory is theory]
-            goal, known = _goal(theory, [trace for _, _, trace in own], recorded, tolerance)
-            for variant, plan, trace in own:
-                verdicts = outcomes.classify(trace, recorded, goal, plan.course.is_noisy)
-                results[variant.key] = Sweep(
-                    step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
-                    seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
-                    settings=variant.labels,
-                    params=trace.params,
-                    losses=trace.losses,
-                    metrics=trace.metrics(names),
-                    recorded_steps=recorded,
-                    outcomes=verdicts,
-                    steps_to_converge=outcomes.steps_to_converge(trace, recorded, goal, verdicts),
-                    select=None if select == "loss" else select,
-                    noisy=plan.course.is_noisy,
-                    minimum=goal.lowest,
-                    has_minimum=goal.has_minimum,
-                    rounding=float(goal.noise(trace.losses[:, 0]).max()),
-                    **known,
-                )
-    return Sweeps({each.key: results[each.key] for each in variants}) if variants[0].labels else results[()]
-
-
-def _goal(
-    theory: Theory, traces: list[Trace], recorded: np.ndarray, tolerance: float
-) -> tuple[outcomes.Goal, dict[str, Any]]:
-    """What the runs on one function are measured against, and what theory says about it where it says anything."""
-    trace = jax.tree.map(lambda *parts: np.concatenate(parts), *traces)
-    losses = np.where(outcomes.ran_away(trace, recorded)[:, None], trace.losses[:, :1], trace.losses)
-    lowest, best = float(losses.min()), losses[:, -1].argmin()
-    eps = max(float(jax.numpy.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(trace.params))
-    if not isinstance(theory.f, Objective):
-        theory.evaluations = max(50, len(losses) * recorded[-1] / 32)
-    if not theory.applies:
-        return outcomes.Goal(lowest, abs(lowest), eps, tolerance, None, False), {}
-    end = theory.landscape.flatten(jax.tree.map(lambda leaf: leaf[best], trace.params))
-    theory.search_below(losses[best, -1], end)
-    minimum, start = theory.minimum, theory.landscape.start
-    known = {"newton_losses": minimum.newton_losses, "global_threshold": theory.global_threshold}
-    # Of many minima, the curvature matters only at one that the runs are heading for.
-    if theory.looks_convex or np.linalg.norm(end - minimum.point) <= np.linalg.norm(start - minimum.point) / 2:
-        known["local_threshold"] = theory.local_threshold
-    # A network can have one valley that leads to infinity, and a minimum in another.
-    has_minimum = True if minimum.attained else False if minimum.recedes and theory.looks_convex else None
-    lowest = minimum.value if minimum.attained else min(minimum.value, lowest)
-    eps, size = max(eps, theory.landscape.eps), max(minimum.size, abs(lowest))
-    convex = isinstance(theory.f, Objective) and theory.f.family.is_builtin
-    return outcomes.Goal(lowest, size, eps, tolerance, has_minimum, convex), known
+            own = [trace for plan, trace in zip(plans, traces, strict=True) if plan.theory is theory]
+            findings[theory] = theory.findings(joined(own), recorded, tolerance)
+        for variant, plan, trace in zip(variants, plans, traces, strict=True):
+            found = findings[plan.theory]
+            verdicts = outcomes.classify(trace, recorded, found.goal, plan.course.is_noisy)
+            results[variant.key] = Sweep(
+                step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
+                seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
+                settings=variant.labels,
+                params=trace.params,
+                losses=trace.losses,
+                metrics={name: trace.log[..., i] for i, name in enumerate(plan.course.names, outcomes.FIRST_METRIC)},
+                recorded_steps=recorded,
+                outcomes=verdicts,
+                steps_to_converge=outcomes.steps_to_converge(trace, recorded, found.goal, verdicts),
+                select=None if select == "loss" else select,
+                noisy=plan.course.is_noisy,
+                minimum=found.goal.lowest,
+                has_minimum=found.goal.has_minimum,
+                rounding=float(found.goal.noise(trace.losses[:, 0]).max()),
+                newton_losses=found.newton_losses,
+                global_threshold=found.global_threshold,
+                local_threshold=found.local_threshold,
+            )
+    return Sweeps(results) if variants[0].labels else results[()]
 
 
 @contextmanager

@@ -1,33 +1,21 @@
 """An objective as a sweep's loss: all the runs share one pass over the rows, and least squares needs none."""
 
-import math
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape
+from jaxglm.analysis.landscape import MOST_DENSE
+from jaxglm.analysis.sweeps.theory import Theory
 from jaxglm.arrays import Array, PyTree, matmul
-from jaxglm.design import devices
-from jaxglm.design.base import Design
-from jaxglm.design.dense import Dense
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import prepared
 from jaxglm.solvers.losses import Loss
-from jaxglm.solvers.minibatches import storage
-
-_MOST_COPIED = 2**27
-
-
-def stays_on_host(f: Objective) -> bool:
-    """Compiled code cannot read coded levels, needs a copy of X, and on one CPU trails SciPy on a sparse one."""
-    if any(isinstance(leaf, Design) for leaf in jax.tree.leaves(f.design)):
-        return True
-    if not f.design.on_host or devices.has_accelerator() or jax.local_device_count() > 1:
-        return False
-    return not isinstance(storage(f), Dense) or math.prod(f.design.shape) > _MOST_COPIED
+from jaxglm.solvers.minibatches import batch_rows, on_rows
+from jaxglm.tracing import traced
 
 
 def in_dtype(tree: PyTree, dtype: np.dtype) -> PyTree:
@@ -37,32 +25,52 @@ def in_dtype(tree: PyTree, dtype: np.dtype) -> PyTree:
     )
 
 
-def compiled_loss(f: Objective, w0: Array) -> Loss:
-    placed = in_dtype({name: getattr(f, name) for name in ("design", "y", "weights", "offset")}, w0.dtype)
-    return Loss(Partial(_by_passes), Partial(_by_passes), prepared(replace(f, **placed), w0))
-
-
-def quadratic_loss(landscape: Landscape, minimum: np.ndarray, dtype: np.dtype) -> Loss | None:
+def quadratic_loss(theory: Theory, w0: Array) -> Loss | None:
     """Least squares in terms of XᵀX, whose steps cost the same for any number of rows; None for any other f.
 
     It is expanded about the minimum, so that nothing cancels where the runs end up.
     """
-    f = landscape.f
+    landscape, f = theory.landscape, theory.f
     if not (isinstance(f, Objective) and f.family.is_least_squares):
         return None
     if landscape.size > min(MOST_DENSE, f.design.shape[0]):
         return None
+    minimum = theory.minimum.point
     value, gradient, hessian, _ = landscape.derivatives(minimum)
     way = landscape.start - minimum
     # With nearly collinear columns, the loss on the way there is a small difference of huge terms.
     if not abs(way) @ abs(hessian) @ abs(way) <= 1e4 * (way @ hessian @ way):
         return None
-    return Loss(Partial(_quadratic), Partial(_quadratic), in_dtype((minimum, value, gradient, hessian), dtype))
+    terms = in_dtype((minimum, value, gradient, hessian), w0.dtype)
+    quadratic = traced(_quadratic, terms, None, {}, w0)
+    return Loss(quadratic, quadratic, terms)
 
 
 def _quadratic(terms: tuple[Array, ...], key: None, options: PyTree, w: Array) -> tuple[Array, None]:
     centre, value, gradient, hessian = terms
     return value + matmul(w - centre, gradient + matmul(hessian, w - centre) / 2), None
+
+
+class NumPyPasses(NamedTuple):
+    """An objective whose passes run between the compiled steps. Parameters come as seeds × settings × w."""
+
+    f: Objective
+    batch_size: int | None
+
+    def gradients(self, params: Array, seeds: np.ndarray, step: int) -> np.ndarray:
+        found = []
+        for points, seed in zip(np.asarray(params, np.float64), seeds, strict=True):
+            f = self.f
+            if self.batch_size is not None:
+                f = on_rows(f, np.sort(_batch_rows(jax.random.key(seed), step, f.design.shape[0], self.batch_size)))
+            found.append(f.at_points(points, values=False).gradient)
+        return np.reshape(found, params.shape).astype(params.dtype)
+
+    def values(self, params: Array) -> np.ndarray:
+        return np.array([self.f.at_points(points, gradients=False).value for points in np.asarray(params, np.float64)])
+
+
+_batch_rows = jax.jit(batch_rows, static_argnums=(2, 3))
 
 
 def _linear(data: None, key: None, options: dict[str, Array], w: Array) -> tuple[Array, None]:
@@ -71,6 +79,16 @@ def _linear(data: None, key: None, options: dict[str, Array], w: Array) -> tuple
 
 # A step on a gradient g that was found outside compiled code is a step on the function g·w.
 LINEAR = Loss(Partial(_linear), Partial(_linear))
+
+
+def compiled_copy(f: Objective, w0: Array) -> Any:
+    """On JAX arrays in the precision of w0."""
+    arrays = in_dtype({name: getattr(f, name) for name in ("design", "y", "weights", "offset")}, w0.dtype)
+    return prepared(replace(f, **arrays), w0)
+
+
+def loss_by_passes(f: Objective, batch_size: int | None) -> Loss:
+    return Loss(Partial(_by_passes), Partial(_by_passes), f, batch_size)
 
 
 def _by_passes(f: Objective, key: None, options: PyTree, w: Array) -> tuple[Array, None]:

@@ -3,11 +3,32 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxglm.analysis.sweeps.runs import Trace
+from jaxglm.arrays import PyTree
 
 OUTCOMES = CONVERGED, SLOW, OSCILLATING, STUCK, DIVERGED = "converged", "slow", "oscillating", "stuck", "diverged"
+SLOPE, LOSS, FIRST_METRIC = range(3)  # the columns of a log
+
+
+class Trace(NamedTuple):
+    """What happened in some runs, as NumPy arrays with the runs first."""
+
+    log: np.ndarray  # (runs, records, columns)
+    params: PyTree
+
+    @property
+    def losses(self) -> np.ndarray:
+        return self.log[..., LOSS]
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """The largest change that a step since the last record promised, to first order."""
+        return self.log[..., SLOPE]
+
+    def take(self, runs: int | slice) -> "Trace":
+        return Trace(self.log[runs], jax.tree.map(lambda leaf: leaf[runs], self.params))
 
 
 class Goal(NamedTuple):
@@ -17,8 +38,9 @@ class Goal(NamedTuple):
     size: float  # of the terms that were summed for it
     eps: float  # the relative rounding of the loss
     tolerance: float
-    has_minimum: bool | None  # True if `lowest` is one, False if there is none, None if that is not known
-    convex: bool
+    most_excess: float  # a run further above the lowest value has not arrived, however far away it started
+    has_minimum: bool | None = None  # True if `lowest` is one, False if there is none, None if that is not known
+    convex: bool = False
 
     def noise(self, start: np.ndarray) -> np.ndarray:
         """A difference this small may be rounding."""
@@ -26,7 +48,7 @@ class Goal(NamedTuple):
 
     def allowed(self, start: np.ndarray) -> np.ndarray:
         """This far above the lowest value is close enough."""
-        return self.tolerance * np.maximum(start - self.lowest, 0) + self.noise(start)
+        return np.clip(self.tolerance * (start - self.lowest), 0, self.most_excess) + self.noise(start)
 
 
 def ran_away(trace: Trace, steps: np.ndarray) -> np.ndarray:
@@ -39,46 +61,48 @@ def ran_away(trace: Trace, steps: np.ndarray) -> np.ndarray:
 
 
 def classify(trace: Trace, steps: np.ndarray, goal: Goal, noisy: bool) -> np.ndarray:
-    losses, marks = trace.losses, _marks(steps)
-    start, final, late = losses[:, 0], losses[:, -1], losses[:, marks[1] :]
-    allowed, gap = goal.allowed(start), final - goal.lowest
-    noise = goal.noise(start) + goal.eps * (abs(start) + 16 * abs(final))
-    worst = _largest_by_quarter(losses, steps)
-    slope = _largest_by_quarter(trace.slopes, steps, after_mark=True)
-    changes, swing = np.diff(late, axis=1), np.ptp(late, axis=1)
+    losses, (quarter, half, three_quarters, _) = trace.losses, _marks(steps)
+    start, final, late = losses[:, 0], losses[:, -1], losses[:, half:]
+    allowed, gap, first_gap = goal.allowed(start), final - goal.lowest, start - goal.lowest
+    noise = goal.noise(start) + np.minimum(goal.eps * abs(start), allowed) + 16 * goal.eps * abs(final)
+    highest = _largest_by_quarter(losses, steps)
+    slopes = _largest_by_quarter(trace.slopes, steps, after_mark=True)
+    changes, swing, last_slope = np.diff(late, axis=1), np.ptp(late, axis=1), slopes[-1]
+    rises = (changes > noise[:, None]).any(axis=1)
     worse = final > start + allowed + noise
 
     if noisy:  # every run jitters; what matters is whether the loss still falls beneath the jitter
-        restless = worst[2] >= losses[:, marks[0] : marks[1] + 1].min(axis=1)
-        restless &= (changes > noise[:, None]).any(axis=1)
+        restless = rises & (highest[-1] >= losses[:, quarter : half + 1].min(axis=1))
     else:
         # Momentum overshoots on its way to the minimum. That is stable if the swings die down. At a network's edge of
         # stability they only shrink with the loss.
         fading = 0.8 if goal.has_minimum else 0.4
-        damped = (slope[1:] < fading * slope[:-1]).all(axis=0) & (worst[1:] < worst[:-1]).all(axis=0)
+        damped = ((slopes[1:] < fading * slopes[:-1]) & (highest[1:] < highest[:-1])).all(axis=0)
         # A run can hop for ever between two points of equal loss, though each step promises a fall.
-        hopping = (slope[2] >= 0.998 * slope[1]) & (slope[2] > 16 * noise) & (slope[2] > 16 * swing)
-        restless = ((changes > noise[:, None]).any(axis=1) & (worse | ~damped)) | hopping
+        hopping = (last_slope >= 0.998 * slopes[-2]) & (last_slope > 16 * np.maximum(noise, swing))
+        restless = (rises & (worse | ~damped)) | hopping
 
     # What is left to gain if the falls go on shrinking as they did from the third quarter to the last.
-    earlier, later = losses[:, marks[1]] - losses[:, marks[2]], losses[:, marks[2]] - final
-    left = np.where(later <= noise, 0, np.where(later < earlier, later**2 / (earlier - later), np.inf))
+    earlier, later = losses[:, half] - losses[:, three_quarters], losses[:, three_quarters] - final
+    left = np.select([later <= noise, later < earlier], [0, later**2 / (earlier - later)], np.inf)
     # A step too small to show in the loss is not rest.
-    unmoved = (np.ptp(losses, axis=1) <= 4 * swing + noise) & (slope[2] > 0)
+    unmoved = (np.ptp(losses, axis=1) <= 4 * swing + noise) & (last_slope > 0)
 
     close = late - goal.lowest <= allowed[:, None]
-    converged = (close.all(axis=1) & (slope[2] <= 16 * allowed)) | (close[:, -1] & ~restless)
+    converged = (close.all(axis=1) & (last_slope <= 16 * allowed)) | (close[:, -1] & ~restless)
     if not goal.has_minimum:  # the best run is no yardstick for itself, unless it has come to rest
         converged &= (left <= allowed) & ~unmoved & (goal.has_minimum is None)
+
     if noisy:  # any nearer than this, the noise itself may be what holds a run up
-        stuck = (swing <= 0.2 * gap) & (restless | (left <= 0.01 * gap)) & (gap > 0.05 * (start - goal.lowest))
+        stuck = (swing <= 0.2 * gap) & (restless | (left <= 0.01 * gap)) & (gap > 0.05 * first_gap)
     else:
-        stuck = np.max([swing, slope[2], left], axis=0) <= np.where(restless, 1e-2, 1e-3) * gap
-    # A convex loss has no other valley, so there a run is stuck only if its steps have vanished.
-    stuck &= ~unmoved & ~close[:, -1] & ((slope[2] == 0) | (not goal.convex))
+        stuck = np.max([swing, last_slope, left], axis=0) <= np.where(restless, 1e-2, 1e-3) * gap
+    stuck &= ~unmoved & ~close[:, -1]
+    if goal.convex:  # there is no other valley, so a run is stuck only if its steps have vanished
+        stuck &= last_slope == 0
 
     # Far worse off than at the start, and not even swinging, a run was thrown far out.
-    stranded = (stuck | ~restless) & (gap > 2 * (start - goal.lowest))
+    stranded = (stuck | ~restless) & (gap > 2 * first_gap)
     climbing = (changes > 0).all(axis=1) & ~stuck & (not noisy)
     diverged = ran_away(trace, steps) | (worse & (stranded | climbing))
     return np.select([diverged, converged, stuck, restless], [DIVERGED, CONVERGED, STUCK, OSCILLATING], SLOW)

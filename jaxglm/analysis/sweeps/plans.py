@@ -1,40 +1,30 @@
 """From a call's variants to the descents that run. Variants share whatever they have in common."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxglm import penalties
 from jaxglm.analysis.sweeps import objectives
-from jaxglm.analysis.sweeps.programs import has_layers, numbers_in
-from jaxglm.analysis.sweeps.theory import Theory
+from jaxglm.analysis.sweeps.costs import Costs, costs_of_function, costs_of_objective
+from jaxglm.analysis.sweeps.theory import Theory, theory_of
 from jaxglm.analysis.sweeps.variants import Options, Variant, floats_apart
 from jaxglm.arrays import Array, PyTree
+from jaxglm.design.placement import stays_in_numpy
 from jaxglm.errors import InputError
 from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import penalty_for, starting_point
-from jaxglm.solvers.gradient_descent import Descent, descents_of, draws_a_start
+from jaxglm.solvers.gradient_descent import Descent, draws_a_start, rules_on
 from jaxglm.solvers.losses import UNTRACEABLE, Loss, loss_of, on_device, one_number
 from jaxglm.solvers.minibatches import checked_batch_size
-from jaxglm.solvers.optimizers import has_kinks, needs_values, value_dtype
+from jaxglm.solvers.optimizers import Rule, Setting, needs_values, value_dtype
 from jaxglm.tracing import Traced, traced
-
-_FEW_NUMBERS = 2**17
-
-
-class Work(NamedTuple):
-    """How many numbers one run computes."""
-
-    step: int
-    loss: int  # on all the rows
-    metrics: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +34,9 @@ class Course:
     loss: Loss
     starts: list[PyTree]  # one for each seed
     metrics: dict[str, Traced]
-    on_host: Objective | None = None  # if its passes run in NumPy, between the compiled steps
-    host_batch_size: int | None = None
+    costs: Costs
     aux_names: tuple[str, ...] = ()
+    in_numpy: objectives.NumPyPasses | None = None
 
     @property
     def names(self) -> list[str]:
@@ -55,32 +45,33 @@ class Course:
 
     @property
     def is_noisy(self) -> bool:
-        return self.loss.is_noisy or self.host_batch_size is not None
-
-    @cached_property
-    def work(self) -> Work:
-        loss, w0, f = self.loss, self.starts[0], self.objective
-        size, metrics = sum(leaf.size for leaf in jax.tree.leaves(w0)), sum(map(numbers_in, self.metrics.values()))
-        if f is None:
-            return Work(numbers_in(loss.on_batch) + 4 * size, numbers_in(loss.on_all) + size, metrics)
-        rows, classes = f.design.shape[0], size // len(w0)
-        return Work((loss.batch_size or self.host_batch_size or rows) * classes + 4 * size, rows * classes, metrics)
+        return self.in_numpy.batch_size is not None if self.in_numpy else self.loss.is_noisy
 
     @property
-    def objective(self) -> Objective | None:
-        return self.loss.data if isinstance(self.loss.data, Objective) else self.on_host
+    def by_passes(self) -> bool:
+        """Whether the loss is an objective's, where the runs share a pass for the value and one for the gradient."""
+        return self.in_numpy is not None or isinstance(self.loss.data, Objective)
+
+    def loss_is_free(self, descent: Descent) -> bool:
+        return not self.by_passes and descent.steps_show_the_loss(self.loss)
 
 
 class Plan(NamedTuple):
+    """The runs of one variant."""
+
+    course: Course
+    theory: Theory
+    step_sizes: np.ndarray
+    descents: list[Descent]  # one for each step size
+
+
+class _Task(NamedTuple):
+    """What a variant minimises."""
+
     course: Course
     theory: Theory
     options: dict[str, Array]  # of the loss
     penalty: Penalty | None
-    step_sizes: Any = None
-    descents: Any = None  # one for each step size
-
-
-Planner: TypeAlias = Callable[[Variant], Plan]
 
 
 @dataclass(frozen=True)
@@ -97,87 +88,82 @@ class Study:
     dtype: np.dtype | None
 
     def plans(self, variants: list[Variant], step_sizes: np.ndarray | None) -> list[Plan]:
-        planner = self._of_objective(self.f) if isinstance(self.f, Objective) else self._of_function()
-        plans, alike = [], dict[Hashable, list[tuple[Plan, Variant]]]()
-        for variant in variants:
-            plan = planner(variant)
-            sizes = plan.theory.step_sizes(variant.rule) if step_sizes is None else step_sizes
-            plans.append(plan._replace(step_sizes=sizes, descents=[]))
-            kind = plan.course, id(variant.optimizer), floats_apart(variant.of_optimizer)[1]
-            alike.setdefault(kind, []).append((plans[-1], variant))
-        # An optimizer is traced once for all the variants that differ only in floats.
-        for members in alike.values():
-            (course, _, options, penalty, *_), variant = members[0]
-            optimizer = partial(variant.optimizer, **dict(floats_apart(variant.of_optimizer)[1]))
-            settings = [(size, floats_apart(v.of_optimizer)[0]) for p, v in members for size in p.step_sizes.tolist()]
-            made = iter(descents_of(course.loss, optimizer, settings, course.starts[0], options, penalty))
-            for plan, _ in members:
-                plan.descents.extend(Descent(next(made).rule, plan.options, plan.penalty) for _ in plan.step_sizes)
+        tasks = self._of_objective(self.f, variants) if isinstance(self.f, Objective) else self._of_function(variants)
+        plans, makers = [], dict[Hashable, Callable[[Setting], Rule]]()
+        for variant, (course, theory, options, penalty) in zip(variants, tasks, strict=True):
+            sizes = theory.step_sizes(variant.rule) if step_sizes is None else step_sizes
+            floats, fixed = floats_apart(variant.of_optimizer)
+            settings = [(size, floats) for size in sizes.tolist()]
+            # An optimizer is traced once for all the variants that differ only in floats.
+            kind = course, id(variant.optimizer), fixed
+            if kind not in makers:
+                optimizer = partial(variant.optimizer, **dict(fixed))
+                makers[kind] = rules_on(course.loss, optimizer, settings[0], course.starts[0], options, penalty)
+            descents = [Descent(makers[kind](setting), options, penalty) for setting in settings]
+            plans.append(Plan(course, theory, sizes, descents))
         return plans
 
-    def _of_function(self) -> Planner:
-        data, starts = on_device(self.data), cache(self._starts)
+    def _of_function(self, variants: list[Variant]) -> Iterator[_Task]:
+        data = on_device(self.data)
         data = data if self.dtype is None else objectives.in_dtype(data, self.dtype)
-        metrics, theories = cache(lambda of_start: self._metrics(starts(of_start)[0])), dict[Hashable, Theory]()
+        starts_for, theories = cache(self._starts), dict[Hashable, Theory]()
+        metrics_for = cache(lambda of_start: self._metrics(starts_for(of_start)[0]))
 
         @cache
-        def course(floats: tuple[str, ...], fixed: Options, of_start: Options, batch_size: int | None) -> Course:
-            w0 = starts(of_start)[0]
-            options = dict.fromkeys(floats, np.zeros((), value_dtype(w0)))
+        def course_for(floats: tuple[str, ...], fixed: Options, of_start: Options, batch_size: int | None) -> Course:
+            starts, metrics = starts_for(of_start), metrics_for(of_start)
+            options = dict.fromkeys(floats, np.zeros((), value_dtype(starts[0])))
             f = partial(self.f, **dict(fixed)) if fixed else self.f
-            loss = loss_of(f, w0, data, batch_size, self.has_aux, options, orders=1)
-            aux = jax.eval_shape(loss.whole, options, w0)[1] if self.has_aux else None
-            return Course(loss, starts(of_start), metrics(of_start), aux_names=tuple(scalars_of(aux)))
+            loss = loss_of(f, starts[0], data, batch_size, self.has_aux, options, orders=1)
+            aux = jax.eval_shape(loss.whole, options, starts[0])[1] if self.has_aux else None
+            return Course(loss, starts, metrics, costs_of_function(loss, metrics, starts[0]), tuple(scalars_of(aux)))
 
-        def plan(variant: Variant) -> Plan:
+        for variant in variants:
             floats, fixed = floats_apart(variant.of_loss)
             try:
-                found = course(tuple(floats), fixed, variant.of_start, variant.batch_size)
+                course = course_for(tuple(floats), fixed, variant.of_start, variant.batch_size)
             except (TypeError, ValueError):  # f may look at an option in Python
-                floats, found = {}, course((), variant.of_loss, variant.of_start, variant.batch_size)
-            w0 = found.starts[0]
+                floats, course = {}, course_for((), variant.of_loss, variant.of_start, variant.batch_size)
+            w0 = course.starts[0]
             options = {name: np.asarray(value, value_dtype(w0)) for name, value in floats.items()}
             penalty = self._penalty(w0, variant.penalties)
             key = variant.of_loss, variant.of_start, variant.penalties
-            theory = theories.setdefault(key, _theory_of(found.loss, w0, options, penalty))
-            return Plan(found, theory, options, penalty)
+            if key not in theories:
+                theories[key] = theory_of(course.loss, w0, options, penalty)
+            yield _Task(course, theories[key], options, penalty)
 
-        return plan
-
-    def _of_objective(self, whole: Objective) -> Planner:
+    def _of_objective(self, whole: Objective, variants: list[Variant]) -> Iterator[_Task]:
         if self.data is not None or self.has_aux:
             raise InputError("An objective holds its data and returns only its value. Remove data= and has_aux=.")
         starts = self._starts(())
         w0 = starts[0]
-        compiled = cache(lambda: objectives.compiled_loss(whole, w0))
-        metrics = cache(lambda: self._metrics(w0))
+        copied, metrics = cache(lambda: objectives.compiled_copy(whole, w0)), cache(lambda: self._metrics(w0))
 
         @cache
-        def theory(of_penalties: Options) -> Theory:
-            others = tuple(pair for pair in of_penalties if pair[0] != "l2")
-            # With several predictors, the intercepts and cuts lie among the slopes.
-            slopes = whole.design.columns > 0 if isinstance(whole.design, Layout) else 1
-            f = replace(whole, l2=dict(of_penalties)["l2"] * slopes) if others != of_penalties else whole
-            return Theory(f, w0, self._penalty(w0, others))
+        def theory_for(of_penalties: Options) -> Theory:
+            f, others = whole, dict(of_penalties)
+            if "l2" in others:  # with several predictors, the intercepts and cuts lie among the slopes
+                slopes = f.design.columns > 0 if isinstance(f.design, Layout) else 1
+                f = replace(f, l2=others.pop("l2") * slopes)
+            return Theory(f, w0, self._penalty(w0, tuple(others.items())))
 
         @cache
-        def course(theory: Theory, batch_size: int | None, on_host: bool) -> Course:
-            f, point = theory.landscape.f, theory.minimum.point
+        def course_for(theory: Theory, batch_size: int | None, in_numpy: bool) -> Course:
+            f = theory.landscape.f
             assert isinstance(f, Objective)
-            if batch_size is None and (quadratic := objectives.quadratic_loss(theory.landscape, point, w0.dtype)):
-                return Course(quadratic, starts, metrics())
-            if on_host:
-                return Course(objectives.LINEAR, starts, metrics(), f, batch_size)
-            loss = replace(compiled(), data=replace(compiled().data, l2=f.l2), batch_size=batch_size)
-            return Course(loss, starts, metrics())
+            if batch_size is None and (loss := objectives.quadratic_loss(theory, w0)):
+                return Course(loss, starts, metrics(), costs_of_function(loss, metrics(), w0))
+            costs = costs_of_objective(f, batch_size, metrics(), w0, compiled=not in_numpy)
+            if in_numpy:
+                passes = objectives.NumPyPasses(f, batch_size)
+                return Course(objectives.LINEAR, starts, metrics(), costs, in_numpy=passes)
+            return Course(objectives.loss_by_passes(replace(copied(), l2=f.l2), batch_size), starts, metrics(), costs)
 
-        def plan(variant: Variant) -> Plan:
-            known = theory(variant.penalties)
-            on_host = objectives.stays_on_host(whole) and not needs_values(variant.rule, w0)
-            found = course(known, checked_batch_size(variant.batch_size, whole), on_host)
-            return Plan(found, known, {} if found.on_host is None else {"gradient": 0 * w0}, known.penalty)
-
-        return plan
+        for variant in variants:
+            theory = theory_for(variant.penalties)
+            in_numpy = stays_in_numpy(whole.design) and not needs_values(variant.rule, w0)
+            course = course_for(theory, checked_batch_size(variant.batch_size, whole), in_numpy)
+            yield _Task(course, theory, {"gradient": 0 * w0} if course.in_numpy else {}, theory.penalty)
 
     def _starts(self, options: Options) -> list[PyTree]:
         def start(w0: PyTree) -> PyTree:
@@ -210,23 +196,9 @@ class Study:
 
 def scalars_of(aux: PyTree) -> dict[str, Array]:
     """The single numbers among what a loss returns beside its value, by name."""
-    named = jax.tree.leaves_with_path(aux)
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named]
-    return {
-        name if name and not name[0].isdigit() else f"aux{name}": leaf
-        for name, (_, leaf) in zip(names, named, strict=True)
-        if not np.shape(leaf)
-    }
-
-
-def _theory_of(loss: Loss, w0: PyTree, options: dict[str, Array], penalty: Penalty | None) -> Theory:
-    smooth, kinked = (None, penalty) if penalty and has_kinks(penalty) else (penalty, None)
-    assert isinstance(loss.on_all, Traced)
-    program, sources = loss.on_all.program.jaxpr, [frozenset([i]) for i in range(len(jax.tree.leaves(w0)))]
-    # One draw of a loss's noise has a minimum of its own, and a search on many rows would outlast their minibatches.
-    is_futile = loss.takes_key or (loss.is_noisy and numbers_in(loss.on_all) > _FEW_NUMBERS)
-    return Theory(Partial(_value, loss, options, smooth), w0, kinked, has_layers(program, sources), is_futile)
-
-
-def _value(loss: Loss, options: dict[str, Array], penalty: Penalty | None, w: PyTree) -> Array:
-    return loss.whole(options, w)[0] + (0 if penalty is None else penalty.smooth(w))
+    scalars = {}
+    for path, leaf in jax.tree.leaves_with_path(aux):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if not np.shape(leaf):
+            scalars[name if name and not name[0].isdigit() else f"aux{name}"] = leaf
+    return scalars

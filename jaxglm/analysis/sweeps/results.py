@@ -63,8 +63,6 @@ class Sweep:
             self.by_seed(values).mean(axis=1)
             for values in (self.steps_to_converge, self.finals(self.select), self.finals())
         )
-        # After a start far away, a run can be within the tolerance and yet end at twice the minimum.
-        arrival = np.where(loss - self.minimum <= 1e-3 * abs(self.minimum) + self.rounding, arrival, np.inf)
         return list(zip(score if self.select else arrival, arrival if self.select else score, loss, strict=True))
 
     @cached_property
@@ -179,7 +177,7 @@ class Sweeps(Mapping[Hashable, Sweep]):
 
     def _joined(self, name: str) -> PyTree:
         try:
-            return jax.tree.map(lambda *parts: np.concatenate(parts), *(getattr(each, name) for each in self.values()))
+            return joined([getattr(each, name) for each in self.values()])
         except ValueError as error:
             raise InputError("The grid changes the parameters' shapes. Read them from each of its sweeps.") from error
 
@@ -218,6 +216,11 @@ class Sweeps(Mapping[Hashable, Sweep]):
     def __repr__(self) -> str:
         chosen = self.best if len(self) > 1 and self.best.best_run is not None else None
         return "\n".join(f"{each.label}: {each.summary()}" + "  ← best" * (each is chosen) for each in self.values())
+
+
+def joined(parts: list[PyTree]) -> PyTree:
+    """Their runs, one after another."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _verdict(outcomes: np.ndarray) -> str:

@@ -2,173 +2,177 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
-from jaxglm.analysis.sweeps import groups
+from jaxglm.analysis.sweeps.costs import grouped
+from jaxglm.analysis.sweeps.outcomes import FIRST_METRIC, LOSS, SLOPE, Trace
 from jaxglm.analysis.sweeps.plans import Course, Plan, scalars_of
 from jaxglm.arrays import Array, PyTree
+from jaxglm.design.devices import block_entries
+from jaxglm.design.placement import Lane, lanes_for, placed
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import InputError
-from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.gradient_descent import Descent
 from jaxglm.solvers.losses import Loss
-from jaxglm.solvers.minibatches import batch_rows, on_rows
 from jaxglm.solvers.optimizers import Run, value_dtype
 from jaxglm.tracing import Traced, jitted
 
-_PATIENCE = 0.1  # seconds of compiled steps before Python gets a turn, to show progress and notice Ctrl-C
+_STRETCH = 0.03  # seconds that a call of compiled steps aims at
+_TURN = 0.25  # seconds before the main thread gets a turn, to show progress and notice Ctrl-C
 _MOST_STEPS, _FIRST_WORK = 256, 2**26  # in one call, and the numbers that the first may compute
-_SMALL_WORK, _MOST_RECORDED = 2**24, 2**22  # numbers that the records may always cost, and losses that are kept
-_SLOPE, _LOSS = range(2)  # the columns of a log; the metrics follow
 
 
-class Trace(NamedTuple):
-    """What happened in some runs, as NumPy arrays with the runs first."""
-
-    log: np.ndarray  # (runs, records, columns)
-    params: PyTree
-
-    @property
-    def losses(self) -> np.ndarray:
-        return self.log[..., _LOSS]
-
-    @property
-    def slopes(self) -> np.ndarray:
-        """The largest change that a step since the last record promised, to first order."""
-        return self.log[..., _SLOPE]
-
-    def metrics(self, names: list[str]) -> dict[str, np.ndarray]:
-        return dict(zip(names, np.moveaxis(self.log[..., _LOSS + 1 :], -1, 0), strict=True))
+class _Member(NamedTuple):
+    descent: Descent
+    trace: Trace  # to fill in: a run for each seed
 
 
-def recorded_steps(plans: list[Plan], steps: int) -> np.ndarray:
-    """Every step if that is cheap. Otherwise as many as a tenth of the work buys, for linear and logarithmic axes."""
-    runs = sum(len(plan.descents) * len(plan.course.starts) for plan in plans)
-    count = max(_MOST_RECORDED // runs, 2000)
-    for course, plan in {plan.course: plan for plan in plans}.items():
-        if course.names or not _is_free(course, plan.descents[0]):
-            step, record = course.work.step, course.work.loss + course.work.metrics
-            if record > steps * step:  # one look at all the rows costs as much as the minibatches
-                return np.unique(steps * np.arange(5) // 4)
-            count = min(count, 2000, max(_SMALL_WORK // runs, steps * step // 8) // record)
-    if steps <= count:
-        return np.arange(steps + 1)
-    early = np.geomspace(1, steps, max(count // 2, 8)).round().astype(int)
-    parts = 8 * max(count // 16, 1)
-    return np.unique(np.r_[early, steps * np.arange(parts + 1) // parts, max(steps - 3, 0) : steps])
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Stack:
+    """Descents of one structure, for `vmap`. Each leaf is in one list, and None in the other."""
+
+    varied: list[Array | None]
+    shared: list[Array | None]  # such as a penalty's matrix, which is too large to repeat
+    structure: PyTreeDef = field(metadata={"static": True})
+    count: int = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, descents: list[Descent]) -> "_Stack":
+        varied, shared = [], []
+        for leaves in zip(*map(jax.tree.leaves, descents), strict=True):
+            is_shared = np.ndim(leaves[0]) and all(leaf is leaves[0] for leaf in leaves)
+            varied.append(None if is_shared else _stacked(*leaves))
+            shared.append(leaves[0] if is_shared else None)
+        return cls(varied, shared, jax.tree.structure(descents[0]), len(descents))
+
+    def over_runs(self, function: Callable[..., PyTree], by_seed: PyTree, *by_run: PyTree) -> PyTree:
+        """`function(descent, by_seed, *by_run)` for every run. `by_run` and the result are seeds × descents."""
+
+        def one(varied: list[Array | None], *arguments: PyTree) -> PyTree:
+            leaves = [shared if own is None else own for own, shared in zip(varied, self.shared, strict=True)]
+            return function(self.structure.unflatten(leaves), *arguments)
+
+        axes = [0] * len(by_run)
+        over_descents = jax.vmap(one, (0, None, *axes), axis_size=self.count)
+        return jax.vmap(over_descents, (None, 0, *axes))(self.varied, by_seed, *by_run)
 
 
 def run_all(
     plans: list[Plan], seeds: np.ndarray, recorded: np.ndarray, advance: Callable[[float], None]
 ) -> list[Trace]:
     """A trace for each plan, whose runs go by step size and then by seed. `advance` is told of every run's steps."""
-    alike: list[tuple[Any, list[Descent]]] = []
-    places = []
+    traces, alike = [], defaultdict[tuple[Course, Hashable], list[_Member]](list)
     for plan in plans:
-        for descent in plan.descents:
-            kind = plan.course, jax.tree.structure(descent)
-            index = next((index for index, (other, _) in enumerate(alike) if other == kind), len(alike))
-            if index == len(alike):
-                alike.append((kind, []))
-            places.append((index, len(alike[index][1])))
-            alike[index][1].append(descent)
-    stacks = [_Stack(course, descents, seeds, recorded) for (course, _), descents in alike]
-    # Each stack's first group comes early, so that their programs compile side by side.
-    turns = itertools.zip_longest(*([stack.run(*group) for group in stack.groups] for stack in stacks))
-    jobs = [job for turn in turns for job in turn if job]
-    if all(stack.placement.cores > 1 for stack in stacks):
-        _on_all_cores(jobs, advance)
-    else:
-        for amount in itertools.chain(*jobs):
-            advance(amount)
-    traces = []
-    for plan in plans:
-        mine, places = places[: len(plan.descents)], places[len(plan.descents) :]
-        each = [stacks[index].traces[setting, seed] for index, setting in mine for seed in range(len(seeds))]
-        traces.append(jax.tree.map(lambda *runs: np.stack(runs), *each))
+        count = len(plan.descents) * len(seeds)
+        log = np.zeros((count, len(recorded), FIRST_METRIC + len(plan.course.names)))
+        traces.append(Trace(log, jax.tree.map(_empty_for(count), plan.course.starts[0])))
+        for first, descent in zip(range(0, count, len(seeds)), plan.descents, strict=True):
+            own = traces[-1].take(slice(first, first + len(seeds)))
+            alike[plan.course, jax.tree.structure(descent)].append(_Member(descent, own))
+
+    lanes = lanes_for([(plan.course.loss, plan.course.metrics) for plan in plans])
+    if any(plan.course.in_numpy for plan in plans):  # those passes take all the cores themselves
+        lanes = lanes[:1]
+    by_kind = [_share_out(course, members, seeds, recorded, lanes) for (course, _), members in alike.items()]
+    # Each lane begins with another kind, so that their programs compile side by side.
+    work = []
+    for lane in range(len(lanes)):
+        first = lane % len(by_kind)
+        work.append(itertools.chain(*(shares[lane] for shares in by_kind[first:] + by_kind[:first])))
+    _side_by_side(work, advance)
     return traces
 
 
-def _on_all_cores(jobs: list[Iterator[float]], advance: Callable[[float], None]) -> None:
+def _side_by_side(work: list[Iterator[float]], advance: Callable[[float], None]) -> None:
     wide, products = jax.enable_x64.value, jax.default_matmul_precision.value
 
-    def resume(job: Iterator[float]) -> float | None:
+    def take_turn(stretches: Iterator[float]) -> list[float]:
+        amounts, deadline = [], time.monotonic() + _TURN
         with jax.enable_x64(wide), jax.default_matmul_precision(products):  # each thread has its own settings
-            return next(job, None)
+            while time.monotonic() < deadline and (amount := next(stretches, None)) is not None:
+                amounts.append(amount)
+        return amounts
 
-    while jobs:
-        resumed, jobs = jobs, []
-        for job, amount in zip(resumed, in_parallel(resume, resumed), strict=True):
-            if amount is not None:
-                advance(amount)
-                jobs.append(job)
+    while turns := [amount for amounts in in_parallel(take_turn, work) for amount in amounts]:
+        for amount in turns:
+            advance(amount)
 
 
-class _Stack:
-    """Descents that one compiled program serves."""
+def _share_out(
+    course: Course, members: list[_Member], seeds: np.ndarray, recorded: np.ndarray, lanes: list[Lane]
+) -> list[Iterator[float]]:
+    """For each lane, its share of runs that one compiled program serves. After each stretch, it yields the work."""
+    groups = grouped(len(seeds), len(members), course.costs.most_runs, len(lanes))
+    runs_in_group = len(groups[0][0]) * len(groups[0][1])
+    static = {
+        "free": course.loss_is_free(members[0].descent),
+        "n_metrics": len(course.names),
+        "in_turn": not course.by_passes and runs_in_group * course.costs.record > 8 * block_entries(),
+    }
+    programs = {lane: jitted(_advance, *placed((course.loss, course.metrics), lane), **static) for lane in set(lanes)}
 
-    def __init__(self, course: Course, descents: list[Descent], seeds: np.ndarray, recorded: np.ndarray) -> None:
-        self.course, self.seeds, self.recorded = course, seeds, recorded
-        self.placement, self.structure = groups.placement_of(course), jax.tree.structure(descents[0])
-        self.groups = groups.grouped(course, self.placement, len(descents))
-        self.share = len(descents) * len(seeds) / len(self.groups)
-        self.leaves, self.axes = groups.stacked(descents)
-        self.traces: dict[tuple[int, int], Trace] = {}
-        shared = jax.tree.map(self.placement.place, (course.loss, course.metrics))
-        free, columns = _is_free(course, descents[0]), len(course.names)
-        in_turn = self.placement.devices == 1 and groups.records_take_turns(course)
-        self.advance = jitted(_advance, *shared, axes=self.axes, free=free, columns=columns, in_turn=in_turn)
+    def share(index: int) -> Iterator[float]:
+        for rows, columns in groups[index :: len(lanes)]:
+            group = [members[column] for column in columns]
+            for steps in _run_group(course, programs[lanes[index]], lanes[index], group, rows, seeds[rows], recorded):
+                yield steps * len(members) * len(seeds) / len(groups)
 
-    def run(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[float]:
-        """Run one group of seeds × settings. After each stretch of steps, yield how much of the work that was."""
-        steps, host = self.recorded[-1], self.course.on_host
-        leaves = (leaf if axis is None else leaf[columns] for leaf, axis in zip(self.leaves, self.axes, strict=True))
-        descents, seeds = jax.tree.unflatten(self.structure, leaves), self.seeds[rows]
-        starts = jax.tree.map(groups.stack, *(self.course.starts[row] for row in rows))
-        runs = _start(descents, starts, self.axes)
-        kept = np.zeros((len(self.recorded), len(rows), len(columns), 2 + len(self.course.names)))
-        done, count = 0, _FIRST_WORK // (self.course.work.step * len(rows) * len(columns))
-        while True:
-            count = 1 if host else max(1, min(count, _MOST_STEPS, steps - done))
-            taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
-            records = np.searchsorted(self.recorded, taken).clip(max=len(kept) - 1)
-            wanted = self.recorded[records] == taken
-            runs = jax.device_put(runs, self.placement.spread) if not done or self.placement.devices > 1 else runs
-            gradients = host and _host_gradients(host, self.course.host_batch_size, runs, seeds[0], done)
-            runs, params, log = self.advance(descents, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
-            _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
-            if host and wanted[0]:  # the compiled code saw only the penalty
-                points = np.asarray(params, np.float64)[0]
-                kept[records[0], 0, :, _LOSS] += host.at_points(points, gradients=False).value
-            _check_start(kept[0, ..., _LOSS])
-            if done == steps:  # that was a step too many, taken for its record of where it began
-                break
-            seconds = time.monotonic() - began
-            yield self.share * count
-            done, count = done + count, int(count * _PATIENCE / (seconds + 1e-9))
-        trace = Trace(np.moveaxis(kept, 0, 2), jax.device_get(params))
-        for place in np.ndindex(len(rows), len(columns)):
-            self.traces[columns[place[1]], rows[place[0]]] = jax.tree.map(itemgetter(place), trace)
+    return [share(index) for index in range(len(lanes))]
+
+
+def _run_group(
+    course: Course,
+    advance: Callable[..., tuple[Run, PyTree, Array]],
+    lane: Lane,
+    members: list[_Member],
+    rows: np.ndarray,
+    seeds: np.ndarray,
+    recorded: np.ndarray,
+) -> Iterator[int]:
+    """Fill in these `rows` of the members' traces. After each stretch of steps, yield how many they were."""
+    starts = jax.tree.map(_stacked, *(course.starts[row] for row in rows))
+    stack, starts = placed((_Stack.of([member.descent for member in members]), starts), lane)
+    runs, passes, steps = _start(stack, starts), course.in_numpy, recorded[-1]
+    kept = np.zeros((len(recorded), len(seeds), len(members), FIRST_METRIC + len(course.names)))
+    done, count = 0, _FIRST_WORK // (course.costs.step * len(seeds) * len(members))
+    while True:
+        count = 1 if passes else max(1, min(count, _MOST_STEPS, steps - done))
+        taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
+        records = np.searchsorted(recorded, taken).clip(max=len(recorded) - 1)
+        wanted = recorded[records] == taken
+        gradients = passes.gradients(runs.training, seeds, done) if passes else None
+        runs, params, log = advance(stack, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
+        _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
+        if passes and wanted[0]:  # the compiled code saw only the penalty
+            kept[records[0], ..., LOSS] += passes.values(params)
+        _check_start(kept[0, ..., LOSS])
+        if done == steps:  # that was a step too many, taken for its record of where it began
+            break
+        done, seconds = done + count, time.monotonic() - began
+        yield count
+        count = int(count * _STRETCH / (seconds + 1e-9))
+    ends = jax.tree.leaves(Trace(np.moveaxis(kept, 0, 2), jax.device_get(params)))
+    for column, member in enumerate(members):
+        for target, end in zip(jax.tree.leaves(member.trace), ends, strict=True):
+            target[rows] = end[:, column]
 
 
 def _keep(kept: np.ndarray, log: np.ndarray, records: np.ndarray, wanted: np.ndarray) -> None:
     """Thin a log of every step. Each step belongs to the next record, and is `wanted` if it is that record."""
-    kept[records[wanted], ..., _LOSS:] = log[wanted, ..., _LOSS:]
+    kept[records[wanted], ..., LOSS:] = log[wanted, ..., LOSS:]
     firsts = np.flatnonzero(np.diff(records, prepend=-1))
-    slopes = np.maximum.reduceat(abs(log[..., _SLOPE]), firsts)
-    kept[records[firsts], ..., _SLOPE] = np.maximum(kept[records[firsts], ..., _SLOPE], slopes)
-
-
-def _is_free(course: Course, descent: Descent) -> bool:
-    """Whether each step gives the loss for nothing. An objective's takes a pass of its own."""
-    return course.objective is None and descent.steps_show_the_loss(course.loss)
+    slopes = np.maximum.reduceat(abs(log[..., SLOPE]), firsts)
+    kept[records[firsts], ..., SLOPE] = np.maximum(kept[records[firsts], ..., SLOPE], slopes)
 
 
 def _check_start(losses: np.ndarray) -> None:
@@ -178,37 +182,25 @@ def _check_start(losses: np.ndarray) -> None:
         )
 
 
-def _host_gradients(f: Objective, batch_size: int | None, runs: Run, seed: int, step: int) -> np.ndarray:
-    if batch_size is not None:
-        f = on_rows(f, np.sort(_batch_rows(jax.random.key(seed), step, f.design.shape[0], batch_size)))
-    points = np.asarray(runs.training)
-    return f.at_points(points[0].astype(np.float64), values=False).gradient.reshape(points.shape).astype(points.dtype)
+def _empty_for(count: int) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda leaf: np.empty((count, *leaf.shape), leaf.dtype)
 
 
-_batch_rows = jax.jit(batch_rows, static_argnums=(2, 3))
+def _stacked(*leaves: Array) -> Array:
+    is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+    return jnp.stack(leaves) if is_key else np.stack(leaves)
 
 
-def _over_runs(function: Callable[..., PyTree], descents: Descent, axes: tuple[int | None, ...], *by_run: int) -> Any:
-    """Of (descent, something of its seed, *arrays of seeds × settings)."""
-    structure, leaves = jax.tree.structure(descents), jax.tree.leaves(descents)
-
-    def one(leaves: list[Array], *arguments: PyTree) -> PyTree:
-        return function(jax.tree.unflatten(structure, leaves), *arguments)
-
-    size = next((len(leaf) for leaf, axis in zip(leaves, axes, strict=True) if axis == 0), 1)
-    return partial(jax.vmap(jax.vmap(one, (list(axes), None, *by_run), axis_size=size), (None, 0, *by_run)), leaves)
-
-
-@partial(jax.jit, static_argnums=2)
-def _start(descents: Descent, starts: PyTree, axes: tuple[int | None, ...]) -> Run:
+@jax.jit
+def _start(stack: _Stack, starts: PyTree) -> Run:
     # No weak types: a compiled program must take its own results as arguments.
-    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), _over_runs(Descent.start, descents, axes)(starts))
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), stack.over_runs(Descent.start, starts))
 
 
 def _advance(
     loss: Loss,
     metrics: dict[str, Traced],
-    descents: Descent,
+    stack: _Stack,
     seeds: Array,
     runs: Run,
     gradients: Array | None,
@@ -216,42 +208,36 @@ def _advance(
     first: Array,
     count: Array,
     *,
-    axes: tuple[int | None, ...],
     free: bool,
-    columns: int,
+    n_metrics: int,
     in_turn: bool,
 ) -> tuple[Run, PyTree, Array]:
-    """`count` steps. Returns the runs after them, the parameters before them, and a log of what each began with."""
-    dtype, shape = value_dtype(runs.training), jax.tree.leaves(runs.params)[0].shape[:2]
+    """`count` steps. Returns the runs after them, the parameters before them, and a log of what each began with.
 
-    def measure(descent: Descent, params: PyTree) -> Array:
+    Records are taken `in_turn` where those of a whole group would not fit in the cache.
+    """
+    dtype = value_dtype(runs.training)
+
+    def measure(loss: Loss, metrics: dict[str, Traced], descent: Descent, params: PyTree) -> Array:
         value, aux = descent.evaluate(loss, params)
         values = [0 if free else value, *(metric(params) for metric in metrics.values()), *scalars_of(aux).values()]
         return jnp.stack([jnp.asarray(value, dtype) for value in values])
 
-    def step(index: Array, descent: Descent, seed: Array, run: Run, gradient: Array | None) -> tuple[Run, Array, Array]:
+    record = jax.custom_batching.sequential_vmap(measure) if in_turn else measure
+
+    def step(index: Array, descent: Descent, seed: Array, run: Run, gradient: Array | None) -> tuple[Run, Array]:
         stepping = descent if gradient is None else descent._replace(options={"gradient": gradient})
-        return stepping.step(loss, jax.random.key(seed), first + index, run)
-
-    def record(runs: Run) -> Array:
-        if in_turn:
-            return jax.lax.map(lambda row: jax.lax.map(measure_column, (jnp.arange(shape[1]), row)), runs)
-        return _over_runs(lambda descent, _, run: measure(descent, run.result), descents, axes, 0)(seeds, runs)
-
-    def measure_column(place: tuple[Array, Run]) -> Array:
-        leaves, structure = jax.tree.flatten(descents)
-        own = [leaf if axis is None else leaf[place[0]] for leaf, axis in zip(leaves, axes, strict=True)]
-        return measure(jax.tree.unflatten(structure, own), place[1].result)
+        moved, value, slope = stepping.step(loss, jax.random.key(seed), first + index, run)
+        measured = nothing = jnp.zeros(1 + n_metrics, dtype)
+        if n_metrics or not free:
+            measured = jax.lax.cond(wanted[index], lambda: record(loss, metrics, descent, run.result), lambda: nothing)
+        return moved, jnp.hstack([slope, value if free else measured[0], measured[1:]])
 
     def advance(index: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        runs, value, slope = _over_runs(partial(step, index), descents, axes, 0, 0)(seeds, carry[0], gradients)
-        measured = nothing = jnp.zeros((*shape, 1 + columns), dtype)
-        if columns or not free:
-            measured = jax.lax.cond(wanted[index], record, lambda _: nothing, carry[0])
-        entry = jnp.dstack([slope, value if free else measured[..., 0], measured[..., 1:]])
-        return runs, jax.lax.dynamic_update_index_in_dim(carry[1], entry, index, 0)
+        moved, entry = stack.over_runs(partial(step, index), seeds, carry[0], gradients)
+        return moved, jax.lax.dynamic_update_index_in_dim(carry[1], entry, index, 0)
 
-    params = _over_runs(lambda descent, seed, run: run.result, descents, axes, 0)(seeds, runs)
-    log = jnp.zeros((len(wanted), *shape, 2 + columns), dtype)
+    params = stack.over_runs(lambda descent, seed, run: run.result, seeds, runs)
+    log = jnp.zeros((len(wanted), len(seeds), stack.count, FIRST_METRIC + n_metrics), dtype)
     runs, log = jax.lax.fori_loop(np.int32(0), count, advance, (runs, log))
     return runs, params, log
