@@ -11,6 +11,7 @@ from jaxglm.design.dense import Dense
 from jaxglm.design.table import Table
 from jaxglm.errors import InputError, SeparationError
 from jaxglm.estimation.absorbed_search import AbsorbedSearch, Separated
+from jaxglm.estimation.limits import Limit
 from jaxglm.estimation.nuisance import joint_optimum
 from jaxglm.estimation.optimum import NonFiniteStart
 from jaxglm.estimation.setup import Setup
@@ -18,7 +19,7 @@ from jaxglm.families import rows
 from jaxglm.families.lookup import unset_option
 from jaxglm.inference.rank import orthogonal_basis, triangular_factor
 from jaxglm.inference.separation import can_separate, open_sides
-from jaxglm.inference.separation_lp import possible_signs
+from jaxglm.inference.separation_lp import possible_signs, spanning_rays
 from jaxglm.memory import require_memory
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.crossed import Crossed, CrossedHessian
@@ -144,29 +145,40 @@ class Absorption:
             hessian = CrossedHessian(self.factors, self.weights)
             self.loose = self.probe - hessian.partial_out([self.factors.matrix @ self.probe], _EXACTLY)[1][0]
 
-    def signs(self) -> np.ndarray:
-        """What each term tends to, or 0. The separated rows whose effects stay finite can show the sign."""
+    def limit(self) -> Limit:
+        """The separated rows whose effects stay finite show which ways the lost terms can go."""
+        rows = self.table.take_rows(np.flatnonzero(self.separated))
+        gains = (self.gains(self.lost) / self.gains(self.direction)[:, None])[abs(self.gains(self.loose)) <= self.tie]
+        gains = gains * (abs(gains) > self.tie * abs(gains).max(axis=1, initial=0, keepdims=True))
+        cone = sparse.csr_array(gains[gains.any(axis=1)])
         forms = self.lost[: self.p]
         forms = forms * (np.linalg.norm(forms, axis=1) > 1e-6 * np.linalg.norm(self.basis[: self.p], axis=1))[:, None]
-        gains = self.gains(self.lost)[abs(self.gains(self.loose)) <= self.tie]
-        if not (gains := gains * (abs(gains) > self.tie)).any():
-            return np.where(forms.any(axis=1), np.nan, 0)
-        rises, falls = possible_signs(sparse.csr_array(gains), forms)
-        is_open = forms[:, ~gains.any(axis=0)].any(axis=1) | (rises & falls)
-        return np.select([is_open, rises, falls], [np.nan, np.inf, -np.inf])
+        lost = np.vstack([forms, self.lost[self.p :]])
+        rises, falls = possible_signs(cone, forms)
+        signs = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf])
+        rivals = self._past_infinite_levels(lost @ spanning_rays(cone)[0])
+        return Limit(self.direction, self.tie, signs).with_rivals(rivals).trusting(rows, None)
 
-    def crossings(self) -> tuple[np.ndarray, np.ndarray]:
-        """A `Limit`'s `marks` and `cells`. An infinite level's anchor is a row in which no other level is infinite."""
-        matrix, sides = self.factors.matrix[self.separated], self.sides[self.separated]
-        is_infinite = 1.0 * (self.weights @ self.factors.matrix == 0) * (abs(sides) @ matrix > 0)
-        is_anchor, anchors = matrix @ is_infinite == 1, np.full(len(is_infinite), -np.inf)
-        levels, moves = (matrix @ (is_infinite * np.arange(len(anchors))) * is_anchor).astype(int), matrix @ self.loose
-        np.maximum.at(anchors, levels[is_anchor], moves[is_anchor])
-        signs = np.sign(sides * is_anchor * (moves == anchors[levels]) @ matrix) * is_infinite
-        keys = np.random.default_rng(0).integers(2**48, size=len(signs)) * (np.arange(len(signs)) >= self.p)
-        marks = np.column_stack([signs, is_infinite, self.loose - np.nan_to_num(anchors, neginf=0), keys])
-        sign, count, rest, key = (matrix @ marks).T
-        return marks, np.unique(key[(abs(sign) < count) | (abs(rest) > self.tie / 2)])
+    def _past_infinite_levels(self, rays: np.ndarray) -> np.ndarray:
+        """The rivals, given those of the terms. There may be too many infinite levels for each to have its own.
+
+        Such a level goes at least as far as its anchor needs: a row in which no other level is infinite. So the rays
+        leave the anchors where they are, and all the levels on one side share a rival that takes them further.
+        """
+        rows, sides = self.table.take_rows(np.flatnonzero(self.separated)), self.sides[self.separated]
+        matrix = self.factors.matrix[self.separated]
+        is_infinite = self.weights @ self.factors.matrix == 0
+        own = matrix.multiply(is_infinite).tocsr()
+        own.eliminate_zeros()
+        candidates = np.flatnonzero(np.diff(own.indptr) == 1)
+        candidates = candidates[np.argsort(self.gains(self.direction)[candidates], kind="stable")]  # the neediest first
+        levels, first = np.unique(own[candidates].indices, return_index=True)
+        anchors = candidates[first]
+        rays = np.column_stack([rays, self.loose, -self.loose])
+        rays[levels] -= rows.take_rows(anchors).block(slice(None)).dot(rays)
+        further = np.zeros((len(rays), 2))
+        further[levels, 1 * (sides[anchors] > 0)] = sides[anchors]
+        return np.hstack([rays, further])
 
     def effects(self, sizes: np.ndarray) -> np.ndarray:
         """Each level's, against the levels of the commonest row. NaN where no chain of rows connects it to those."""

@@ -33,7 +33,9 @@ class Separation(NamedTuple):
     separated: np.ndarray  # rows × cells
     free: np.ndarray  # the parameters that the other cells still determine
     null: np.ndarray  # the directions that they do not, as columns
-    margins: Any  # separated cells × those directions, sparse; cells that others imply may be left out
+    # Separated cells × those directions, relative to their margins along `direction`. It is sparse, and cells that
+    # others imply may be left out.
+    margins: Any
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Cells:
             return None
         if self.count(separated) < self.count(suspects):
             still_free, null, margins = self._null_space(separated, free)
+        heights = np.maximum(margins @ direction[free & ~still_free], 0.5)
+        margins = margins.multiply(1 / heights[:, None]).tocsr()
         return Separation(direction, max(TIE, 1000 * tie), separated, still_free, null, margins)
 
     def spans(self, cells: np.ndarray, free: np.ndarray) -> bool:

@@ -8,10 +8,15 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
+from jaxglm.arrays import even_slices
+from jaxglm.design.threads import single_threaded_blas
+from jaxglm.linalg import triangular_inverse
+
 # Each program sees only this many more rows than the last; the others are checked against its answer.
 _ROWS_PER_ROUND = 500
 _ZERO = 1e-9
 _NOT_A_SUM = 1e-7
+_MOST_RAYS = 1000  # beyond one for each dimension; their number can grow exponentially with that
 
 
 def widest_direction(a: scipy.sparse.csr_array) -> np.ndarray:
@@ -29,7 +34,8 @@ def widest_direction(a: scipy.sparse.csr_array) -> np.ndarray:
 
 def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row c of `forms`, whether c·u can be positive, and whether it can be negative, on the cone."""
-    positive, negative = np.zeros(len(forms), bool), np.zeros(len(forms), bool)
+    positive = forms[:, abs(a).sum(axis=0) == 0].any(axis=1)  # no row bounds these
+    negative = positive.copy()
     for columns, part in _independent_parts(a):
         scale = abs(part).max(axis=0)
         rows = _unit_rows(part / scale)
@@ -46,20 +52,66 @@ def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.nda
     return positive, negative
 
 
-def scattered_directions(a: scipy.sparse.csr_array, count: int) -> np.ndarray:
-    """Random u with Au ≥ 0, as columns. Most are on the cone's faces, where a form of either sign shows it soonest."""
-    u = np.random.default_rng(0).normal(size=(a.shape[1], count)) ** 3
+@single_threaded_blas()
+def spanning_rays(a: scipy.sparse.csr_array) -> tuple[np.ndarray, bool]:
+    """Columns whose non-negative sums include the whole cone, and whether they are its edges and so give no more.
+
+    Some u must have Au = 1. The rays are about as long as that u.
+    """
+    blocks, is_exact = [], True
     for columns, part in _independent_parts(a):
         scale = abs(part).max(axis=0)
-        rows, noise = _unit_rows(part / scale), u[columns]
-        if len(columns) == 1 or _is_invertible(rows):
-            nearest = np.linalg.solve(rows[: len(columns)], noise.clip(0))
-        else:
-            from scipy.optimize import nnls
+        rays, is_finished = _edges(part / scale)
+        blocks.append(np.zeros((a.shape[1], rays.shape[1])))
+        blocks[-1][columns] = rays / scale[:, None]
+        is_exact &= is_finished
+    unbounded = np.eye(a.shape[1])[:, abs(a).sum(axis=0) == 0]
+    return np.hstack([*blocks, unbounded, -unbounded]), is_exact
 
-            nearest = np.transpose([g + rows.T @ nnls(rows.T, -g, maxiter=100 * len(rows))[0] for g in noise.T])
-        u[columns] = nearest / scale[:, None]
-    return u
+
+def _edges(a: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The double description method: start from as many rows as the rank, and cut the cone with one more at a time."""
+    if a.shape[1] == 1:
+        return 1 / a[[abs(a).argmax()]], True
+    # Pivoting picks rows that are no sum of others, which for a factor's levels are all that matter.
+    axes, triangle, _ = scipy.linalg.qr(a.T, pivoting=True)
+    rank = np.count_nonzero(abs(triangle.diagonal()) > _ZERO * abs(triangle[0, 0]))
+    basis, lines = axes[:, :rank] @ triangular_inverse(triangle[:rank, :rank]).T, axes[:, rank:]
+    rows = a @ basis
+    rows = rows[np.argsort(rows.min(axis=1))]  # the deepest cuts first
+    rays, is_finished = _cut_by_all(rows[rows.min(axis=1) < -_ZERO])
+    return np.hstack([basis @ rays, lines, -lines]), is_finished
+
+
+def _cut_by_all(rows: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The edges of {u ≥ 0 : rows·u ≥ 0}, each with a sum of 1. If there are too many, those for some of the rows."""
+    rank = rows.shape[1]
+    rays, on_face = np.eye(rank), ~np.eye(rank, dtype=bool)  # rays × the faces so far
+    for some in even_slices(len(rows), _ROWS_PER_ROUND):
+        left = rows[some]
+        while (depths := (left @ rays).min(axis=1)).min(initial=0) < -_ZERO:
+            heights = left[depths.argmin()] @ rays
+            left, kept = left[depths < -_ZERO], heights >= -_ZERO
+            pairs = _neighbours(on_face, np.flatnonzero(heights > _ZERO), np.flatnonzero(~kept), rank)
+            if pairs is None or kept.sum() + pairs.shape[1] > rank + _MOST_RAYS:
+                return rays, False
+            above, below = pairs
+            share = heights[above] / (heights[above] - heights[below])
+            rays = np.hstack([rays[:, kept], (1 - share) * rays[:, above] + share * rays[:, below]])
+            on_new_face = np.append(heights[kept] <= _ZERO, np.ones(len(share), bool))
+            on_face = np.column_stack([np.vstack([on_face[kept], on_face[above] & on_face[below]]), on_new_face])
+    return rays, True
+
+
+def _neighbours(on_face: np.ndarray, first: np.ndarray, second: np.ndarray, rank: int) -> np.ndarray | None:
+    """Pairs of one ray from each list such that no third is on all their common faces. None if too many may be."""
+    faces = on_face.astype(np.float32)
+    i, j = np.nonzero(faces[first] @ faces[second].T >= rank - 2)
+    if len(i) > 16 * _MOST_RAYS:
+        return None
+    common = faces[first[i]] * faces[second[j]]
+    is_edge = np.count_nonzero(common @ (1 - faces).T == 0, axis=1) == 2
+    return np.array([first[i], second[j]])[:, is_edge]
 
 
 def _is_invertible(rows: np.ndarray) -> bool:

@@ -10,13 +10,13 @@ from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.absorbed import Absorption
 from jaxglm.estimation.estimate import Options
+from jaxglm.estimation.limits import Limit
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
 from jaxglm.models.assembly import FLAT_MINIMUM, clusterings_of, described, statistics_of
 from jaxglm.models.glm import GLM
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit.absorbed import Absorbed
-from jaxglm.postfit.predictions import Limit
 
 
 @single_threaded_blas()
@@ -38,11 +38,8 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
 
     limit, n_separated = None, int(found.separated.sum())
     if n_separated:
-        drift = found.loose + found.lost.sum(axis=1)
-        drift /= 2 * max(abs(found.gains(drift)).max(), 1)
-        limit = Limit(found.direction, found.tie, found.signs(), drift, *found.crossings())
-        live = found.weights @ factors.matrix > 0
-        encoder = encoder.without_separated(np.append(0, found.direction + drift), found.tie, live)
+        limit, live = found.limit(), found.weights @ factors.matrix > 0
+        encoder = encoder.without_separated(np.append(0, limit.drift), found.tie, live)
     outcomes = problem.columns.get("trials", weights if setup.f.family.is_binomial and (setup.f.y % 1).any() else 1)
     absorbed = Absorbed(
         coef=found.coef,

@@ -1,7 +1,6 @@
 """From a block of rows to its predictions, in one pass. A row that the fit does not determine gets NaN."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -19,8 +18,6 @@ from jaxglm.objectives.layout import with_offset
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
-
-_DRIFT_TIE = 1e-6
 
 
 class Predictor(NamedTuple):
@@ -70,17 +67,8 @@ def linear(block: Design, offset: Array | None, predictor: Predictor) -> Array:
         is_spanned = per_row(abs(block.dot(predictor.null)) <= predictor.tie, eta)
         known &= is_spanned | (eta == -np.inf)  # without exposure the mean is 0, whatever the coefficients
     if limit is not None:
-        side_of = partial(_side, is_relative=predictor.coef.ndim > 1)
-        side = side_of(pull := block.dot(limit.direction), limit.tie)
-        if limit.drift is not None:
-            rival = side_of(pull + block.dot(limit.drift), limit.tie + _DRIFT_TIE)
-            known &= (side == rival) | ((rival == 0) & (side_of(pull, 10 * (limit.tie + _DRIFT_TIE)) == 0))
-            if limit.rivals is not None:
-                known &= (side[:, None] * block.dot(limit.rivals) >= 0).all(axis=1) | (eta == -np.inf)
-        if limit.marks is not None:
-            sign, count, rest, key = block.dot(limit.marks).T
-            is_sum = (abs(sign) == count) & (abs(rest) <= limit.tie)
-            known &= is_sum | xp.isin(key, limit.cells) | (side == 0) | (eta == -np.inf)
+        side = limit.sides(block)
+        known &= ~xp.isnan(side) | (eta == -np.inf)
         eta = xp.where((side != 0) & (eta > -np.inf), xp.copysign(np.inf, side), eta)
     return xp.where(known, eta, np.nan)
 
@@ -109,9 +97,3 @@ def likeliest(block: Design, offset: Array | None, predictor: Predictor) -> Arra
 def count_undetermined(block: Design, predictor: Predictor) -> Array:
     eta = linear(block, None, predictor)
     return (eta != eta).reshape(len(eta), -1).any(axis=1).sum()
-
-
-def _side(pull: Array, tie: float, is_relative: bool) -> Array:
-    if is_relative:  # only the classes that are pulled furthest keep any probability
-        pull = pull - pull.max(axis=1, keepdims=True)
-    return namespace(pull).sign(pull) * (abs(pull) > tie)
