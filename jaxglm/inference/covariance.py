@@ -1,20 +1,24 @@
 """Covariances as factors, which lose half as many digits, and the sandwiches among them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from scipy.linalg import lapack, solve_triangular
 
 from jaxglm.arrays import Array, even_slices, namespace, row_squares
-from jaxglm.design.base import Design, dot, symmetric_index, transpose_dot
+from jaxglm.design.base import Design, dot, gram, symmetric_index, transpose_dot
 from jaxglm.design.dense import Dense
 from jaxglm.design.groups import gram_of_sums
 from jaxglm.design.vectors import over_vectors, summarised, tally
 from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
 from jaxglm.families import rows
+from jaxglm.families.base import Family
 from jaxglm.linalg import cholesky
 from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
@@ -38,6 +42,11 @@ class Covariance(NamedTuple):
     deficit: Array | None = None
     blind: Array | None = None
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some combinations may have no standard error."""
+        return self.deficit is not None or self.blind is not None
+
     def map(self, function: Callable[[Array], Array]) -> "Covariance":
         return Covariance(*(None if part is None else function(part) for part in self))
 
@@ -54,8 +63,9 @@ class Covariance(NamedTuple):
 
 def squared_norms(block: Design, factor: Array) -> Array:
     """xᵀF Fᵀx for each row x."""
-    most = max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])) if block.on_host else max(1, factor.shape[1])
-    return sum(row_squares(block.dot(factor[:, some])) for some in even_slices(factor.shape[1], most))
+    count = factor.shape[1]
+    at_once = block.padded(max(1, _ENTRIES_AT_ONCE // max(1, block.shape[0])), max(1, count))
+    return sum(row_squares(block.dot(factor[:, some])) for some in even_slices(count, at_once))
 
 
 def count_clusters(codes: Array, weights: Array | None) -> int:
@@ -82,51 +92,95 @@ def sandwich(
     Each clustering numbers the rows' clusters from 0. `weights` say which clusters count, separated or not.
     Each part is corrected by G/(G − 1) for its own number of clusters or, `by_fewest`, for the least of them.
     """
-    ridge = f.ridge(w).reshape(-1, 1)
     if f.family.is_vector and kind in ("HC2", "HC3"):
         raise InputError(f"{kind} is not defined for the {f.family.name} family. Use 'HC0' or 'HC1'.")
-    design, basis, inner = f.design, None, bread
+    ridge = f.ridge(w).reshape(-1, 1)
+    design, basis, own_bread = f.design, None, bread  # the last is for the columns of `design`
     if isinstance(design, Layout):  # as if every predictor had every column, with no variance in those that it lacks
         offset = None if f.offset is None else f.map(Objective.predictor, w=0 * w)
-        w, inner = design.as_matrix(w), design.as_matrix(bread).reshape(-1, bread.shape[1])
+        w, own_bread = design.as_matrix(w), design.as_matrix(bread).reshape(-1, bread.shape[1])
         f, design = replace(f, design=design.inner, offset=offset), design.inner
     if not inflation < _MOST_INFLATION:
-        rotation, triangle = np.linalg.qr(inner.reshape(len(w), -1).T)
-        basis, inner, inflation = triangle.T, rotation.T.reshape(-1, bread.shape[1]), 1.0
+        rotation, triangle = np.linalg.qr(own_bread.reshape(len(w), -1).T)
+        basis, own_bread, inflation = triangle.T, rotation.T.reshape(-1, bread.shape[1]), 1.0
         design = Transformed(design, basis)
 
-    # From here on the unit is the classical covariance, so a sandwich that agrees with it is a multiple of I.
+    # `plain` are the meats whose zeros can be trusted, one for each clustering. All are in units of the classical
+    # covariance, so a sandwich that agrees with that is a multiple of I.
+    thin, row_information = _thinned(own_bread), None
     if clusterings:
         slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
         scatter, information = np.asarray(sizes.sum(axis=0))
-        meats = _cluster_meats(design, slopes, inner, clusterings, weights, by_fewest)
-        meat = sum(meats[1:], meats[0])
+        ways = _ways(clusterings, weights, by_fewest)
+        meats = [(times * thin.T) @ gram_of_sums(design, slopes, codes) @ thin for codes, times in ways]
+        meat, plain = sum(meats[1:], meats[0]), meats[: len(clusterings)]
+        row_information = sizes[:, 1] if w.ndim == 1 and not ridge.any() else None
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
-        grams, (scatter, information) = f.reduce(_meats, w=w, basis=basis, bread=inner, power=power, width=width)
-        meats = [inner.T @ gram @ inner for gram in grams]
-        meat = meats[-1]
-    typical = scatter / information + 1e-200
-    least = max(1e-11, 1e-14 * inflation) * max(typical, meat.diagonal().max(initial=0))
-    root, deficit, null = _split(meat, least)
-    nulls = [null] if len(meats) == 1 else [_split(part, least)[2] for part in meats[: len(clusterings) or 1]]
-    # Under shrinkage residuals cancel only in part, so look along every direction that the data inform.
-    if firth or ridge.any():
-        share = np.eye(len(meat)) - bread.T @ (ridge * bread)
-        shares, directions = np.linalg.eigh(share)
-        nulls = [directions[:, shares > 1e-7]] * len(nulls)
-    row_information = sizes[:, 1] if clusterings and w.ndim == 1 else None
+        grams, (scatter, information) = f.reduce(_meats, w=w, basis=basis, bread=own_bread, power=power, width=width)
+        meats = [thin.T @ part @ thin for part in grams]
+        meat, plain = meats[-1], meats[:1]
+    dispersion = scatter / information + 1e-200
+    least = max(1e-11, 1e-14 * inflation) * max(dispersion, meat.diagonal().max(initial=0))
+    root, deficit, null = _signed_roots(meat, least) if len(clusterings) > 1 else _root(meat, least)
+
+    if firth or ridge.any():  # residuals then cancel only in part, so look along every direction that the data inform
+        informed = np.eye(len(meat)) - bread.T @ (ridge * bread)
+        shares, directions = np.linalg.eigh(informed)
+        suspects = [directions[:, shares > 1e-7]] * len(plain)
+    else:
+        suspects = [null if part is meat else _root(part, least)[2] for part in plain]
     confined = [
-        _confined(design, f.weights, row_information, inner, part, codes)
-        for part, codes in itertools.zip_longest(nulls, clusterings)
-        if part.size
+        _confined(design, f.weights, row_information, thin, directions, codes)
+        for directions, codes in itertools.zip_longest(suspects, clusterings)
+        if directions.size
     ]
     if ridge.any():  # discount what the penalty determines, and withhold an error only if most of it is unseen
-        confined = [ROUNDING**0.5 * share @ part for part in confined]
+        confined = [ROUNDING**0.5 * informed @ part for part in confined]
     if sum(part.shape[1] for part in confined) < null.shape[1]:
         confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
-    blind = np.hstack([null[:, :0], *confined]) * np.sqrt(typical)
-    return Covariance(bread @ root, *(bread @ part if part.size else None for part in (deficit, blind)))
+    blind = np.hstack([null[:, :0], *confined])
+    outer = thin if own_bread is bread else bread
+    return Covariance(
+        outer @ root, outer @ deficit if deficit.size else None, dispersion**0.5 * outer @ blind if blind.size else None
+    )
+
+
+def theta_error(f: Objective, w: np.ndarray, kind: str, clusterings: Sequence[Array]) -> float:
+    """The standard error of a negative binomial's estimated θ, with the means held, as θ is orthogonal to them."""
+    scores, curvatures = f.map(_theta_terms, w=w)
+    information = variance = float(curvatures.sum())
+    if kind != "classical":
+        ways = _ways(clusterings, f.weights, False) if clusterings else [(None, 1.0)]
+        variance = sum(times * float(summarised(_squared_sums, scores, codes)) for codes, times in ways)
+    return math.sqrt(variance) / information if min(variance, information) > 0 else math.nan
+
+
+def _theta_terms(f: Objective, w: Array) -> tuple[Array, ...]:
+    return f.row_terms(_in_theta, w)
+
+
+def _in_theta(family: Family, eta: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """The first two derivatives in θ of a row's negative log-likelihood."""
+
+    def cost(theta: Array) -> Array:
+        assert family.normaliser is not None
+        return replace(family, parameter=theta).row_loss(eta, y) - family.normaliser(y, 1.0, theta)
+
+    return rows.weighted(weight, *jax.value_and_grad(jax.grad(cost))(family.parameter))
+
+
+def _squared_sums(values: Array, codes: Array | None) -> Array:
+    return row_squares(values if codes is None else tally(codes, values, len(codes)))
+
+
+def _thinned(bread: np.ndarray) -> Array:
+    """Beside a wide factor the bread is a diagonal with a border, whose products need not cost p³."""
+    if 50 * np.count_nonzero(bread) >= bread.size:
+        return bread
+    from scipy import sparse
+
+    return sparse.csr_array(bread)
 
 
 def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
@@ -138,7 +192,7 @@ def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
 
 
 def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int) -> tuple[list[Array], Array]:
-    """The plain one, whose zeros can be trusted, and then any that divides by a power of 1 − leverage."""
+    """The plain one, and then any that divides by a power of 1 − leverage."""
     slope, sizes = _slopes(f, w)
     block = f.design if basis is None else Dense(f.design.dot(basis))
     if w.ndim > 1:
@@ -152,25 +206,17 @@ def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int
     return [block.gram(part) for part in squares], sizes.sum(axis=0)
 
 
-def _cluster_meats(
-    design: Design,
-    slopes: Array,
-    bread: np.ndarray,
-    clusterings: Sequence[Array],
-    weights: Array | None,
-    by_fewest: bool,
-) -> list[np.ndarray]:
-    """The terms of inclusion and exclusion: each clustering, less each pair's intersection, and so on."""
-    meats, fewest = [], by_fewest and min(count_clusters(codes, weights) for codes in clusterings)
+def _ways(clusterings: Sequence[Array], weights: Array | None, by_fewest: bool) -> Iterator[tuple[Array, float]]:
+    """Inclusion and exclusion: each clustering, less each pair's intersection, and so on, each with its multiplier."""
+    fewest = by_fewest and min(count_clusters(codes, weights) for codes in clusterings)
     for size in range(1, len(clusterings) + 1):
         for codes, *others in itertools.combinations(clusterings, size):
             for other in others:
                 codes = over_vectors(_crossed, codes, other)
-            if (count := fewest or count_clusters(codes, weights)) < 2:
+            count = fewest or count_clusters(codes, weights)
+            if count < 2:
                 raise InputError("cluster= has a single cluster, which gives no standard errors. Use a finer one.")
-            meat = bread.T @ gram_of_sums(design, slopes, codes) @ bread
-            meats.append(meat * (-1) ** (size + 1) * count / (count - 1))
-    return meats
+            yield codes, (-1) ** (size + 1) * count / (count - 1)
 
 
 def _crossed(first: Array, second: Array) -> Array:
@@ -180,13 +226,24 @@ def _crossed(first: Array, second: Array) -> Array:
     return (xp.diff(ordered, prepend=ordered[:1]) > 0).cumsum()[xp.searchsorted(ordered, keys)]
 
 
-def _split(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Factors of the positive part and of the negative part, and the directions that are left."""
-    if np.isfinite(cholesky(meat - least * np.eye(len(meat)))).all():
-        return cholesky(meat).T, meat[:, :0], meat[:, :0]
+def _signed_roots(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Factors of the positive part and of the negative part, and orthonormal columns for the rest."""
     values, vectors = np.linalg.eigh(meat)
     scaled = vectors * np.sqrt(abs(values))
     return scaled[:, values > least], scaled[:, values < -least], vectors[:, abs(values) <= least]
+
+
+def _root(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same where there is no negative part, by a pivoted Cholesky factorisation, which stops at the rank."""
+    triangle, pivots, rank, _ = lapack.dpstrf(meat, tol=least)
+    rank = np.count_nonzero(triangle.diagonal()[:rank] ** 2 > least)  # LAPACK takes any positive first pivot
+    triangle, order = np.triu(triangle[:rank]), np.argsort(pivots)
+    repeats = solve_triangular(triangle[:, :rank], triangle[:, rank:])
+    null = np.vstack([-repeats, np.eye(len(meat) - rank)])
+    # Only along the few singular vectors of `repeats` are those columns not orthonormal already.
+    _, sizes, axes = np.linalg.svd(repeats, full_matrices=False)
+    null -= (null @ axes.T * (1 - 1 / np.hypot(1, sizes))) @ axes
+    return triangle.T[order], meat[:, :0], null[order]
 
 
 def _confined(
@@ -195,21 +252,28 @@ def _confined(
     """The null directions that move the rows of only one cluster, whose residuals then cancel whatever y is.
 
     Mark each cluster with a random number. Along such a direction, the marks of the moved rows have no variance.
+    The rows' `information`, if the bread is its inverse, spares most cases the two eigendecompositions.
     """
     rng = np.random.default_rng(0)
     marks = rng.uniform(-1, 1, design.shape[0])
     marks = marks if codes is None else namespace(codes).take(marks, codes)
-    if information is not None:  # they all do if a random one, times the marks, is still one of them
+    if information is not None:
+        # All are confined if a random move among them, times the marks, is still such a move.
         marked = marks * design.map(dot, w=bread @ (null @ rng.normal(size=null.shape[1])))
         within = design.reduce(transpose_dot, information * marked) @ bread @ null
         if within @ within > (1 - 1e-9) * float(information @ marked**2):
             return null
+        # None is if every move leaves the columns' span once it is marked.
+        once, twice = (bread.T @ design.reduce(gram, information * marks**power) @ bread for power in (1, 2))
+        if np.isfinite(cholesky(twice - once.T @ once - 1e-4 * np.eye(len(once)))).all():
+            return null[:, :0]
     moves = (bread @ null).reshape(design.shape[1], -1)
-    directions = moves.reshape(len(bread), -1)
+    directions = moves.reshape(bread.shape[0], -1)
     grams = design.reduce(_marked_grams, marks, weights)
-    total, first, second = (directions.T @ (gram @ moves).reshape(directions.shape) for gram in grams)
+    total, first, second = (directions.T @ (part @ moves).reshape(directions.shape) for part in grams)
     sizes, axes = np.linalg.eigh(total)
-    basis = axes[:, (moving := sizes > 1e-15 * sizes[-1])] / np.sqrt(sizes[moving])
+    moving = sizes > 1e-15 * sizes[-1]
+    basis = axes[:, moving] / np.sqrt(sizes[moving])
     means, vectors = np.linalg.eigh(basis.T @ first @ basis)
     vectors = basis @ vectors
     found = vectors[:, np.einsum("ij,ij->j", vectors, second @ vectors) - means**2 < 1e-9]
