@@ -15,7 +15,7 @@ from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import column_penalty
 from jaxglm.estimation.refinement import refined_fit
 from jaxglm.estimation.setup import Setup
-from jaxglm.inference.covariance import Covariance, count_clusters, sandwich
+from jaxglm.inference.covariance import Covariance, count_clusters, sandwich, theta_error
 from jaxglm.inference.likelihood import Statistics
 from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.responses import factorise
@@ -75,6 +75,9 @@ def assemble(setup: Setup, optimum: Optimum, options: Options) -> GLM:
 
 def described(setup: Setup, optimum: Optimum, options: Options, covariance: Covariance, **fields: Any) -> GLM:
     """The model with these further fields, after a warning for each of its cautions."""
+    has_theta = optimum.f.family.name == "negative_binomial" and setup.f.family.parameter is None
+    if has_theta and options.covariance and not options.penalised:
+        fields["parameter_error"] = theta_error(optimum.f, optimum.params, options.covariance, clusterings_of(setup))
     model = GLM(
         family=optimum.f.family,
         classes=setup.classes,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array
+from jaxglm.arrays import Array, per_row
 from jaxglm.design.threads import in_parallel
 from jaxglm.design.vectors import over_vectors, tally
 from jaxglm.errors import InputError, warn
@@ -62,7 +62,8 @@ class Bootstrap(Refits):
         import pandas as pd
 
         lower, upper = self.confidence_intervals(level).reshape(-1, 2).T
-        columns = {"coef": self.model.coef, "std_error": self.std_errors, "lower": lower, "upper": upper}
+        coef = np.where(per_row(self.model.is_aliased, self.model.coef), np.nan, self.model.coef)
+        columns = {"coef": coef, "std_error": self.std_errors, "lower": lower, "upper": upper}
         columns["failed"] = np.count_nonzero(~np.isfinite(self.coefs), axis=0)
         index = pd.Index(self.terms, name="term")
         if self.model.coef.ndim > 1:

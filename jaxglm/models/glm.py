@@ -64,6 +64,7 @@ class GLM:
     covariance_deficit: np.ndarray | None = None
     covariance_blind: np.ndarray | None = None
     n_clusters: tuple[int, ...] = ()  # for each way of clustering
+    parameter_error: float | None = None  # the standard error of the family's own parameter, if it was estimated
     statistics: Statistics = field(default_factory=Statistics)
     rank: int = 0
     penalties: Mapping[str, float] = field(default_factory=dict)
@@ -92,10 +93,14 @@ class GLM:
         return self.finite_coef if self.limit is None else self.finite_coef + self.limit.signs
 
     @property
+    def is_aliased(self) -> np.ndarray:
+        """For each term."""
+        return np.zeros(len(self.finite_coef), bool) if self.aliased_columns is None else self.aliased_columns
+
+    @property
     def aliased(self) -> list[str]:
-        """The terms that are combinations of others. Their coefficient is 0."""
-        found = self.aliased_columns
-        return self.terms[found].tolist() if found is not None and found.any() else []
+        """The terms that are combinations of others. Tables show them as NaN; `coef` has 0, so that X·coef is η."""
+        return self.terms[self.is_aliased].tolist() if self.is_aliased.any() else []
 
     @property
     def separated(self) -> list[str]:
@@ -108,8 +113,7 @@ class GLM:
     def estimated(self) -> np.ndarray:
         """Which coefficients are not fixed at 0, on a bound or infinite."""
         estimated = np.isfinite(self.coef) & (True if self.on_bound is None else ~self.on_bound)
-        if self.aliased_columns is not None:
-            estimated[self.aliased_columns] = False
+        estimated[self.is_aliased] = False
         if estimated.ndim > 1 and not self.penalised:
             estimated[:, 0] = False
         return estimated
@@ -237,6 +241,12 @@ class GLM:
             return float(np.exp(self.coef[-1]))
         return self.family.parameter if self.family.name == "negative_binomial" else None
 
+    @property
+    def theta_std_error(self) -> float | None:
+        if self.theta is not None and self.family.has_layout and self.std_errors is not None:
+            return self.theta * float(self.std_errors[-1])  # the coefficient is log θ
+        return self.parameter_error
+
     def _information_criterion(self, price: float) -> float | None:
         log_likelihood, count = self.log_likelihood, self.statistics.n_parameters
         return None if log_likelihood is None or count is None else price * count - 2 * log_likelihood
@@ -292,6 +302,8 @@ class GLM:
 
     def encode(self, new: Any, offset: Any = None, exposure: Any = None, unseen: str = "error", **columns: Any) -> Rows:
         """New data as a design without the intercept, with the offsets that the fit had and any other row options."""
+        if isinstance(new, Rows):
+            return new
         for name, given in (("offset", offset), ("exposure", exposure)):
             columns[name] = self.row_options.get(name) if given is None else given
             if name in self.row_options and columns[name] is None:

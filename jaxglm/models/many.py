@@ -57,7 +57,8 @@ class ManyFits(Refits):
         import pandas as pd
 
         columns = self.terms if self.coefs.ndim == 2 else pd.MultiIndex.from_product([self.terms, self.classes])
-        return pd.DataFrame(self.coefs.reshape(len(self.coefs), -1), pd.Index(self.responses, name="response"), columns)
+        coefs = np.where(per_row(self.template.is_aliased, self.coefs[0]), np.nan, self.coefs)
+        return pd.DataFrame(coefs.reshape(len(coefs), -1), pd.Index(self.responses, name="response"), columns)
 
     def __repr__(self) -> str:
         outcome = self._failures("fits") or "all converged"
@@ -98,6 +99,8 @@ def fit_many(
     X, y, outputs = separate_outputs(X, Y)
     with prepared(fit_many, {**locals(), "y": y}, with_response=False) as (common, options):
         typical, variations = _variations(common, outputs)
+        # Columns are judged on all rows, even if the typical response misses some.
+        common = replace(typical, f=replace(typical.f, weights=common.f.weights), problem=common.problem)
         problem, spared = common.problem, options.spared_columns(common)
         aliased = _aliased(common, np.flatnonzero(spared))
         found = dependencies(common, aliased, spared) if aliased.any() else None

@@ -23,7 +23,7 @@ def cautions(model: "GLM") -> list[str]:
         cause = f"a combination of {listing(partners, 50)}" if partners else "0 in every row"
         notes.append(
             f"Aliased: {listing(aliased)}. Each is {cause if model.null_space is not None else 'redundant'}, so it is "
-            "not estimated: its coefficient is held at 0, and the others are those of the model without it. "
+            "not estimated, and the other coefficients are those of the model without it. "
             "Remove it, or the terms that it repeats."
         )
     if (separated := model.separated) and model.family.predictors:

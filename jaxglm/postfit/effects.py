@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, namespace, per_row, row_squares
+from jaxglm.arrays import Array, namespace, per_row
 from jaxglm.design.base import Design, rows_of
 from jaxglm.errors import InputError, listing, warn
 from jaxglm.families import rows
 from jaxglm.families.base import Family
-from jaxglm.inputs.arrays import MatrixEncoder
 from jaxglm.inputs.problem import Rows, require_finite
 from jaxglm.inputs.responses import total_offset
 from jaxglm.objectives.layout import pulled_back
+from jaxglm.options import require_level
 from jaxglm.postfit.delta import delta_method
 from jaxglm.postfit.predictions import Predictor, linear
 
@@ -48,6 +48,10 @@ class Effect(NamedTuple):
         unknown = np.where(undefined, np.nan, np.zeros(len(self.value)))
         return Effect(self.value + unknown, self.jacobian + unknown[:, None])
 
+    def unless_idle(self) -> "Effect":
+        """A column that changes no prediction is aliased, or acts only in steps."""
+        return self.unless(not self.jacobian.any())
+
 
 def marginal_effects(
     model: "GLM", X: Any, y: Any = None, *, level: float = 0.95, unseen: str = "error", **options: Any
@@ -56,21 +60,21 @@ def marginal_effects(
 
     A number's effect is a "slope", through every term that uses it. A level's is the "difference" from its factor's
     baseline. The average is over the given rows, by their weights and trials; with y, they must be the fitted ones.
+    A model without p-values, such as a penalised one, gives only `effect` and `kind`.
     """
     import pandas as pd
 
     from jaxglm.postfit.samples import sample_of
 
-    model.critical_value(level)
     sample = sample_of(model, X, y, options, unseen)
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        found = list((_of_terms if isinstance(model.encoder, MatrixEncoder) else _of_columns)(sample))
+        found = list(_effects(sample))
     if not found:
         raise InputError("The model has no column of numbers or levels, so it has no marginal effects.")
     names, kinds, effects = zip(*found, strict=True)
     table = _table(model, pd.Index(names, name="term"), effects, level).rename(columns={"estimate": "effect"})
     kind = np.repeat(kinds, len(effects[0].value))
-    return table[["effect", "std_error", "p_value", "lower", "upper"]].assign(kind=kind)
+    return table.filter(["effect", "std_error", "p_value", "lower", "upper"]).assign(kind=kind)
 
 
 def average_predictions(
@@ -156,6 +160,7 @@ def _table(model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: fl
     """A row for each effect, and for each class if it has several values."""
     import pandas as pd
 
+    require_level(level)
     value, jacobian = np.concatenate([e.value for e in effects]), np.vstack([e.jacobian for e in effects])
     jacobian[~(abs(jacobian) > 1e-200).any(axis=1)] = np.nan  # every row is separated
     undefined = [key for key, effect in zip(index, effects, strict=True) if np.isnan(effect.value).any()]
@@ -215,55 +220,55 @@ def _average(
     return Effect(value / weight, jacobian / weight + 0 * value[:, None], at_infinity)
 
 
-def _of_terms(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
-    """Where each column is one term, its effect is the mean dμ/dη times its coefficient."""
-    model = sample.model
-    coef = model.finite_coef.reshape(len(model.terms), -1)
-    rate, jacobian, _ = _average(sample, _rate, sample.encoded({}))
-    k, null, unestimated = coef.shape[1], model.predictor.null, {*model.aliased, *model.separated}
-    rate = rate.reshape(-1, k)
-    for j, name in list(enumerate(model.terms))[model.intercept :]:
-        slopes = np.einsum("abq,b->aq", jacobian.reshape(*rate.shape, -1), coef[j])
-        slopes[:, j * k : (j + 1) * k] += rate
-        is_undefined = name in unestimated or (null is not None and null[j])
-        yield name, "slope", Effect(rate @ coef[j], slopes).unless(is_undefined)
-
-
-def _of_columns(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
-    """Otherwise, change the column and encode the rows again."""
+def _effects(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
+    """The name, the kind and the effect of each number and level."""
+    alone = sample.lone_terms()
+    mean_rate = _average(sample, _rate, sample.encoded({})) if alone else None
     for name in sample.columns:
-        if factor := sample.levels(name):
+        if mean_rate is not None and name in alone:
+            yield name, "slope", _slope_of_term(sample.model, mean_rate, alone[name])
+        elif factor := sample.levels(name):
             title, levels = factor
             first, *others = (_average(sample, _mean, sample.encoded({name: value})) for value in levels.values())
             for level, other in zip(list(levels)[1:], others, strict=True):
-                yield f"{title}[T.{level}]" if title else name, "difference", _unless_idle(other.minus(first))
+                yield f"{title}[T.{level}]" if title else name, "difference", other.minus(first).unless_idle()
         elif (numbers := sample.numbers(name)) is not None:
-            yield name, "slope", _unless_idle(_slope(sample, name, numbers))
+            yield name, "slope", _slope_by_nudges(sample, name, numbers).unless_idle()
 
 
-def _unless_idle(effect: Effect) -> Effect:
-    """A column that changes no prediction is aliased, or acts only in steps."""
-    return effect.unless(not effect.jacobian.any())
+def _slope_of_term(model: "GLM", mean_rate: Effect, term: int) -> Effect:
+    """The effect of a column that is one term, and in no other, is the mean dμ/dη times its coefficient."""
+    coef, null = np.atleast_1d(model.finite_coef[term]), model.predictor.null
+    rate = mean_rate.value.reshape(-1, len(coef))  # outputs × predictors
+    jacobian = coef @ mean_rate.jacobian.reshape(*rate.shape, -1)
+    jacobian[:, term * len(coef) : (term + 1) * len(coef)] += rate
+    is_tied = model.is_aliased[term] or (null is not None and null[term] != 0)
+    is_separated = model.limit is not None and model.limit.signs[term].any()
+    return Effect(rate @ coef, jacobian).unless(is_tied or is_separated)
 
 
-def _slope(sample: "Sample", name: str, x: Array) -> Effect:
-    xp = namespace(x)
-    low, high = float(x.min()), float(x.max())
-    spread = float(x.std()) if high > low else abs(low) or 1.0
+def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:
+    """Any other's is a difference quotient: move the column both ways, and encode the rows again."""
+    model, low, high = sample.model, float(x.min()), float(x.max())
+    # Staying within the data's range keeps a logarithm or a spline defined.
+    limits, spread = ((low, high), float(x.std())) if high > low else ((-np.inf, np.inf), abs(low) or 1.0)
     # A logarithm bends on the scale of the value itself, which in a skewed column is far below the spread.
-    size = abs(x).clip(max(1e-6 * spread, min(spread, float(xp.where(x == 0, spread, abs(x)).min()))), spread)
+    smallest = float(namespace(x).where(x == 0, spread, abs(x)).min())
+    size = abs(x).clip(np.clip(smallest, 1e-6 * spread, spread), spread)
 
-    def quotient(nudge: float) -> Effect:
-        # Staying within the data's range keeps a logarithm or a spline defined.
-        ends = [(x + side * nudge * size).clip(*((low, high) if high > low else (-np.inf, np.inf))) for side in (-1, 1)]
-        before, after = (_average(sample, _mean, sample.encoded({name: end}), 1 / (ends[1] - ends[0])) for end in ends)
-        return after.minus(before)
+    def quotient(nudge: float) -> tuple[Effect, Effect]:
+        """With one of the two averages that it is the difference of, which sets its rounding."""
+        down, up = (x - nudge * size).clip(*limits), (x + nudge * size).clip(*limits)
+        before, after = (_average(sample, _mean, sample.encoded({name: end}), 1 / (up - down)) for end in (down, up))
+        return after.minus(before), after
 
-    near, far = quotient(_NUDGE), quotient(2 * _NUDGE)
+    def magnitude(effect: Effect) -> np.ndarray:
+        return abs(effect.value) + np.nan_to_num(abs(effect.jacobian) @ abs(model.finite_coef.ravel()))
+
+    (near, whole), (far, _) = quotient(_NUDGE), quotient(2 * _NUDGE)
     # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
-    reach = np.sqrt(row_squares(near.jacobian @ sample.model.require_inference().factor))
-    jumps = abs(near.value - far.value) > 1e-3 * (abs(near.value) + np.nan_to_num(reach))
+    undefined = abs(near.value - far.value) > 1e-3 * magnitude(near) + 1e-12 * magnitude(whole)
+    if model.null_space is not None:  # so small a move off the fitted rows' span could pass for rounding
+        undefined |= np.isnan(quotient(0.1)[0].value)
     # At the ends of the range the quotient is one-sided, and its error is in proportion to the nudge.
-    slope = Effect(2 * near.value - far.value, 2 * near.jacobian - far.jacobian)
-    # So small a move off the fitted rows' span could pass for rounding.
-    return slope.unless(jumps | (sample.model.null_space is not None and np.isnan(quotient(0.1).value)))
+    return Effect(2 * near.value - far.value, 2 * near.jacobian - far.jacobian).unless(undefined)

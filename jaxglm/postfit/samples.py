@@ -1,5 +1,6 @@
 """Rows to average over. They are read once, as the fit read its own, and a column can then be set to other values."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from jaxglm.inputs.formulas.variables import columns_of
 from jaxglm.inputs.problem import Rows
 from jaxglm.inputs.tables.levels import as_categories
 from jaxglm.inputs.tables.numerals import as_numeric
-from jaxglm.inputs.term_lookup import innermost
+from jaxglm.inputs.term_lookup import innermost, whole_terms
 from jaxglm.inputs.vectors import as_vector
 from jaxglm.postfit.absorbed import refuse_absorbed
 from jaxglm.postfit.reading import row_options, training_rows
@@ -49,6 +50,12 @@ class Sample:
     def require(self, name: str) -> None:
         if name not in self.columns:
             raise unknown("column of the model", name, self.columns)
+
+    def lone_terms(self) -> dict[str, int]:
+        """The columns that are a term as they stand, and in no other, each with its place among the coefficients."""
+        if self.model.encoder is not self.encoder:  # features or several predictors come between
+            return {}
+        return {name: place for place, name in enumerate(self.columns, self.model.intercept)}
 
     def levels(self, name: str) -> tuple[str, dict[Any, Any]] | None:
         """The factor that a column makes, and a value for each level, the baseline first. A boolean's has no name."""
@@ -101,6 +108,17 @@ class TableSample(Sample):
     def require(self, name: str) -> None:
         if name not in self.sources.values():
             super().require(name)
+
+    def lone_terms(self) -> dict[str, int]:
+        if self.model.encoder is not self.encoder:
+            return {}
+        terms = self.encoder.term_variables
+        uses = Counter([*self.sources.values(), *(name for own in terms.values() for name in columns_of(own))])
+        return {
+            name: places[0]
+            for name, places in whole_terms(self.encoder, self.model.intercept).items()
+            if uses[name] == 1 and name in self.encoder.numeric and not self.levels(name)
+        }
 
     def levels(self, name: str) -> tuple[str, dict[Any, Any]] | None:
         readers = [variable for variable in self.encoder.variables if name in variable.columns]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxglm.arrays import per_row
 from jaxglm.errors import InputError, warn
 from jaxglm.families.lookup import parameter_option
 from jaxglm.inputs.term_lookup import baselines
@@ -57,11 +58,7 @@ def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> "pd.D
         labels = [spellings.setdefault(tuple(sorted(term.split(":"))), term) for term in table["term"]]
         labels = labels if "class" not in table else list(map("{}: {}".format, table["class"], labels))
         shown = [figure for figure in ("coef", "std_error", "p_value") if figure in table]
-        terms[name] = {
-            (label, figure): np.nan if term in model.aliased else table[figure][row]
-            for row, (label, term) in enumerate(zip(labels, table["term"], strict=True))
-            for figure in shown
-        }
+        terms[name] = {(label, figure): table[figure][row] for row, label in enumerate(labels) for figure in shown}
         found = {"rows": model.n_rows, **_fit_figures(model)[0], **_fit_figures(model)[1]}
         figures[name] = {(figure, ""): value for figure, value in found.items() if value is not None}
     keys = list(dict.fromkeys(key for part in (terms, figures) for own in part.values() for key in own))
@@ -71,7 +68,7 @@ def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> "pd.D
 
 def columns(model: "GLM", level: float = 0.95, exponentiate: bool = False) -> dict[str, np.ndarray]:
     """One row for each coefficient; the baseline class of a multinomial model has none."""
-    table: dict[str, Any] = {"coef": model.coef}
+    table: dict[str, Any] = {"coef": np.where(per_row(model.is_aliased, model.coef), np.nan, model.coef)}
     if model.std_errors is not None:
         table["std_error"] = model.std_errors
     if model.test_statistics is not None:
@@ -97,7 +94,6 @@ def _as_ratios(model: "GLM", table: dict[str, np.ndarray]) -> tuple[np.ndarray, 
         )
     with np.errstate(over="ignore"):
         table = table | {name: np.exp(table[name]) for name in ("coef", "lower", "upper") if name in table}
-    table["coef"][np.isin(model.terms, model.aliased)] = np.nan
     if "std_error" in table:
         table["std_error"] = table["std_error"] * table["coef"]
     found = baselines(model.encoder, model.intercept)
@@ -166,7 +162,8 @@ def _heading(model: "GLM") -> list[str]:
     family = model.family
     details = [f"{family.link} link"] if family.is_builtin else []
     if option := parameter_option(family):
-        details.append(f"{option} = {family.parameter:.6g}")
+        error = "" if model.parameter_error is None else f" (std error {model.parameter_error:.6g})"
+        details.append(f"{option} = {family.parameter:.6g}{error}")
     details += [f"{name} = {value:g}" for name, value in model.penalties.items() if value]
     details += [f"chosen by {model.l2_criterion}"] * bool(model.l2_criterion)
     details += ["Firth's bias reduction"] * model.firth

@@ -298,3 +298,43 @@ def test_a_penalised_model_has_averages_without_errors():
     assert_allclose(np.array(figure.axes[0].lines[0].get_ydata(), float), [6, 8.5, 15.5])
     assert "intervals" not in figure.get_supylabel()
     plt.close(figure)
+
+
+@pytest.mark.parametrize("options", [{"l2": 0.05}, {"l1": 0.04}, {"covariance": None}], ids=str)
+def test_a_model_without_tests_has_marginal_effects_without_errors(births, options):
+    data = births.assign(lwt=births.lwt / 30)
+    model = jaxglm.fit("low ~ ftv + lwt + I(lwt**2) + C(race) + I(ptl > 1)", data, family="binomial", **options)
+    coef, mean = model.to_frame().coef, model.predict(data)
+    expected = [
+        np.mean(mean * (1 - mean) * coef["ftv"]),
+        np.mean(mean * (1 - mean) * (coef["lwt"] + 2 * data.lwt * coef[model.terms[3]])),
+        np.mean(model.predict(data.assign(race=3)) - model.predict(data.assign(race=1))),
+    ]
+    effects = model.marginal_effects(data)
+    assert effects.columns.tolist() == ["effect", "kind"]
+    assert_allclose(effects.effect[["ftv", "lwt", "race[T.3]"]], expected, atol=1e-9)
+    assert np.isnan(effects.effect["ptl"]) == (model.coef[-1] != 0)  # a jump, unless the lasso has dropped it
+
+
+def test_theta_has_the_error_that_mass_gives(tmp_path):
+    school = dataset("MASS", "quine").assign(w=1 + np.arange(1, 147) % 3)
+    jaxglm.fit("Days ~ Eth + Age + Sex", school, family="negative_binomial").save(tmp_path / "model.json")
+    model = jaxglm.load(tmp_path / "model.json")
+    assert_allclose(model.theta_std_error, 0.1571186682, rtol=2e-4)  # MASS's is from its last step but one
+    assert "theta = 1.2507 (std error 0.1571" in str(model)
+    for formula in ("Days ~ Eth + Age", "Days ~ Eth | Age"):
+        model = jaxglm.fit(formula, school, family="negative_binomial", weights="w", exposure="w")
+        assert_allclose(model.theta_std_error, 0.07945233281, rtol=2e-4)
+    for options in ({"theta": 2}, {"l2": 0.1}, {"covariance": None}):
+        assert jaxglm.fit("Days ~ Eth", school, family="negative_binomial", **options).theta_std_error is None
+
+
+def test_the_error_of_theta_is_clustered_with_the_rest():
+    school = dataset("MASS", "quine")
+    once = jaxglm.fit("Days ~ Eth", school, family="negative_binomial", covariance="HC0")
+    theta, mean, step = once.theta, once.predict(school), 1e-4
+    low, at, high = (stats.nbinom.logpmf(school.Days, t, t / (t + mean)) for t in (theta - step, theta, theta + step))
+    expected = np.linalg.norm((high - low) / (2 * step)) / np.sum((2 * at - high - low) / step**2)
+    assert_allclose(once.theta_std_error, expected, rtol=1e-5)
+    twice = jaxglm.fit("Days ~ Eth", pd.concat([school] * 2), family="negative_binomial", cluster=[*range(146)] * 2)
+    assert_allclose(twice.theta_std_error, expected * (146 / 145) ** 0.5, rtol=1e-5)

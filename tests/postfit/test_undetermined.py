@@ -1,6 +1,8 @@
 """A number that the data do not determine is NaN, with the cause."""
 
+import re
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -258,3 +260,31 @@ def test_many_clusters_and_levels_take_memory_in_proportion_to_the_rows(rng):
     within = x - pd.Series(x).groupby(level).transform("mean").to_numpy()
     expected = sandwich_errors(within[:, None], data["y"] - model.predict(data), cluster) * ((n - 1) / (n - 401)) ** 0.5
     assert_allclose(model.std_errors[1], expected)
+
+
+@pytest.mark.parametrize("family", ["poisson", "multinomial"])
+def test_tables_show_an_aliased_coefficient_as_nan(family, rng):
+    x, y = rng.normal(size=90), np.arange(90) % 3
+    X = np.column_stack([x, 2 * x])
+    with pytest.warns(FitWarning, match="Aliased: 'x1'"):
+        model, draws = jaxglm.fit(X, y, family=family), jaxglm.bootstrap(X, y, family=family, draws=3)
+        many = jaxglm.fit_many(X, y[:, None], family=family)
+    for coef in (model.to_frame().coef, draws.to_frame().coef, many.to_frame().iloc[0]):
+        assert coef.isna().tolist() == ["x1" in np.atleast_1d(label) for label in coef.index]
+    assert re.search(r"x1 +nan +aliased", str(model))
+    assert_allclose(model.coef[0] + X @ model.coef[1:], model.linear_predictor(X))
+
+
+@pytest.mark.parametrize("way", ["level", "nested", "crossed", "row"])
+def test_sandwiches_beside_a_wide_factor(way, rng):
+    n, level = 3000, np.append(np.arange(2999) % 300, 300)  # the last row is alone in its level
+    groups = {"level": level, "nested": level % 20, "crossed": rng.integers(0, 20, n), "row": np.arange(n)}[way]
+    data = {"level": level, "x": rng.normal(size=n), "y": rng.normal(size=n)}
+    for rows in (slice(None), slice(-1)):
+        part = {name: values[rows] for name, values in data.items()}
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            model = jaxglm.fit("y ~ x + C(level)", part, family="gaussian", cluster=groups[rows])
+        X = np.column_stack([np.ones(n), data["x"], np.eye(301)[level, 1:]])[rows, : len(model.coef)]
+        expected = sandwich_errors(X, part["y"] - model.predict(part), groups[rows])
+        unseen = np.arange(len(expected)) != 1 if way in ("level", "nested") else np.arange(len(expected)) == 301
+        assert_allclose(model.std_errors, np.where(unseen, np.nan, expected), rtol=1e-7)
