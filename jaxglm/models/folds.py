@@ -1,4 +1,4 @@
-"""Which rows each fold of a cross-validation fits on and is judged on."""
+"""Which rows each fold of a cross-validation fits on and is judged on, and the losses that judge it."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from jaxglm.arrays import Array, namespace
 from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
+from jaxglm.families import rows
+from jaxglm.families.builtin import predictor_domain
 from jaxglm.inputs.responses import factorise
+from jaxglm.objectives.objective import Objective, predictors_at
 from jaxglm.options import require_seed
 
 
@@ -50,6 +54,29 @@ def make_folds(setup: Setup, folds: Any, labels: np.ndarray | None, seed: int) -
     return made
 
 
+def held_out_losses(training: Setup, judge: Objective, points: np.ndarray) -> np.ndarray:
+    """The judge's summed loss at each of the points along the first axis.
+
+    A link such as the binomial's log can give a new row an impossible mean. That row's infinite loss would veto the
+    best fit, so it is moved just inside: as near to the edge as so many training rows could tell.
+    """
+    family, count = judge.family, len(points)
+    domain = nearest = predictor_domain(family)
+    if domain is not None and family.predictor is not None:
+        typical, share = float(family.predictor(training.null.mean)), 1 / training.null.n_rows
+        nearest = (1 - share) * domain[0] + share * typical, (1 - share) * domain[1] + share * typical
+    points = np.resize(points, (judge.design.padded(count, -(-count // 16) * 16), *points.shape[1:]))
+    losses = judge.reduce(_losses, points=points, domain=domain, nearest=nearest, width=16 * points[:, 0].size)
+    return np.where(np.isnan(losses), np.inf, losses)[:count]
+
+
+def _losses(f: Objective, *, points: Array, domain: Array, nearest: Array) -> Array:
+    eta = predictors_at(f, points)
+    if domain is not None:
+        eta = namespace(eta).select([eta <= domain[0], eta >= domain[1]], list(nearest), eta)
+    return rows.over_points(rows.loss_alone, f.family, eta, f.y, f.weights)[0].sum(axis=0)
+
+
 def _deal(setup: Setup, counted: np.ndarray, folds: Any, groups: np.ndarray | None, rng: Generator) -> np.ndarray:
     """Each row's fold, at random. Classes are spread evenly, and a group stays together."""
     xp, n = setup.f.design.namespace, len(counted)
@@ -83,7 +110,7 @@ def _from_split(setup: Setup, weights: np.ndarray, split: Any) -> Fold:
             "Rows with missing values were dropped, which moves the rows that folds= lists. Drop them first."
         )
     try:
-        training, held_out = (np.arange(len(weights))[np.asarray(rows)] for rows in split)
+        training, held_out = (np.arange(len(weights))[np.asarray(part)] for part in split)
     except (IndexError, TypeError, ValueError):
         raise InputError(
             f"Each of folds= must be a pair (training rows, held-out rows) of indices below {len(weights):,}."

@@ -22,7 +22,7 @@ from jaxglm.families.builtin import reaches_edge
 from jaxglm.families.lookup import FamilyLike, unset_option
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.models.assembly import assemble
-from jaxglm.models.folds import Fold, are_labels, make_folds
+from jaxglm.models.folds import Fold, are_labels, held_out_losses, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.objectives.objective import Objective, on_columns, total_weight
@@ -248,11 +248,11 @@ def _held_out(
     totals = []
     for stretch in _follow(training, *_opening(training, options), strengths, options, advance):
         points = stretch.params.reshape(len(stretch.params), -1, *setup.shape[1:])
-        totals.append(on_columns(judge, stretch.columns).at_points(points, gradients=False).value)
+        totals.append(held_out_losses(training, on_columns(judge, stretch.columns), points))
     losses = np.concatenate(totals)
     if judge.family.saturated is not None:
         losses = 2 * (losses - judge.reduce(_least_loss))
-    return np.where(np.isnan(losses), np.inf, losses) / total_weight(judge)  # NaN: a row left the link's domain
+    return losses / total_weight(judge)
 
 
 def _least_loss(f: Objective) -> Array:

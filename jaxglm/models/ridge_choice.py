@@ -16,7 +16,7 @@ from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.leave_one_out import RidgeFit
 from jaxglm.inputs.responses import factorise
-from jaxglm.models.folds import make_folds
+from jaxglm.models.folds import held_out_losses, make_folds
 
 _FOLDS = 5
 _FORECAST_POINTS, _MOST_FITS = 24, 20
@@ -144,8 +144,10 @@ def _by_folds(setup: Setup, options: Options) -> float:
         total = 0.0
         for index, (fold, training) in enumerate(zip(folds, trainings, strict=True)):
             starts[index] = estimate(training, replace(options, l2=l2, start=starts[index])).params
-            total += setup.f.take_rows(fold.held_out).derivatives(starts[index].reshape(setup.shape), None).value
-        losses.append(total if total == total else np.inf)
+            total += held_out_losses(
+                training, setup.f.take_rows(fold.held_out), starts[index].reshape(1, *setup.shape)
+            )[0]
+        losses.append(total)
         gained = losses[0] - min(losses)
         has_levelled = len(losses) > 4 and np.ptp(losses[-4:]) < 1e-3 * gained
         if has_levelled or (len(losses) - np.argmin(losses) > 2 and losses[-1] - min(losses) > 0.01 * gained > 0):

@@ -79,6 +79,20 @@ def test_folds_are_fits_that_never_see_their_held_out_rows(rng):
         assert_allclose(path.fold_losses[fold, 3], np.average(deviances, weights=weights[out]), rtol=1e-7)
 
 
+def test_a_held_out_row_with_an_impossible_mean_has_no_veto():
+    rng = np.random.default_rng(3)
+    X, labels = rng.normal(size=(300, 8)), np.arange(300) % 3
+    y = rng.random(300) < np.minimum(np.exp(-1.1 + X[:, :3] @ [0.4, -0.3, 0.25]), 0.95)
+    options = {"family": "binomial", "link": "log", "penalties": [0.2, 0.1, 0.04, 0.001]}
+    path, out = fit_path(X, y, folds=labels, **options), labels == 0
+    assert np.isfinite(path.losses).all() and path.best.coef[1:4].all()
+    coef = fit_path(X[~out], y[~out], folds=None, **options).coefs[-1]
+    risks = np.exp(coef[0] + X[out] @ coef[1:])
+    assert risks.max() > 1
+    risks[risks > 1] = y[~out].mean() ** (1 / 200)
+    assert_allclose(path.fold_losses[0, -1], -2 * np.log(np.where(y[out], risks, 1 - risks)).mean(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("family", ["binomial", "multinomial"])
 def test_the_choices_are_fitted_models(family):
     X, y = with_noise(family, 300)
