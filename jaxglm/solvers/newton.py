@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
@@ -18,7 +19,7 @@ from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.penalised_steps import on_face, penalised_step
 from jaxglm.solvers.plateaus import survey
 from jaxglm.solvers.solution import History, Solution, Status
-from jaxglm.solvers.stopping import Stopping, rounding_rule
+from jaxglm.solvers.stopping import EPS, Stopping
 from jaxglm.solvers.tall import on_tall_data
 from jaxglm.tracing import jitted
 
@@ -121,7 +122,7 @@ def _probe(
     at, cost = expand(w), norms.norms(w)
     value, gradient, at = at.value + cost, norms.optimality_gap(w, at.gradient), at._replace(size=at.size + cost)
     extent = matmul(at.diagonal, w**2)
-    stopping = rounding_rule(at.size, extent, matmul(at.diagonal, start**2), start.dtype)
+    stopping = _rounding_rule(at, extent, start)
     relative = float(xp.finfo(start.dtype).eps) ** 0.75
     if at.matrix is None:
         assert previous is not None
@@ -154,6 +155,21 @@ def _probe(
         stopping=stopping._replace(may_stop=False, noise=0 * value),
     )
     return choose((around.decrease > 0) | is_blind, onward, probe)
+
+
+def _rounding_rule(at: Expansion, extent: Array, start: Array) -> Stopping:
+    """Stop at rounding, in any precision. `extent` is Σ|Hᵢᵢ|wᵢ², and the start's counts for a minimum at 0."""
+    xp, info = namespace(extent), np.finfo(start.dtype)
+    eps, tiny = float(info.eps), float(info.tiny)
+    rounding = eps * xp.minimum(at.size, extent) + (4 * eps) ** 2 * (extent + matmul(at.diagonal, start**2))
+    # In float32, the rounding of a sum over many parameters can hide one that is far off. The slopes still show it.
+    share = max(1 / max(1, start.size), EPS / eps)
+    return Stopping(
+        tolerance=share * rounding,
+        # The last term stops a descent towards an asymptote at 0 before it underflows.
+        acceptable=16 * eps * at.size + eps**1.5 * extent + tiny / eps,
+        noise=eps**0.5 * at.size + 16 * eps * extent,
+    )
 
 
 def _forcing(value: Array, gradient: Array, size: Array, stopping: Stopping, previous: Probe) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -35,17 +35,3 @@ def stopping_rule(accuracy: Array, spread: Array, size: Array, extent: Array, *,
     tolerance = accuracy * spread + rounding
     acceptable = 1e-13 * spread + 1e4 * rounding if is_exact else tolerance
     return Stopping(tolerance, acceptable, 1e-9 * size + abs(rounding * size) ** 0.5)
-
-
-def rounding_rule(size: Array, extent: Array, travelled: Array, dtype: np.dtype) -> Stopping:
-    """For a function without residuals to measure by: stop at rounding, in any precision.
-
-    `travelled` is the extent of the start, which counts for a minimum at 0.
-    """
-    eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
-    return Stopping(
-        tolerance=eps * namespace(size, extent).minimum(size, extent) + (4 * eps) ** 2 * (extent + travelled),
-        # The last term stops a descent towards an asymptote at 0 before it underflows.
-        acceptable=16 * eps * size + eps**1.5 * extent + tiny / eps,
-        noise=eps**0.5 * size + 16 * eps * extent,
-    )

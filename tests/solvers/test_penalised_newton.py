@@ -129,6 +129,13 @@ def test_many_parameters_from_a_saddle():
     assert_allclose(abs(solution.params["u"]), np.linspace(1, 2, 20_000) ** 0.5, rtol=1e-4)
 
 
+def test_float32_brings_each_of_many_parameters_to_its_minimum(rng):
+    counts = 0.5 + rng.poisson(np.exp(1 + 2 * np.sin(np.arange(100_000) / 500)))
+    solution = jaxglm.newton(lambda w, y: (jnp.exp(w) - y * w).sum(), 0 * counts, data=counts)
+    assert solution.converged and solution.params.dtype == np.float32
+    assert_allclose(solution.params, np.log(counts), atol=5e-6, rtol=0)
+
+
 def test_the_cuts_of_an_ordinal_objective_are_spared():
     f, w = jaxglm.objective(np.ones((3, 2)), [0, 1, 2], family="ordinal"), np.array([1.0, 2, -9, 9])
     assert penalty_for(f, w, l1(1) + l2(2) + box(0, None) + l1([1, 0, 0, 0])).value(w) == 9
