@@ -188,10 +188,11 @@ class Study:
         return {name: one(name, metric) for name, metric in self.metrics.items()}
 
     def _penalty(self, w0: PyTree, options: Options) -> Penalty | None:
-        if self.penalty is None and not options:
-            return None
-        terms = [self.penalty, *(getattr(penalties, name)(strength) for name, strength in options)]
-        return jax.device_get(sum(penalty_for(self.f, w0, term) for term in terms))
+        """The call's own and the grid's, with an entry for each flat parameter."""
+        terms = [getattr(penalties, name)(strength) for name, strength in options]
+        if self.penalty is not None:
+            terms.append(penalty_for(self.f, w0, self.penalty))
+        return jax.device_get(penalty_for(self.f, w0, sum(terms))) if terms else None
 
 
 def scalars_of(aux: PyTree) -> dict[str, Array]:
