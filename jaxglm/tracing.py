@@ -5,10 +5,10 @@ formula compiles again, and an old one keeps a global variable's old value. So e
 The program keys the compiled code, and the arrays that it closes over are arguments.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
@@ -20,7 +20,9 @@ from jax.tree_util import PyTreeDef
 from jaxglm.arrays import Array, PyTree
 
 T = TypeVar("T")
+Equation: TypeAlias = Any  # a JaxprEqn, whose annotations hide the shapes of its variables
 
+_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _ORDERS = 2  # custom derivative rules are compared up to this order
 _MOST_EMBEDDED = 256  # entries of an array that a cache may keep inside a program
 
@@ -137,18 +139,40 @@ def _hides_constants(equation: JaxprEqn) -> bool:
 
 def _inlined(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
     """Evaluate a program, and step into the jitted functions that hide constants."""
-    values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
-    def read(atoms: list[Any]) -> list[Array]:
+    def evaluate(equation: Equation, operands: list[Array]) -> list[Array]:
+        if _hides_constants(equation):
+            return _inlined(equation.params["jaxpr"], *operands)
+        return apply_equation(equation, *operands)
+
+    return interpret(closed, arguments, evaluate)
+
+
+def interpret(program: Any, arguments: Sequence[Any], rule: Callable[[Equation, list[Any]], list[Any]]) -> list[Any]:
+    """The outputs of an open or closed jaxpr, where `rule(equation, operands)` gives the results of each equation."""
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(atoms: list[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
-    for equation in closed.jaxpr.eqns:
-        if _hides_constants(equation):
-            results = _inlined(equation.params["jaxpr"], *read(equation.invars))
-        else:
-            results = apply_equation(equation, *read(equation.invars))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(closed.jaxpr.outvars)
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, rule(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def body_of(equation: Equation) -> Any:
+    """The program that an equation calls, or None. Of a function with a custom derivative, that which gives values."""
+    is_call = equation.primitive.name in _CALLS
+    return (equation.params.get("jaxpr") or equation.params["call_jaxpr"]) if is_call else None
+
+
+def scan_parts(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are the same at each step, and how many after those are carried."""
+    body = equation.params["jaxpr"]
+    whole = sum(each.aval.ndim == inner.ndim for each, inner in zip(equation.invars, body.in_avals, strict=True))
+    carried = sum(each.aval.ndim == inner.ndim for each, inner in zip(equation.outvars, body.out_avals, strict=True))
+    return whole - carried, carried
 
 
 def apply_equation(equation: JaxprEqn, *operands: Array) -> list[Array]:

@@ -8,77 +8,57 @@ Every term has a sign of its own, in loops and branches too, so no order of summ
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
 from jaxglm.arrays import Array
-from jaxglm.tracing import apply_equation
+from jaxglm.tracing import Equation, apply_equation, body_of, interpret, scan_parts
 
-CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 # Where a small relative error in an operand can become a large one in the result.
 _AMPLIFIERS = {"add", "add_any", "sub", "log", "log1p", "reduce_sum", "cumsum", "dot_general"}
 
-Equation: TypeAlias = Any  # a JaxprEqn, whose annotations hide the shapes of its variables
-Term = tuple[Array, bool]  # a value, and whether it depends on the argument
+
+class _Varying(NamedTuple):
+    """A value that depends on the argument. Others stay bare."""
+
+    value: Array
 
 
 def shaken(f: Callable[..., Array], signs: Array, x: Array, *fixed: Array) -> Array:
     """f(x, *fixed), with each term of a sum or a logarithm moved by a rounding error, as the `signs` say."""
     program = jax.make_jaxpr(lambda *arguments: f(*arguments))(x, *fixed)
     rotations = (jnp.roll(signs, -index) for index in itertools.count())
-    return _evaluate(program, [(x, True), *((each, False) for each in fixed)], rotations)[0][0]
+    return _bare(interpret(program, [_Varying(x), *fixed], partial(_shake, rotations)))[0]
 
 
-def scan_parts(equation: Equation) -> tuple[int, int]:
-    """How many of a scan's operands are the same at each step, and how many after those are carried."""
-    body = equation.params["jaxpr"]
-    whole = sum(each.aval.ndim == inner.ndim for each, inner in zip(equation.invars, body.in_avals, strict=True))
-    carried = sum(each.aval.ndim == inner.ndim for each, inner in zip(equation.outvars, body.out_avals, strict=True))
-    return whole - carried, carried
+def _shake(signs: Iterator[Array], equation: Equation, terms: list[Any]) -> list[Any]:
+    if body := body_of(equation):
+        return interpret(body, terms, partial(_shake, signs))
+    if not any(isinstance(term, _Varying) for term in terms):
+        return apply_equation(equation, *terms)
+    if equation.primitive.name in ("cond", "scan", "while"):
+        return list(map(_Varying, _through_control(signs, equation, terms)))
+    if equation.primitive.name in _AMPLIFIERS:
+        terms = [_moved(term.value, next(signs)) if isinstance(term, _Varying) else term for term in terms]
+    return list(map(_Varying, apply_equation(equation, *_bare(terms))))
 
 
-def _evaluate(program: Any, arguments: list[Term], signs: Iterator[Array]) -> list[Term]:
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
-    known |= {name: (value, False) for name, value in zip(jaxpr.constvars, constants, strict=True)}
-
-    def read(names: Any) -> list[Term]:
-        return [(name.val, False) if isinstance(name, Literal) else known[name] for name in names]
-
-    for equation in jaxpr.eqns:
-        terms, name, options = read(equation.invars), equation.primitive.name, equation.params
-        varies = any(varies for _, varies in terms)
-        if name in CALLS:
-            results = _evaluate(options.get("jaxpr") or options["call_jaxpr"], terms, signs)
-        elif varies and name in ("cond", "scan", "while"):
-            results = [(value, True) for value in _through_control(equation, terms, signs)]
-        else:
-            operands = [
-                _moved(value, next(signs)) if name in _AMPLIFIERS and moves else value for value, moves in terms
-            ]
-            results = [(value, varies) for value in apply_equation(equation, *operands)]
-        known.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _through_control(equation: Equation, terms: list[Term], signs: Iterator[Array]) -> list[Array]:
+def _through_control(signs: Iterator[Array], equation: Equation, terms: list[Any]) -> list[Array]:
     """The same branch or loop, built anew so that its body can read the signs."""
-    options, values = equation.params, [value for value, _ in terms]
+    options, values = equation.params, _bare(terms)
 
-    def run(body: Any, fixed: list[Term], changing: list[Array]) -> list[Array]:
-        return [value for value, _ in _evaluate(body, [*fixed, *((each, True) for each in changing)], signs)]
+    def run(body: Any, fixed: list[Any], changing: list[Array]) -> list[Array]:
+        return _bare(interpret(body, [*fixed, *map(_Varying, changing)], partial(_shake, signs)))
 
     if equation.primitive.name == "cond":
         return jax.lax.switch(values[0], [partial(run, branch, terms[1:], []) for branch in options["branches"]])
     if equation.primitive.name == "while":
         first, second = options["cond_nconsts"], options["cond_nconsts"] + options["body_nconsts"]
+        test = partial(run, options["cond_jaxpr"], terms[:first])
         body = partial(run, options["body_jaxpr"], terms[first:second])
-        return jax.lax.while_loop(
-            lambda state: run(options["cond_jaxpr"], terms[:first], state)[0], body, values[second:]
-        )
+        return jax.lax.while_loop(lambda state: test(state)[0], body, values[second:])
     fixed, carried = scan_parts(equation)
 
     def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -87,6 +67,10 @@ def _through_control(equation: Equation, terms: list[Term], signs: Iterator[Arra
 
     start, rows = values[fixed : fixed + carried], values[fixed + carried :]
     return jax.tree.leaves(jax.lax.scan(step, start, rows, options["length"], options["reverse"]))
+
+
+def _bare(terms: list[Any]) -> list[Array]:
+    return [term.value if isinstance(term, _Varying) else term for term in terms]
 
 
 def _moved(value: Array, signs: Array) -> Array:

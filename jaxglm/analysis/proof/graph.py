@@ -65,6 +65,12 @@ def make(operation: str, *operands: Node, detail: Any = None, shape: Any = None,
     return node
 
 
+def attribute(node: Node, site: Site) -> None:
+    """Give the site to the node, and to whatever new nodes it was made from."""
+    for each in ancestors(node, lambda each: not each.site):
+        each.site = each.site or site
+
+
 def stripped(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(itertools.dropwhile(lambda length: length == 1, shape))
 

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jaxglm.analysis.proof import algebra, atoms
-from jaxglm.analysis.proof.graph import Node, Site, ancestors, constant, make, move, positions, view
+from jaxglm.analysis.proof.graph import Node, Site, attribute, constant, make, move, positions, view
 from jaxglm.analysis.proof.wording import LIBRARIES
-from jaxglm.analysis.rounding import CALLS, Equation, scan_parts
 from jaxglm.arrays import Array
-from jaxglm.tracing import apply_equation
+from jaxglm.tracing import Equation, apply_equation, body_of, interpret, scan_parts
 
 _MOST_UNROLLED = 256
 _MOST_COEFFICIENTS = 2**22
@@ -39,70 +38,53 @@ Value: TypeAlias = Any  # a node, or a concrete array
 
 def read(program: Any, arguments: Sequence[Value], site: Site | None = None, *, verbatim: bool = False) -> list[Value]:
     """The program's outputs. Read `verbatim`, for comparison, nothing in it is computed or recognised."""
-    jaxpr = getattr(program, "jaxpr", program)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *arguments], strict=True))
-
-    def get(names: list[Any]) -> list[Value]:
-        return [name.val if isinstance(name, Literal) else values[name] for name in names]
-
-    for equation in jaxpr.eqns:
-        operands = get(equation.invars)
-        if not (verbatim or equation.effects or any(isinstance(each, Node) for each in operands)):
-            values.update(zip(equation.outvars, apply_equation(equation, *operands), strict=True))
-            continue
-        # A library's program is cached, with the lines of whoever called it first.
-        _, called, path = _callee(equation)
-        inside = site or (Site(called, equation.source_info.traceback) if path.startswith(LIBRARIES) else None)
-        here = inside or Site(equation.primitive.name, equation.source_info.traceback)
-        results = _control(equation, operands, inside, verbatim) or _primitive(equation, operands)
-        for index, name in enumerate(equation.outvars):
-            shape = getattr(name.aval, "shape", ())
-            result = results[index] if results else _unknown(equation, operands, index, None if verbatim else shape)
-            for node in ancestors(result, lambda node: not node.site) if isinstance(result, Node) else ():
-                node.site = node.site or here
-            values[name] = np.zeros(shape, name.aval.dtype) if 0 in shape else result
-    return get(jaxpr.outvars)
+    return interpret(program, arguments, partial(_equation, site=site, verbatim=verbatim))
 
 
-def _unknown(equation: Equation, operands: list[Value], index: int, shape: tuple[int, ...] | None) -> Node:
-    key = equation.primitive, index, *sorted(equation.params.items())
-    return make("unknown", *map(constant, operands), shape=shape, key=key)
+def _equation(equation: Equation, operands: list[Value], *, site: Site | None, verbatim: bool) -> list[Value]:
+    """`site` is the user's call of a library function that holds this equation."""
+    if not (verbatim or equation.effects or any(isinstance(each, Node) for each in operands)):
+        return apply_equation(equation, *operands)
+    kind, traceback = equation.primitive.name, equation.source_info.traceback
+    results: list[Value] | None
+    if body := body_of(equation):
+        name, _, path = (getattr(body, "jaxpr", body).debug_info.func_src_info or "").partition(" at ")
+        if not site and path.startswith(LIBRARIES):  # its program is cached, with the lines of whoever called it first
+            site = Site(name.lstrip("_"), traceback)
+        meaning = None if verbatim else _recognised(name.lstrip("_"), body, operands, site)
+        results = [meaning] if meaning else read(body, operands, site, verbatim=verbatim)
+    elif kind == "cond" and not verbatim:
+        branches = [read(branch, operands[1:], site) for branch in equation.params["branches"]]
+        results = [atoms.select(*map(constant, (operands[0], *cases))) for cases in zip(*branches, strict=True)]
+    elif kind == "scan" and not verbatim:
+        results = _loop(equation, operands, site)
+    else:
+        results = _primitive(equation, operands)
+    results = results or _unknown(equation, operands, verbatim)
+    for result in results:
+        if isinstance(result, Node):
+            attribute(result, site or Site(kind, traceback))
+    outputs = zip((each.aval for each in equation.outvars), results, strict=True)
+    return [np.zeros(aval.shape, aval.dtype) if 0 in getattr(aval, "shape", ()) else each for aval, each in outputs]
 
 
-def _callee(equation: Equation) -> tuple[Any, str, str]:
-    """A call's body, the name that it claims, and its file."""
-    if equation.primitive.name not in CALLS:
-        return None, "", ""
-    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-    name, _, path = (getattr(body, "jaxpr", body).debug_info.func_src_info or "").partition(" at ")
-    return body, name.lstrip("_"), path
-
-
-def _control(equation: Equation, operands: list[Value], site: Site | None, verbatim: bool) -> list[Value] | None:
-    """Calls, branches and loops. Of a function with a custom derivative, only the body gives values."""
-    kind, options = equation.primitive.name, equation.params
-    if kind in CALLS:
-        body, name, _ = _callee(equation)
-        meaning = None if verbatim else _recognised(name, body, operands, site)
-        return [meaning] if meaning else read(body, operands, site, verbatim=verbatim)
-    if kind == "cond" and not verbatim:
-        branches = [read(branch, operands[1:], site) for branch in options["branches"]]
-        return [atoms.select(*map(constant, (operands[0], *cases))) for cases in zip(*branches, strict=True)]
-    return _loop(equation, operands, site) if kind == "scan" and not verbatim else None
+def _unknown(equation: Equation, operands: list[Value], verbatim: bool = False) -> list[Node]:
+    """A body that is read `verbatim` is compared with one for scalars, so its shapes follow from the operands."""
+    nodes, key = list(map(constant, operands)), (equation.primitive, *sorted(equation.params.items()))
+    shapes = [None if verbatim else getattr(each.aval, "shape", ()) for each in equation.outvars]
+    return [make("unknown", *nodes, shape=shape, key=(index, key)) for index, shape in enumerate(shapes)]
 
 
 def _recognised(name: str, body: Any, operands: list[Value], site: Site | None) -> Node | None:
     """The meaning of a known function, if this body makes the very same graph of these operands."""
-    given, results = (jaxpr := getattr(body, "jaxpr", body)).invars, [each.aval for each in jaxpr.outvars]
+    results = [each.aval for each in getattr(body, "jaxpr", body).outvars]
     for claimed, function, meaning in atoms.FUNCTIONS:
-        if claimed != name or len(given) != meaning.__code__.co_argcount or len(results) != 1:
-            continue
-        if not jnp.issubdtype(results[0].dtype, jnp.floating):
-            continue
-        with suppress(ValueError):  # if the operands do not broadcast as they stand
-            [expected] = read(_reference(function, len(given), results[0].dtype), operands, site, verbatim=True)
-            if read(body, operands, site, verbatim=True)[0] is expected:
-                return meaning(*map(constant, operands))
+        is_alike = claimed == name and len(operands) == meaning.__code__.co_argcount and len(results) == 1
+        if is_alike and jnp.issubdtype(results[0].dtype, jnp.floating):
+            with suppress(ValueError):  # if the operands do not broadcast as they stand
+                [expected] = read(_reference(function, len(operands), results[0].dtype), operands, site, verbatim=True)
+                if read(body, operands, site, verbatim=True)[0] is expected:
+                    return meaning(*map(constant, operands))
     return None
 
 
@@ -236,7 +218,7 @@ def _linear(equation: Equation, operands: list[Value]) -> list[Node] | None:
 def _ordered(equation: Equation, x: Node) -> list[Node] | None:
     """Sorted entries, eigenvalues or singular values. The detail says which, and whether they ascend."""
     name, options, shape = equation.primitive.name, equation.params, equation.invars[0].aval.shape
-    results = [_unknown(equation, [x], index, each.aval.shape) for index, each in enumerate(equation.outvars)]
+    results = _unknown(equation, [x])
     is_last = options.get("dimension", options.get("axis", -1)) in (-1, len(shape) - 1)
     if name in ("sort", "top_k") and is_last and len(equation.invars) == 1:
         entries = make("sorted", x, detail=("entries", name == "sort"), shape=shape)
