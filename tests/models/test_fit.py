@@ -259,3 +259,24 @@ def test_large_counts_in_a_sorted_panel_take_few_steps(rng):
         1e-6,
     )
     assert model.steps <= 4
+
+
+@pytest.mark.parametrize("n", [2000, 12_000])  # without and with a sample
+@pytest.mark.parametrize("trouble", ["none", "nearly dependent", "aliased", "beyond float32"])
+def test_a_hessian_that_steers_in_float32_costs_no_digits(n, trouble, rng):
+    X = rng.normal(size=(n, 110))
+    y = 1.0 * (X[:, 0] + rng.logistic(size=n) > 0)
+    if trouble == "nearly dependent":
+        X[:, -1] = X[:, 1] + 1e-3 * X[:, -1]
+    units = np.where(np.arange(110) == 2, 1e25 if trouble == "beyond float32" else 1, 1)
+    if trouble == "aliased":
+        with pytest.warns(jaxglm.FitWarning, match="Aliased: 'x110'"):
+            model = jaxglm.fit(np.c_[X, X[:, 3] - X[:, 4]], y, family="binomial")
+    else:
+        model = jaxglm.fit(X * units, y, family="binomial")
+    ones, units = np.c_[np.ones(n), X], np.append(1, units)
+    chances = 1 / (1 + np.exp(-ones @ (model.coef[:111] * units)))
+    covariance = np.linalg.inv(ones.T * chances * (1 - chances) @ ones)
+    errors = np.sqrt(covariance.diagonal())
+    assert abs(covariance @ ones.T @ (y - chances) / errors).max() < 1e-7
+    np.testing.assert_allclose(model.std_errors[:111] * units, errors, rtol=2e-6)

@@ -9,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import statsmodels.api as sm
 
 import jaxglm
+from jaxglm.solvers import repeated
 from tests.problems import problem
 
 
@@ -21,6 +24,69 @@ def test_thirty_row_counts_compile_at_most_two_shapes(caplog):
         for n in np.linspace(500, 1000, 30).astype(int):
             jaxglm.fit(X[:n], y[:n], family=family, l2=1 / n)
     assert 1 <= sum(record.message.startswith("Compiling") for record in caplog.records) <= 2
+
+
+@pytest.fixture
+def compiled_at_once(monkeypatch):
+    """Whether each fit took its steps in the compiled loop."""
+    monkeypatch.setattr(repeated, "_EAGER_FITS", 0)
+    taken = []
+
+    def spy(*arguments):
+        found = repeated.compiled_start(*arguments)
+        taken.append(found is not None)
+        return found
+
+    monkeypatch.setattr("jaxglm.estimation.optimum.compiled_start", spy)
+    return taken
+
+
+def test_a_shape_is_compiled_once_it_has_come_often(caplog):
+    X, y = problem("binomial", 333, 4)
+    first = jaxglm.fit(X, y, family="binomial")
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        compiled = []
+        for _ in range(40):
+            last = jaxglm.fit(X, y, family="binomial")
+            compiled.append(sum(record.message.startswith("Compiling") for record in caplog.records))
+    assert compiled == [0] * 19 + [1] * 21
+    np.testing.assert_allclose(last.coef, first.coef, rtol=1e-12)
+    np.testing.assert_allclose(last.covariance, first.covariance, rtol=1e-10)
+    assert (last.steps, last.deviance) == (first.steps, pytest.approx(first.deviance, rel=1e-13))
+
+
+@pytest.mark.parametrize(
+    ("family", "peer"), [("poisson", sm.families.Poisson()), ("gamma", sm.families.Gamma(sm.families.links.Log()))]
+)
+def test_compiled_steps_agree_with_statsmodels(family, peer, compiled_at_once, rng):
+    X, y = problem(family, 200, 3)
+    weights, offset = rng.integers(1, 4, 200), rng.normal(0, 0.1, 200)
+    model = jaxglm.fit(X, y, family=family, weights=weights, offset=offset)
+    expected = sm.GLM(y, sm.add_constant(X), peer, offset=offset, var_weights=weights).fit(tol=1e-13)
+    assert compiled_at_once == [True]
+    np.testing.assert_allclose(model.coef, expected.params, rtol=1e-6)
+    np.testing.assert_allclose(model.std_errors, expected.bse, rtol=1e-6)
+
+
+def test_compiled_steps_see_a_new_penalty_and_a_new_constant(compiled_at_once):
+    X, y = problem("gaussian", 50, 2)
+    for scale, l2 in [(1.5, 0.1), (2.5, 0.7)]:
+        model = jaxglm.fit(X, y, family=lambda eta, y, by=np.array(scale): (by * y - eta) ** 2 / 2, l2=l2)  # noqa: B008
+        centred = X - X.mean(axis=0)
+        slopes = np.linalg.solve(centred.T @ centred / 50 + l2 * np.eye(2), centred.T @ (scale * y) / 50)
+        np.testing.assert_allclose(model.coef[1:], slopes, rtol=1e-10)
+    assert compiled_at_once == [True, True]
+
+
+def test_compiled_steps_leave_separation_and_aliasing_to_the_iteration(compiled_at_once):
+    X, y = problem("binomial", 60, 3)
+    with pytest.raises(jaxglm.SeparationError):
+        jaxglm.fit(X, X[:, 0] > 0, family="binomial")
+    with pytest.warns(jaxglm.FitWarning, match="Partial separation"):
+        assert jaxglm.fit(np.c_[X[:, :2], y * (X[:, 0] > 0)], y, family="binomial").coef[3] == np.inf
+    with pytest.warns(jaxglm.FitWarning, match="Aliased"):
+        assert jaxglm.fit(np.c_[X[:, :2], X[:, 0] - X[:, 1]], y, family="binomial").aliased == ["x2"]
+    assert compiled_at_once == [False] * 3
 
 
 def test_fits_in_a_loop_keep_no_memory():
