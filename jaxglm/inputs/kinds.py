@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -22,3 +23,7 @@ def is_table(data: Any) -> bool:
     fields = getattr(getattr(data, "dtype", None), "names", None)
     is_frame = hasattr(type(data), "schema") or hasattr(data, "data_names")  # another library's, or our own
     return isinstance(data, str | os.PathLike | Mapping) or bool(fields) or is_frame
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq") or path.is_dir()

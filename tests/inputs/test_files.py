@@ -6,6 +6,7 @@ import unicodedata
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
@@ -179,9 +180,12 @@ def test_totals_without_a_label_beside_other_such_rows(write, below):
         ("a,9\nb,8\nTotal,17", 4),
         ("Grand total,23\na,9\nb,8\nc,6", 2),
         ("a,9\nb,8\nc,6\nd,4\ne,3\nf,6\nMin,3\nMax,9\nSUM,36\nMean,6\nCount,6", 10),
+        ("a,9.25\nb,8.5\nc,6\nSumme,23.75", 5),
+        ("Gesamt,2375\nMittel,791.7\na,925\nb,850\nc,600", 2),
+        ("a,9\nb,8\nc,6\nd,4\ne,3\nf,7\nkleinster,3\ngrößter,9\nSumme,37\nMittel,6.17\nAnzahl,6", 10),
     ],
 )
-def test_a_named_total_of_few_rows_or_among_many_summaries(write, rows, row):
+def test_a_total_of_few_rows_or_among_many_summaries(write, rows, row):
     with pytest.raises(InputError, match=f"at row {row} of data.csv, which is the sum"):
         jaxglm.read_table(write("shop,x\n" + rows))
 
@@ -190,9 +194,20 @@ def test_a_firm_named_total_is_data(write):
     assert jaxglm.read_table(write("firm,x\nShell,9\nBP,8\nTotal,17\nEni,5")).x.tolist() == [9, 8, 17, 5]
 
 
+@pytest.mark.parametrize("values", [[9, 8, 6, 23], [1024, 2048, 3072, 4096], [1, 1, 1, 1, 2, 6, 9, 14, 30, 70]])
+def test_a_sum_that_may_be_chance_is_data(write, values):
+    text = "".join(f"shop {i},{value}\n" for i, value in enumerate(values))
+    assert jaxglm.read_table(write("shop,x\n" + text)).x.tolist() == values
+
+
+def test_a_last_row_of_missing_decimals_is_a_row(write):
+    assert_allclose(jaxglm.read_table(write("x,y\n0.5,1.5\nNA,NA\n,\n")), [[0.5, 1.5], [np.nan, np.nan]])
+
+
 def test_small_whole_numbers_are_seldom_taken_for_totals(rng):
     tables = [*rng.integers(-3, 4, (500, 12)), *rng.poisson(2, (500, 12))]
-    found = [row_of_totals(1.0 * values, lambda row: True) for values in tables]
+    labels = pa.chunked_array([list("abcdefghijkl")])
+    found = [row_of_totals(1.0 * values, labels) for values in tables]
     assert sum(row not in (None, 11) for row in found) <= 10
 
 
