@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-import typer
+import click
 
 from jaxglm.cli.commands import app, flags
 from jaxglm.cli.messages import in_flags, tell
@@ -23,9 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         warnings.showwarning = lambda message, *where, **more: tell("warning", in_flags(str(message), flags()))
         try:
             status = app(arguments or ["--help"], prog_name="jaxglm", standalone_mode=False)
-        except typer.TyperException as error:
+        except click.ClickException as error:
             tell("error", f"{error.format_message().rstrip('.')} (see --help)")
             status = 2
+        except click.Abort:
+            status = 130
         except (Error, OSError) as error:
             tell("error", in_flags(str(error), flags()))
             status = 1

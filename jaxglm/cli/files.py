@@ -5,9 +5,12 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxglm.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxglm.inputs.tables.frames import Frame
 
 
 class Source(NamedTuple):
@@ -16,18 +19,14 @@ class Source(NamedTuple):
     path: Path
     decimal: str | None
     encoding: str | None
-    text: list[str] | None = None  # the columns in which only an empty cell is missing
-    output: Path | None = None
+    text: Collection[str]  # the columns in which only an empty cell is missing
+    output: Path | None
 
-    @property
-    def is_parquet(self) -> bool:
-        return self.path.suffix.lower() in (".parquet", ".pq") or self.path.is_dir()
-
-    def open(self, text: Mapping[str, Collection[str]] | None = None) -> Any:
+    def open(self, text: Mapping[str, Collection[str]] | None = None) -> "Frame":
         from jaxglm.inputs.files.reading import open_table
         from jaxglm.inputs.tables.numerals import MISSING
 
-        path, kept = _location(self.path), dict.fromkeys(self.text or (), MISSING - {""})
+        path, kept = _location(self.path), dict.fromkeys(self.text, MISSING - {""})
         piped = path.read_bytes() if path.is_fifo() else None
         # A pipe does not say where its data come from.
         if piped and self.output and (target := self.output.expanduser()).is_file() and target.read_bytes() == piped:

@@ -41,51 +41,53 @@ def write(text: str) -> None:
     sys.stdout.flush()  # now, while a closed pipe or a full disk can still be handled
 
 
-def write_model(
-    model: "GLM | Classifier",
-    flags: Collection[str],
-    *,
-    json: bool,
-    exponentiate: bool = False,
-    term_tests: bool = False,
-    path: "PenaltyPath | None" = None,
-) -> None:
-    """With the tables that are asked for, and the penalty path that led to it."""
-    if not isinstance(model, GLM):
-        if json or exponentiate or term_tests:
-            raise InputError("Only a GLM has coefficients. Leave --json, --exponentiate and --term-tests out.")
-        return write(f"{model}\n")
-    tables = {"ratios": model.to_frame(exponentiate=True)} if exponentiate else {}
-    tables |= {"term_tests": model.term_tests()} if term_tests else {}
-    if json:
-        more = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
-        if path is not None:
-            figures = {"penalty": path.penalties, "n_terms": path.n_nonzero, "loss": path.losses}
-            more["path"] = records(figures | {"loss_error": path.loss_errors})
-        return write(as_json(_description(model) | more, indent=2) + "\n")
-    text = as_text(model, most_rows=None)
-    for caution in model.cautions():
+def model_as_text(
+    model: "GLM | Classifier", flags: Collection[str], path: "PenaltyPath | None" = None, **asked: bool
+) -> str:
+    """With the tables that are asked for, after the penalty path that led to it."""
+    if not (isinstance(model, GLM) or any(asked.values())):
+        return str(model)
+    glm = _require_glm(model)
+    text = as_text(glm, most_rows=None)
+    for caution in glm.cautions():
         text = text.replace(caution, in_flags(caution, flags))
-    for name, table in tables.items():
+    for name, table in _tables(glm, **asked).items():
         table = table.rename(index=printable, columns={"coef": "exp(coef)"})
         shown = table.to_string(float_format="{:.6g}".format, na_rep="", index_names=False)
         text += f"\n\n{name.replace('_', ' ')}\n{shown}"
-    return write(f"{text}\n" if path is None else f"{path}\n\n{text}\n")
+    return text if path is None else f"{path}\n\n{text}"
 
 
-def _description(model: GLM) -> dict[str, Any]:
-    """What the printed table says, and more digits."""
-    return {
-        "formula": model.encoder.formula,
-        "response": model.response_name,
-        "family": model.family.name,
-        "link": model.family.link,
-        "classes": model.classes,
-        "penalties": model.penalties,
-        **{figure: getattr(model, figure) for figure in _FIGURES},
-        "absorbed": model.absorbed and {name: getattr(model.absorbed, name) for name in _ABSORBED_FIGURES},
-        "coefficients": records(columns(model)),
+def model_as_json(model: "GLM | Classifier", path: "PenaltyPath | None" = None, **asked: bool) -> str:
+    """What the text says, with every digit."""
+    glm = _require_glm(model)
+    description = {
+        "formula": glm.encoder.formula,
+        "response": glm.response_name,
+        "family": glm.family.name,
+        "link": glm.family.link,
+        "classes": glm.classes,
+        "penalties": glm.penalties,
+        **{figure: getattr(glm, figure) for figure in _FIGURES},
+        "absorbed": glm.absorbed and {name: getattr(glm.absorbed, name) for name in _ABSORBED_FIGURES},
+        "coefficients": records(columns(glm)),
+        **{name: table.reset_index().to_dict("records") for name, table in _tables(glm, **asked).items()},
     }
+    if path is not None:
+        figures = {"penalty": path.penalties, "n_terms": path.n_nonzero, "loss": path.losses}
+        description["path"] = records(figures | {"loss_error": path.loss_errors})
+    return as_json(description, indent=2)
+
+
+def _require_glm(model: "GLM | Classifier") -> GLM:
+    if not isinstance(model, GLM):
+        raise InputError("Only a GLM has coefficients. Leave --json, --exponentiate and --term-tests out.")
+    return model
+
+
+def _tables(model: GLM, exponentiate: bool = False, term_tests: bool = False) -> dict[str, pd.DataFrame]:
+    ratios = {"ratios": model.to_frame(exponentiate=True)} if exponentiate else {}
+    return ratios | ({"term_tests": model.term_tests()} if term_tests else {})
 
 
 def records(table: Table) -> list[dict[str, Any]]:

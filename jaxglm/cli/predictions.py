@@ -1,8 +1,6 @@
 """What `jaxglm predict` and `jaxglm score` write."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,23 +17,16 @@ from jaxglm.models.glm import GLM
 
 
 def predictions(
-    model: Any,
-    source: Source,
-    *,
-    keep: Sequence[str],
-    linear: bool,
-    interval: float | None,
-    unseen: str,
-    **given: str | None,
+    model: Any, source: Source, *, keep: Sequence[str], linear: bool, interval: float | None, unseen: str, **given: Any
 ) -> Table:
     """One row for each of the file's. Offset and exposure may be `given`, each as a column's name or a number."""
-    options, keep = _row_options(given), keep or ()
-    if not isinstance(model, GLM) and (options or linear or interval is not None):
+    if not isinstance(model, GLM) and (linear or any(value is not None for value in (interval, *given.values()))):
         raise InputError("--offset, --exposure, --linear and --interval need a GLM. Leave them out for this model.")
-    frame, new = _read(model, source, keep, [*getattr(model, "row_options", {}).values(), *options.values()])
+    frame, new = _read(model, source, keep, [*getattr(model, "row_options", {}).values(), *given.values()])
     kept = {name: _values(name, frame.spelled_as([name]).series(name)) for name in keep}
-    options["unseen"] = unseen
-    means = (model.predict if model.classes is None else model.predict_proba)(new, **options)
+    if isinstance(model, GLM):  # once, for every kind of result
+        new = model.encode(new, unseen=unseen, **given)
+    means = (model.predict if model.classes is None else model.predict_proba)(new, unseen=unseen)
     empty = np.isnan(means if means.ndim == 1 else means[:, 0])
     binary = model.family.is_binomial if isinstance(model, GLM) else len(model.classes) == 2
     table = _by_class("prediction", means[:, 1] if binary and means.ndim == 2 else means, model.classes)
@@ -43,9 +34,9 @@ def predictions(
         table["class"] = pd.Categorical.from_codes(np.where(empty, -1, means.argmax(axis=1)), model.classes.tolist())
     if linear:
         names = [name for name in model.encoder.blocks if name] if model.family.has_layout else model.classes
-        table |= _by_class("linear", model.linear_predictor(new, **options), names)
+        table |= _by_class("linear", model.linear_predictor(new), names)
     if interval is not None:
-        bounds = model.mean_intervals(new, level=interval, **options)
+        bounds = model.mean_intervals(new, level=interval)
         table |= _by_class("lower", bounds[..., 0], model.classes) | _by_class("upper", bounds[..., 1], model.classes)
     for name in kept.keys() & table.keys():
         raise InputError(f"The result has a column {name!r} of its own, so that one cannot be kept. Rename it.")
@@ -54,12 +45,12 @@ def predictions(
     return kept | table
 
 
-def scores(model: Any, source: Source, *, unseen: str, **given: str | None) -> dict[str, float]:
+def scores(model: Any, source: Source, **options: Any) -> dict[str, float]:
     encoder = innermost(model.encoder)
     if not isinstance(model, GLM) or isinstance(encoder, MatrixEncoder):
         raise InputError("score needs a GLM that was fitted on a table, so that it knows its columns by name.")
     y = model.response_name if encoder.response is None else None
-    return model.score(source.open(encoder.text), y, unseen=unseen, **_row_options(given))
+    return model.score(source.open(encoder.text), y, **options)
 
 
 def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any]) -> tuple[Frame, Any]:
@@ -72,7 +63,6 @@ def _read(model: Any, source: Source, keep: Sequence[str], named: Collection[Any
     # Columns that are only copied stay text, so that 007 and NA come out as they went in.
     used = {name.casefold() for name in (*encoder.columns, *named) if isinstance(name, str)}
     frame = source.open({**{name: MISSING for name in keep if name.casefold() not in used}, **encoder.text})
-    frame = replace(frame, fetch=cache(frame.fetch))  # each kind of result reads the same columns
     return frame, frame
 
 
@@ -86,14 +76,3 @@ def _by_class(name: str, values: np.ndarray, labels: Any) -> dict[str, Any]:
     if values.ndim == 1:
         return {name: values}
     return {f"{name}[{label}]": column for label, column in zip(labels, values.T, strict=True)}
-
-
-def _row_options(given: dict[str, str | None]) -> dict[str, Any]:
-    return {name: _number_or_name(value) for name, value in given.items() if value is not None}
-
-
-def _number_or_name(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxglm.cli.files import Source
+from jaxglm.inputs.kinds import is_parquet
 
 
 def start(source: Source | None = None) -> Callable[[], Any]:
@@ -23,7 +24,7 @@ def start(source: Source | None = None) -> Callable[[], Any]:
     # Imports make many objects and no garbage. Frozen, they are not searched for it again, not even at exit.
     gc.disable()
     importlib.import_module("jaxglm.inputs.files.reading")
-    if source and source.path.is_file() and not source.is_parquet:
+    if source and source.path.is_file() and not is_parquet(source.path):
         opened = ThreadPoolExecutor(1).submit(source.open).result
     for module in ("jaxglm.cli.output", "jaxglm.inputs.formulas.encoder"):
         importlib.import_module(module)

@@ -1,22 +1,24 @@
 """What `jaxglm sweep` runs, prints and draws."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optax
 
-from jaxglm.analysis.sweeps import Sweep
+from jaxglm.analysis.sweeps import Sweep, sweep
 from jaxglm.cli.output import as_json, records
 from jaxglm.design.entries import dense, entries
 from jaxglm.errors import InputError, unknown
 from jaxglm.families.lookup import resolve
+from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
+from jaxglm.inputs.tables.frames import Frame
 from jaxglm.objectives.objective import Objective, objective
 from jaxglm.options import require_size
-from jaxglm.solvers.optimizers import Optimizer
 from jaxglm.storage.atomic import replacing
 
 _OPTIMIZERS = {
@@ -28,14 +30,18 @@ _OPTIMIZERS = {
 }
 
 
-def optimizer_named(name: str) -> Optimizer:
-    if name not in _OPTIMIZERS:
-        raise unknown("optimizer", name, _OPTIMIZERS)
-    return _OPTIMIZERS[name]
+def run(
+    formula: str, table: Frame, step_size: Sequence[float], steps: int, optimizer: str, batch_size: int, **options: Any
+) -> Sweep:
+    if optimizer not in _OPTIMIZERS:
+        raise unknown("optimizer", optimizer, _OPTIMIZERS)
+    rows = {name: options.pop(name) for name in ("weights", "offset", "exposure", "trials")}
+    f, zeros = _objective_and_start(intake(formula, table, **rows), **options)
+    return sweep(f, zeros, step_size or None, steps=steps, optimizer=_OPTIMIZERS[optimizer], batch_size=batch_size)
 
 
-def objective_and_start(
-    problem: Problem, family: str, *, l2: float, standardize: bool, **family_options: Any
+def _objective_and_start(
+    problem: Problem, family: str, l2: float, standardize: bool, **family_options: Any
 ) -> tuple[Objective, np.ndarray]:
     """The mean loss, and zeros. Unlike `fit`, this does not shift the columns, since that changes the descent."""
     require_size("l2", l2, zero=True)

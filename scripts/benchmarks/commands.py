@@ -1,7 +1,10 @@
 """The command line against short scripts: a new process, from a CSV file to its output in a file."""
 
+import compileall
+import importlib.util
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -68,6 +71,9 @@ def process(arguments: list[str], frame: Any, _: None, before: Callable[[Any, Pa
     folder = tempfile.TemporaryDirectory()
     options = pyarrow.csv.WriteOptions(quoting_style="none")
     pyarrow.csv.write_csv(pyarrow.table(frame), f"{folder.name}/data.csv", options)
+    # As an install would, and as the peers are. `python -m` takes the copy in the folder where it runs.
+    package = shutil.copytree(Path(importlib.util.find_spec("jaxglm").origin).parent, f"{folder.name}/jaxglm")
+    compileall.compile_dir(package, quiet=1)
     if before is not None:
         before(frame, Path(folder.name))
 

@@ -20,10 +20,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 
 import jaxglm
-from jaxglm.cli import commands, main, output, startup
+from jaxglm.cli import main, output, startup
+from jaxglm.cli.options import FAMILIES as FAMILIES_IN_HELP
 from jaxglm.design.streamed import Streamed
 from jaxglm.families.builtin import FAMILIES
 from jaxglm.inputs.formulas import batches
+from jaxglm.inputs.formulas.encoder import TableEncoder
 from jaxglm.inputs.intake import intake
 from tests.problems import irls
 
@@ -125,6 +127,13 @@ def test_score_gives_the_deviance_of_a_file(run):
     assert run("score m.json penguins.csv").out.split()[:4] == ["n_rows", "333", "mean_deviance", f"{deviance:.6g}"]
     jaxglm.fit([0, 1, 2], [1, 3, 4], family="gaussian").save("m.json")
     assert "fitted on a table" in run("score m.json penguins.csv").err
+
+
+def test_predict_encodes_its_rows_once(run, monkeypatch):
+    run(f"{SEX} --save m.json")
+    calls, read = [], TableEncoder.read
+    monkeypatch.setattr(TableEncoder, "read", lambda *given: calls.append(given) or read(*given))
+    assert run("predict m.json penguins.csv --linear --interval 0.9").status == 0 and len(calls) == 1
 
 
 def test_next_years_file_has_a_new_level(run):
@@ -346,9 +355,9 @@ def test_no_cell_is_a_spreadsheet_formula(run):
 
 
 def test_help_names_every_family_and_loads_no_numerical_library():
-    assert set(re.findall(r"\w+", commands._FAMILIES)) == {*FAMILIES, "or"}
+    assert set(re.findall(r"\w+", FAMILIES_IN_HELP)) == {*FAMILIES, "or"}
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "fit", "-h"], capture_output=True)
-    assert b"--family" in done.stdout and b"typer" in done.stderr
+    assert b"--family" in done.stdout and b"click" in done.stderr
     assert not re.search(rb"\b(jax|numpy|pandas|rich)$", done.stderr, re.MULTILINE)
 
 
