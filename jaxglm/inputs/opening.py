@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from jaxglm.errors import InputError
 from jaxglm.inputs.tables.frames import Frame, from_arrow, index_names
@@ -49,10 +50,9 @@ def _from_mapping(data: Mapping[Any, Any]) -> Frame:
 
 def _from_other_library(data: Any) -> Frame:
     import narwhals
-    import pyarrow
 
-    if isinstance(data, pyarrow.RecordBatch):
-        data = pyarrow.table(data)
+    if isinstance(data, pa.RecordBatch):
+        data = pa.table(data)
     table = narwhals.from_native(data, pass_through=True, allow_series=True)
     if isinstance(table, narwhals.Series):
         table = table.to_frame()
@@ -64,5 +64,5 @@ def _from_other_library(data: Any) -> Frame:
             "Pass a pandas or polars data frame, a dict of columns or the path of a file."
         )
     names = tuple(table.columns)
-    labels = index_names(names, data.schema if isinstance(data, pyarrow.Table) else None)
+    labels = index_names(names, data.schema if isinstance(data, pa.Table) else None)
     return Frame(names, len(table), lambda i: from_arrow(table[names[i]].to_arrow()), index_names=labels)

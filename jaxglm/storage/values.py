@@ -11,21 +11,22 @@ import decimal
 import math
 import pkgutil
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxglm.errors import InputError
+from jaxglm.errors import InputError, listing
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import arguments_of, resolve
-from jaxglm.inputs.formulas.expressions import require_storable
-from jaxglm.inputs.problem import Encoder
+from jaxglm.inputs.formulas.expressions import FUNCTIONS, unstorable
 
 # Above this many entries nobody reads the digits, which take long to write and three times the room.
 _MOST_LISTED = 10_000
 _DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|(datetime|timedelta)64\[\w+\]|object|text|str|bytes")
+_QUOTED = re.compile(r"`([^`]*)`")
 
 
 class UnknownName(Exception):
@@ -155,9 +156,32 @@ def _fields(cls: Any) -> list[str]:
 
 
 def _require_safe(record: Any) -> None:
-    """A formula's expressions are evaluated as Python when the model predicts."""
-    if isinstance(record, Encoder):
-        require_storable(record)
+    """A formula's expressions are evaluated as Python when the model predicts, so they must be of a fixed list."""
+    if not hasattr(record, "variables"):
+        return
+    computed = {v.name: v for v in (*record.variables, record.response) if v is not None and not v.is_column}
+    for name, variable in computed.items():
+        if reason := unstorable(variable.expression, variable.names):
+            raise InputError(
+                f"The formula's {name} cannot be stored or loaded, because it uses {reason}. A saved model may use "
+                f"only arithmetic, comparisons and {listing(FUNCTIONS, 99)}. Compute it as a column first."
+            )
+    # Whoever fits the formula's text again would run what is in it, so it may hold nothing more.
+    if set("([{").intersection(record.formula or ""):
+        from jaxglm.inputs.formulas.parsing import mentions
+
+        known = set(map(_unquoted, computed))
+        for factor, _ in mentions(record.formula):
+            if not factor.is_column and _unquoted(factor.name) not in known:
+                raise InputError(
+                    f"The formula's {factor.name} cannot be stored or loaded, because the model has no such term. "
+                    "Leave it out."
+                )
+
+
+def _unquoted(expression: str) -> str:
+    """As Python reads it, and as the earliest models spell it."""
+    return _QUOTED.sub(lambda m: unicodedata.normalize("NFKC", m[1]) if m[1].isidentifier() else m[0], expression)
 
 
 def _packed(flat: np.ndarray) -> list[str]:

@@ -19,6 +19,7 @@ from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.frames import Frame, from_arrow, index_names
 
 _BUFFER_BYTES = 2**20  # without a buffer, the reader loads a whole row group's column, however large
+_CHUNK_ROWS = 2**20
 
 
 def open_parquet(path: Path) -> Frame:
@@ -33,7 +34,7 @@ def open_parquet(path: Path) -> Frame:
 
     def fetch(position: int) -> pd.Series:
         column = _Column(whole.names[position], files)
-        chunks = (chunk for file in files for chunk in file.column(column).chunks)
+        chunks = (chunk for file in files for _, (chunk,) in file.batches([column], _CHUNK_ROWS))
         series = column.to_series(pa.chunked_array(chunks, column.type))
         pa.default_memory_pool().release_unused()  # Arrow keeps what the chunks took, and NumPy cannot use it
         return series
@@ -117,31 +118,20 @@ class _File:
         self.names = [name for name in (*schema.names, *self.constants) if not name.startswith("__index_level_")]
         self.index_names = index_names(self.names, schema)
 
-    def column(self, column: "_Column") -> pa.ChunkedArray:
-        with self._open([column]) as (reader, stored):
-            array = self._array(column, reader.read(stored), self.metadata.num_rows)
-        return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
-
     def batches(self, columns: Sequence["_Column"], most_rows: int) -> Iterator[tuple[int, list[pa.Array]]]:
-        with self._open(columns) as (reader, stored):
-            for batch in reader.iter_batches(most_rows, columns=stored):
-                self._require_unchanged()
-                yield len(batch), [self._array(column, batch, len(batch)) for column in columns]
-
-    def _array(self, column: "_Column", table: Any, n_rows: int) -> Any:
-        constant = self.constants.get(column.name)
-        return (table[column.name] if constant is None else pa.repeat(constant, n_rows)).cast(column.type)
-
-    @contextmanager
-    def _open(self, columns: Sequence["_Column"]) -> Iterator[tuple[pq.ParquetFile, list[str]]]:
         stored = [column for column in columns if column.name not in self.constants]
         text = [column.name for column in stored if is_dictionary(column.type)]
         options = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES, "page_checksum_verification": True}
         with _reading(self.path):
             self._require_unchanged()
             with pq.ParquetFile(self.path, metadata=self.metadata, read_dictionary=text, **options) as reader:
-                yield reader, [column.name for column in stored]
-            self._require_unchanged()
+                for batch in reader.iter_batches(most_rows, columns=[column.name for column in stored]):
+                    self._require_unchanged()
+                    yield len(batch), [self._array(column, batch) for column in columns]
+
+    def _array(self, column: "_Column", batch: pa.RecordBatch) -> pa.Array:
+        constant = self.constants.get(column.name)
+        return (batch[column.name] if constant is None else pa.repeat(constant, len(batch))).cast(column.type)
 
     def _require_unchanged(self) -> None:
         if self._stamp() != self.stamp:

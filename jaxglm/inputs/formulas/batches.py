@@ -30,6 +30,7 @@ class Batches:
         for name in names:
             frame.position(name)
         self.frame, self.names, self.rows = frame, names, rows
+        self.sizes: list[int] = []  # how many rows each batch kept in the last `drop_missing`
 
     def __iter__(self) -> Iterator[Selection]:
         assert self.frame.batches is not None
@@ -39,30 +40,31 @@ class Batches:
             yield Selection(batch, self.names, {}, allowed)
             start += batch.n_rows
 
+    def first(self) -> Selection:
+        self.rows.require_some()
+        return next(batch for batch in self if batch.n_rows)
+
     def whole(self, names: Sequence[str]) -> Selection:
         rows = Selection(self.frame, names, {}, self.rows.complete)
         pyarrow.default_memory_pool().release_unused()
         return rows
 
-    def drop_missing(self, compute: Callable[[Selection], object] | None = None) -> np.ndarray:
-        """Drop from `rows` those with a value missing here, or once computed. Returns how many each batch keeps."""
+    def drop_missing(self, compute: Callable[[Selection], object] = lambda batch: None) -> None:
+        """Drop from `rows` those with a value missing here, or once computed."""
         masks, holes = [], Counter[str]()
         with progress("Checking rows", self.frame.n_rows) as advance:
             for batch in self:
-                if compute is not None:
-                    compute(batch)
+                compute(batch)
                 masks.append(np.ones(batch.n_rows, bool) if batch.complete is None else batch.complete)
                 holes.update(batch.holes)
                 advance(len(masks[-1]))
+        kept, self.sizes = np.concatenate(masks), [int(np.count_nonzero(mask)) for mask in masks]
         self.rows.holes |= holes
-        self.rows.keep_only(np.concatenate(masks))
-        return np.array([np.count_nonzero(mask) for mask in masks])
+        self.rows.drop_missing(kept if self.rows.complete is None else kept[self.rows.complete])
 
-    def design(self, sizes: np.ndarray, encode: Callable[[Selection], Design]) -> Streamed:
-        """`sizes` are from the last `drop_missing`."""
-
+    def design(self, encode: Callable[[Selection], Design]) -> Streamed:
         def designs() -> Iterator[Design]:
-            for size, batch in zip(sizes, self, strict=True):
+            for size, batch in zip(self.sizes, self, strict=True):
                 if size == 0:
                     continue
                 design = encode(batch)
@@ -73,4 +75,4 @@ class Batches:
         first = next(designs())
         example = first.take_rows(np.arange(0, first.shape[0], 1 + first.shape[0] // _EXAMPLE_ROWS))
         pyarrow.default_memory_pool().release_unused()
-        return Streamed(designs, np.cumsum([0, *sizes[sizes > 0]]), example)
+        return Streamed(designs, np.cumsum([0, *filter(None, self.sizes)]), example)

@@ -11,20 +11,19 @@ import pandas as pd
 
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
-from jaxglm.errors import InputError, listing, unknown, warn
+from jaxglm.errors import InputError, listing
 from jaxglm.inputs.formulas.batches import Batches, is_large
-from jaxglm.inputs.formulas.products import Product, averaged_design, design_of, term_names, width_of
+from jaxglm.inputs.formulas.products import Product, design_of, term_names, width_of
 from jaxglm.inputs.formulas.selection import Selection
+from jaxglm.inputs.formulas.unseen import Unseen, averaged_design, finite_sizes
 from jaxglm.inputs.formulas.variables import Variable, columns_of
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.opening import as_frame
 from jaxglm.inputs.problem import CodedFactor, Encoder, Rows
 from jaxglm.inputs.tables.columns import Column
 from jaxglm.inputs.tables.frames import Frame
-from jaxglm.inputs.tables.levels import Levels, as_categories
+from jaxglm.inputs.tables.levels import Codes, Levels, as_categories
 from jaxglm.inputs.tables.numerals import as_numeric
-
-_UNSEEN = {"error": "", "nan": "They get no prediction.", "average": "They get the average of the fitted levels."}
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,16 +107,14 @@ class TableEncoder(Encoder):
         self, frame: Frame, options: Mapping[str, Any], unseen: str, response: Variable | None = None
     ) -> tuple[Selection, Design]:
         """The complete rows and their design. The last that they have computed is the response, if one is given."""
-        if unseen not in tuple(_UNSEEN):
-            raise unknown("choice for unseen", unseen, _UNSEEN)
-        responses, met = [] if response is None else [response], _Unseen(unseen)
+        responses, met = [] if response is None else [response], Unseen(unseen)
         if is_large(frame, self.columns):
             rows = Selection(frame, columns_of(responses), options)
             rows.compute(responses)
             batches = Batches(frame, self.columns, rows)
-            sizes = batches.drop_missing(lambda batch: met.note(self.variables, self._computed(batch)))
+            batches.drop_missing(lambda batch: met.note(self.variables, self._computed(batch)))
             encode = partial(self.encode_batch, average=met.is_averaged)
-            design = batches.design(sizes, encode) if rows.n_rows else self.design(rows)
+            design = batches.design(encode) if rows.n_rows else self.design(rows)
         else:
             rows = Selection(frame, columns_of([*self.variables, *responses]), options)
             met.note(self.variables, self._computed(rows, *responses))
@@ -137,11 +134,11 @@ class TableEncoder(Encoder):
         for variable, parts in zip(self.variables, rows.computed, strict=False):
             if (levels := variable.levels) is None:
                 values.append([as_numeric(parts[label], rows.places).values for label in variable.labels])
-            elif average:
+            elif average:  # a new level's −1 wraps round to the one after the last
                 column = as_categories(parts[""])
-                values.append((levels.positions(column) % (len(levels.values) + 1)).take(column.values))
+                values.append(Codes(column.values, levels.positions(column) % (len(levels.values) + 1)))
             else:
-                values.append(levels.codes(as_categories(parts[""]), rows.places))
+                values.append(levels.matched(as_categories(parts[""]), rows.places))
         if average:
             return averaged_design(self.variables, self._all_products, values, rows.n_rows)
         return design_of(self.variables, self._all_products, values, rows.n_rows, keep_codes or bool(self.absorbed))
@@ -153,21 +150,12 @@ class TableEncoder(Encoder):
         """
         sizes = {i: v.levels.sizes for i, v in enumerate(self.variables) if v.levels and v.levels.sizes is not None}
         known = {own[0][0]: self.absorbed_columns[name] for name, own in self.absorbed.items() if len(own) == 1}
-        sizes |= {i: sizes[i] * live[columns] for i, columns in known.items()}
-        variables, rng = list(self.variables), np.random.default_rng(0)
+        sizes |= {index: sizes[index] * live[columns] for index, columns in known.items()}
+        variables: list[Any] = list(self.variables)
         for index, kept in sizes.items():
-            if index not in known:  # try each level beside the same draws of the other variables
-                count, draws = len(kept), max(8, 2048 // len(kept))
-                numbers = np.tile([0.0, 1.0], count * draws)
-                values: list[Any] = [[numbers] * len(v.labels) for v in variables]
-                for other, size in sizes.items():
-                    values[other] = np.tile(rng.choice(len(size), 2 * draws, p=size**0.5 / np.sum(size**0.5)), count)
-                values[index] = np.arange(count).repeat(2 * draws)
-                design = design_of(variables, self._all_products, values, 2 * draws * count, keep_codes=True)
-                pulls = direction[0] + design.block(slice(None)).dot(direction[1:])
-                finite = (abs(pulls) <= tie + 1e-6).reshape(count, -1).sum(axis=1) * (kept > 0)
-                kept = kept * (finite == finite.max())
-            variables[index] = replace(variables[index], levels=replace(variables[index].levels, sizes=kept))  # type: ignore[type-var]
+            if index not in known:
+                kept = finite_sizes(self.variables, self._all_products, sizes, index, direction, tie)
+            variables[index] = replace(variables[index], levels=replace(variables[index].levels, sizes=kept))
         return replace(self, variables=tuple(variables))
 
     def frame(self, new: Any) -> Frame:
@@ -202,36 +190,3 @@ class TableEncoder(Encoder):
                 )
         rows.compute([*self.variables, *more])
         return rows
-
-
-class _Unseen:
-    """The rows with a level that the fit did not have: what becomes of them, and how many they are."""
-
-    def __init__(self, choice: str) -> None:
-        self.choice, self.n_rows = choice, 0
-        self.levels: dict[str, dict[Any, None]] = {}
-
-    @property
-    def is_averaged(self) -> bool:
-        return self.choice == "average" and self.n_rows > 0
-
-    def note(self, variables: tuple[Variable, ...], rows: Selection) -> None:
-        if self.choice == "error" or not rows.n_rows:
-            return
-        touched = np.zeros(rows.n_rows, bool)
-        for variable, parts in zip(variables, rows.computed, strict=False):
-            if variable.levels is not None:
-                column = as_categories(parts[""])
-                if (new := (variable.levels.positions(column) < 0).take(column.values)).any():
-                    self.levels.setdefault(column.name, {}).update(dict.fromkeys(column.among(new).used_levels))
-                    touched |= new
-        self.n_rows += int(touched.sum())
-        if self.choice == "nan":
-            rows.drop_missing(~touched)
-
-    def report(self, n_rows: int) -> None:
-        if self.n_rows:
-            found = "; ".join(f"{listing(list(levels))} in {name!r}" for name, levels in self.levels.items())
-            warn(
-                f"{self.n_rows:,} of {n_rows:,} rows have a level that the fit did not: {found}. {_UNSEEN[self.choice]}"
-            )

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxglm.errors import InputError, listing, unknown
-from jaxglm.inputs.formulas.terms import STRING_OR_BACKTICKS, python_in, unquoted
+from jaxglm.errors import InputError, unknown
 
 _NUMPY = (
     *("abs", "sign", "sqrt", "cbrt", "square", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -23,6 +22,7 @@ _NUMPY = (
 )
 _SPLINES = ("bs", "ns", "cr", "cs", "cc")
 _TRANSFORMS = ("I", "center", "scale", "standardize", "poly", "cut", *_SPLINES)
+FUNCTIONS = ("C", *_TRANSFORMS, *_NUMPY)
 _CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly")
 _CONTRAST_NAMES = (*_CONTRASTS, *(f"contr.{name.lower()}" for name in _CONTRASTS), "contr.SAS")
 _STORABLE_FUNCTIONS = {*_NUMPY, *(f"np.{name}" for name in _NUMPY), *_TRANSFORMS, *_CONTRAST_NAMES}
@@ -44,6 +44,7 @@ _FROM_R = {
     "factor": "Write C(column).",
     "c": "Write a list, as in [0, 20, 50].",
 }
+STRING_OR_BACKTICKS = re.compile(r"""((?:\b[rR])?(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'))|`([^`]*)`""")
 # A string, the name in Q("name") or backticks, or a name that is neither called nor a keyword's.
 _WORD = re.compile(r"""\bQ\(["'](.*?)["']\)|"[^"]*"|'[^']*'|`([^`]*)`|\b([^\W\d][\w.]*+)(?!\s*(?:\(|=(?!=)))""")
 _COLUMN = "_column_"
@@ -57,10 +58,6 @@ class Expression(NamedTuple):
     coding: ast.Call | None  # that C(...), without its first argument
     columns: tuple[str, ...]
     code: CodeType
-
-    @property
-    def is_column(self) -> bool:
-        return isinstance(self.body, ast.Name)
 
     @property
     def parts(self) -> list[ast.expr]:
@@ -110,15 +107,12 @@ class _ColumnFinder(ast.NodeTransformer):
                 if name not in self.available:
                     raise unknown("column", name, self.available)
                 return self._column(name)
-        function = node.func
-        self.generic_visit(node)
-        if isinstance(function, ast.Name):  # a column named `scale` does not hide the function
-            node.func = function
+        if not isinstance(node.func, ast.Name):  # a column named `scale` does not hide the function
+            node.func = self.visit(node.func)
+        node.args, node.keywords = list(map(self.visit, node.args)), list(map(self.visit, node.keywords))
         return node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            node.func = ast.Constant(None)
         name = _dotted(node)
         if name in self.by_identifier:
             return self._column(self.by_identifier[name])
@@ -175,11 +169,8 @@ def _callers_scope() -> dict[str, Any]:
 def column_words(text: str, n_rows: int) -> list[str]:
     """The names in an expression that can only mean a column: no function or constant of the caller's has them."""
     scope = _callers_scope() | dict.fromkeys((*_CONTRASTS, "np", "Inf"))
-    return [
-        called or quoted or word
-        for called, quoted, word in _WORD.findall(text)
-        if word not in scope or getattr(scope[word], "shape", None) == (n_rows,)
-    ]
+    found = _WORD.findall(text)
+    return [q or quoted or word for q, quoted, word in found if word not in scope or _has_rows(scope[word], n_rows)]
 
 
 def callers_names(expression: Expression, available: Collection[str], n_rows: int) -> dict[str, Any]:
@@ -191,19 +182,24 @@ def callers_names(expression: Expression, available: Collection[str], n_rows: in
     names = [node.id for node in nodes if isinstance(node, ast.Name) and not node.id.startswith(_COLUMN)]
     found = {}
     for name in names:
-        if name in bound or (name in _vocabulary() and expression.columns):
+        is_ours = name in _vocabulary()
+        if name in bound or (is_ours and expression.columns):
             continue
-        if name in called and name not in _vocabulary() and not callable(scope.get(name)):
-            error = unknown("function", name, [*_TRANSFORMS, "C", *_NUMPY])
-            raise InputError(f"A formula has no {name}(...). {_FROM_R[name]}") if name in _FROM_R else error
-        # New data could not supply a variable that has a value for each row.
-        per_row = getattr(scope.get(name), "shape", None) == (n_rows,)
+        if name in called and not is_ours and not callable(scope.get(name)):
+            if name in _FROM_R:
+                raise InputError(f"A formula has no {name}(...). {_FROM_R[name]}")
+            raise unknown("function", name, FUNCTIONS)
         is_value = name not in called and name not in ("np", "contr")
-        if is_value and (name not in scope or per_row or not expression.columns):
+        if is_value and (name not in scope or _has_rows(scope[name], n_rows) or not expression.columns):
             raise unknown("column", name, available)
-        if name in scope and name not in _vocabulary():
+        if name in scope and not is_ours:
             found[name] = scope[name]
     return found
+
+
+def _has_rows(value: Any, n_rows: int) -> bool:
+    """A variable with a value for each row is no constant: new data could not supply it."""
+    return getattr(value, "shape", None) == (n_rows,)
 
 
 def evaluate(
@@ -265,29 +261,10 @@ def _is_stateful(function: Any) -> bool:
 
 def coding_of(text: str, expression: Expression, names: Mapping[str, Any]) -> tuple[Any, Any]:
     """The `contrasts` and `levels` of C(column, contrasts, levels=...)."""
-    assert expression.coding is not None
+    if expression.coding is None:
+        return None, None
     scope = {**names, "C": lambda contrasts=None, *, levels=None: (contrasts, levels)}
     return evaluate(text, _compiled(expression.coding), (), scope, {})
-
-
-def require_storable(encoder: Any) -> None:
-    """Refuse an encoder that could run anything but a fixed list of transforms and operators on its columns."""
-    if not hasattr(encoder, "variables"):
-        return
-    computed = [v for v in (*encoder.variables, encoder.response) if v is not None and not v.is_column]
-    for variable in computed:
-        if reason := unstorable(expression_of(variable.name, tuple(variable.columns)), variable.names):
-            raise InputError(
-                f"The formula's {variable.name} cannot be stored or loaded, because it uses {reason}. A saved model "
-                f"may use only arithmetic, comparisons and {listing(['C', *_TRANSFORMS, *_NUMPY], 99)}. "
-                "Compute it as a column of the data instead."
-            )
-    # Diagnostics read the training data again through the formula's text, so it may hold nothing more.
-    for text in python_in(encoder.formula or ""):
-        if {text, unquoted(text)}.isdisjoint(variable.name for variable in computed):
-            raise InputError(
-                f"The formula's {text} cannot be stored or loaded, because the model has no such term. Leave it out."
-            )
 
 
 def unstorable(expression: Expression, names: Mapping[str, Any]) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxglm.errors import InputError
 from jaxglm.inputs.formulas.variables import Parts, Variable
 from jaxglm.inputs.tables.columns import Column, column_of
 from jaxglm.inputs.tables.frames import Frame
@@ -55,9 +56,11 @@ class Selection:
             self.computed = [variable.compute(self.data, self.places) for variable in variables]
             self.drop_missing()
 
-    def keep_only(self, allowed: np.ndarray) -> None:
-        """`allowed` has an entry for each row of the table, dropped or not."""
-        self.drop_missing(allowed if self.complete is None else allowed[self.complete])
+    def require_some(self) -> None:
+        if self.n_rows == 0 and self.holes:
+            raise InputError(f"Every row has a missing value ({self.describe_holes()}). Use other columns.")
+        if self.n_rows == 0:
+            raise InputError("The data have no rows, so there is nothing to fit. Check any filter applied to them.")
 
     def row_columns(self) -> dict[str, np.ndarray]:
         values = {

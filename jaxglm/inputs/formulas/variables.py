@@ -1,27 +1,19 @@
 """A factor of a formula: a column, or an expression of columns together with what it learned in the fit."""
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxglm.errors import InputError
-from jaxglm.inputs.formulas.expressions import (
-    Expression,
-    callers_names,
-    coding_of,
-    evaluate,
-    expression_of,
-    learns,
-    unstorable,
-)
-from jaxglm.inputs.formulas.terms import Factor
+from jaxglm.inputs.formulas.expressions import Expression, coding_of, evaluate, expression_of, unstorable
 from jaxglm.inputs.places import Places
 from jaxglm.inputs.tables.columns import Column, column_of
-from jaxglm.inputs.tables.frames import Frame, as_series
+from jaxglm.inputs.tables.frames import as_series
 from jaxglm.inputs.tables.levels import Levels
 from jaxglm.inputs.tables.numerals import require_categories
 
@@ -39,35 +31,41 @@ class Variable:
     levels: Levels | None = None
     short_name: str = ""  # in place of `name`, in the names of its columns
 
-    @property
-    def expression(self) -> Expression | None:
-        return None if self.is_column else expression_of(self.name, self.columns)
+    @cached_property
+    def expression(self) -> Expression:
+        if self.is_column:
+            return expression_of("x", ("x",))._replace(columns=self.columns)
+        return expression_of(self.name, self.columns)
 
     @property
     def is_marked(self) -> bool:
         """Whether the formula has C(...) around it."""
-        return self.expression is not None and self.expression.coding is not None
+        return self.expression.coding is not None
 
-    @property
+    @cached_property
     def coding(self) -> tuple[Any, Any]:
         """The contrasts and the levels that C(...) gives it."""
-        return coding_of(self.name, self.expression, self.names) if self.expression and self.is_marked else (None, None)
+        return coding_of(self.name, self.expression, self.names)
 
     @property
     def is_computed(self) -> bool:
-        return self.expression is not None and not self.expression.is_column
+        return not isinstance(self.expression.body, ast.Name)
 
-    @property
-    def has_state(self) -> bool:
-        return self.expression is not None and self.is_computed and learns(self.expression, self.names)
+    def column_labels(self, reduced: bool) -> Sequence[str]:
+        return self.labels if self.levels is None else self.levels.labels(reduced)
+
+    def width(self, reduced: bool) -> int:
+        """How many columns it has. A factor may have too many to spell out for a count."""
+        if self.levels is None or (reduced and self.levels.contrasts is not None):
+            return len(self.column_labels(reduced))
+        return len(self.levels.values) - reduced
 
     def compute(self, data: Mapping[str, Column], places: Places) -> Parts:
         """Its values for rows that have no missing cell. Transforms without a state learn one."""
-        expression = self.expression
-        if expression is None or expression.is_column:
+        if not self.is_computed:
             return {"": data[self.columns[0]]}
-        inputs = self._inputs(data)
-        result = evaluate(self.name, expression.code, inputs, self.names, self.states)
+        inputs = self._inputs(data, copy=True)  # which no expression can write through
+        result = evaluate(self.name, self.expression.code, inputs, self.names, self.states)
         parts = {}
         for label, values in _split(result).items():
             series = as_series(values, self.name)
@@ -78,30 +76,27 @@ class Variable:
 
     def learn(self, data: Mapping[str, Column], places: Places, is_response: bool) -> tuple["Variable", Parts]:
         """The variable with its transforms' states, and its values."""
-        expression = self.expression
-        if expression is None or expression.is_column:
+        if not self.is_computed:
             return self, self.compute(data, places)
         self.require_numbers(data, places)
         parts = self.compute(data, places)
         learned = replace(self, states=_storable(self.states), labels=tuple(parts))
-        if not is_response and unstorable(expression, self.names):  # the storable functions all pass
+        if not is_response and unstorable(self.expression, self.names):  # the storable functions all pass
             learned._require_rowwise(data, parts, places)
         return learned, parts
 
     def learn_states(self, data: Mapping[str, Column]) -> None:
         """Fill in `states` alone, in less memory than `learn` needs. `data` must not be the caller's own."""
-        assert self.expression is not None
         inputs, is_call = self._inputs(data, copy=False), isinstance(self.expression.body, ast.Call)
         evaluate(self.name, self.expression.code, inputs, self.names, self.states, only_learn=is_call)
 
     def require_numbers(self, data: Mapping[str, Column], places: Places) -> None:
         """Name the cell that made a column of numbers text, before arithmetic on it fails less clearly."""
-        if self.expression is not None and not any(map(_handles_text, self.expression.nodes())):
+        if not any(map(_handles_text, self.expression.nodes())):
             for name in self.columns:
                 require_categories(data[name], places, warns=False)
 
-    def _inputs(self, data: Mapping[str, Column], copy: bool = True) -> list[pd.Series]:
-        """Copies, which no expression can write through."""
+    def _inputs(self, data: Mapping[str, Column], copy: bool) -> list[pd.Series]:
         return [_widened(data[name], self.is_marked, copy).to_series() for name in self.columns]
 
     def _require_rowwise(self, data: Mapping[str, Column], parts: Parts, places: Places) -> None:
@@ -116,16 +111,6 @@ class Variable:
                     "would be wrong. Use center(...) or scale(...), which remember the fitted data, or compute it "
                     "as a column first."
                 )
-
-
-def variable_of(factor: Factor, frame: Frame) -> Variable:
-    if factor.is_column:
-        return Variable(factor.name, True, (factor.name,))
-    expression = expression_of(factor.name, frame.names)
-    names = callers_names(expression, frame.names, frame.n_rows)
-    if not expression.columns:
-        raise InputError(f"{factor.name} in the formula uses no column of the data. Remove it.")
-    return Variable(factor.name, False, expression.columns, names, short_name=expression.short_name)
 
 
 def columns_of(variables: Iterable[Variable]) -> tuple[str, ...]:
@@ -157,9 +142,10 @@ def _handles_text(node: ast.AST) -> bool:
 
 
 def _agree(column: Column, row: int, alone: Column) -> bool:
-    if alone.missing is not None or (column.missing is not None and column.missing[row]):
-        return alone.missing is not None and column.missing is not None and bool(column.missing[row])
-    a, b = column.among(np.array([row])).to_array()[0], alone.to_array()[0]
+    is_missing = column.missing is not None and bool(column.missing[row])
+    if is_missing or alone.missing is not None:
+        return is_missing and alone.missing is not None
+    a, b = column.value(row), alone.value(0)
     return bool(np.isclose(a, b, rtol=1e-9, atol=0) if column.is_numeric and alone.is_numeric else a == b)
 
 

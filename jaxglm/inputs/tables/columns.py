@@ -1,11 +1,13 @@
 """One column of a table, as numbers or as codes."""
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from jaxglm.errors import InputError
 from jaxglm.inputs.places import Places
@@ -40,8 +42,10 @@ class Column:
 
     @property
     def used_levels(self) -> list[Any]:
-        assert self.levels is not None
-        return [self.levels[code] for code in np.flatnonzero(self.counts)]
+        return list(itertools.compress(self.levels or (), self.counts.tolist()))
+
+    def value(self, row: int) -> Any:
+        return self.values[row] if self.levels is None else self.levels[self.values[row]]
 
     def among(self, kept: np.ndarray) -> "Column":
         """These rows, none of which is missing."""
@@ -137,11 +141,11 @@ def _factorize(series: pd.Series) -> tuple[np.ndarray, pd.Index]:
     addresses = np.frombuffer(series.to_numpy().tobytes(), np.intp)
     if len(pd.unique(addresses[:_MANY_ROWS])) > _MANY_ROWS // 2:
         return series.factorize()
-    objects, distinct = pd.factorize(addresses, size_hint=_MANY_ROWS)
-    example = np.empty(len(distinct), np.intp)
+    coded = pa.array(addresses).dictionary_encode()
+    objects, example = coded.indices.to_numpy().astype(np.intp), np.empty(len(coded.dictionary), np.intp)
     example[objects] = np.arange(len(series))
     codes, found = series.take(example).factorize()
-    return codes.take(objects), found
+    return (objects if np.array_equal(codes, np.arange(len(codes))) else codes.take(objects)), found
 
 
 def _if_any(mask: np.ndarray) -> np.ndarray | None:

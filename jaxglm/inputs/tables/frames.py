@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from jaxglm.errors import InputError, unknown
 from jaxglm.inputs.places import IN_ORDER, Places
@@ -111,12 +112,10 @@ def as_series(values: Any, name: str) -> pd.Series:
 
 def from_arrow(array: Any, keep_order: bool = False) -> pd.Series:
     """An unordered dictionary lists its levels as they happened to come, so they are sorted unless `keep_order`."""
-    import pyarrow
-
-    if pyarrow.types.is_integer(array.type) and array.null_count:  # floats would round long identifiers
+    if pa.types.is_integer(array.type) and array.null_count:  # floats would round long identifiers
         return array.to_pandas(types_mapper=pd.ArrowDtype)
-    if pyarrow.types.is_dictionary(array.type):  # older versions refuse the unsigned codes that polars writes
-        array = array.cast(pyarrow.dictionary(pyarrow.int32(), array.type.value_type, array.type.ordered))
+    if pa.types.is_dictionary(array.type):  # older versions refuse the unsigned codes that polars writes
+        array = array.cast(pa.dictionary(pa.int32(), array.type.value_type, array.type.ordered))
     series = array.to_pandas()
     if isinstance(series.dtype, pd.CategoricalDtype) and not (series.dtype.ordered or keep_order):
         return series.cat.reorder_categories(series.cat.categories.sort_values())

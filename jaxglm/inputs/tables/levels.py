@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxglm.errors import InputError, listing, unknown, warn
 from jaxglm.inputs.places import Places
@@ -19,6 +20,13 @@ _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2
 _TIME = re.compile(r"\d+:\d\d\b")
 _SLOTS = 96  # the quarter hours of a day may be meant as levels
 _MOST_CONTRASTED = 2000
+
+
+class Codes(NamedTuple):
+    """Each row's level in two steps, so that whatever follows from a level is looked up once for each row."""
+
+    of_rows: np.ndarray
+    levels: np.ndarray  # each code's index among the levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,35 +49,27 @@ class Levels:
         known = self._positions
         return np.array([known[x] if x in known else self._find(x) for x in column.levels or ()], np.intp)
 
-    def codes(self, column: Column, places: Places) -> np.ndarray:
-        """Each row's index into the levels."""
-        assert column.levels is not None
-        lookup = self.positions(column)
-        codes = lookup.take(column.values)
-        if lookup.min(initial=0) < 0 and codes.min(initial=0) < 0:
-            row, new = int(codes.argmin()), column.among(codes < 0)
+    def matched(self, column: Column, places: Places) -> Codes:
+        """Any other level than these is an error."""
+        positions = self.positions(column)
+        if positions.min(initial=0) < 0 and (is_new := (positions < 0).take(column.values)).any():
+            new = column.among(is_new)
             raise InputError(
-                f"Column {column.name!r} has the level {column.levels[column.values[row]]!r} at {places.of(row)}, "
-                f"which is not among the model's levels: {listing(self.values)}. In all, {len(new.values):,} of "
-                f"{len(codes):,} rows have one of {listing(new.used_levels)}. Correct them, fit on data that include "
+                f"Column {column.name!r} has the level {new.value(0)!r} at {places.of(int(is_new.argmax()))}, which is "
+                f"not among the model's levels: {listing(self.values)}. In all, {len(new.values):,} of "
+                f"{len(is_new):,} rows have one of {listing(new.used_levels)}. Correct them, fit on data that include "
                 "them, or predict with unseen='nan' or unseen='average'."
             )
-        return codes
+        return Codes(column.values, positions)
 
-    def coding(self, reduced: bool) -> Any:
-        """A sparse row of the design for each level, and then their average over the fitted data."""
-        from scipy import sparse
-
-        n = len(self.values)
-        rows = sparse.eye_array(n, format="csr")
-        if reduced:
-            rows = rows[:, np.arange(n) != self.base] if self.contrasts is None else sparse.csr_array(self.contrasts)
-        sizes = np.ones(n) if self.sizes is None else self.sizes
-        return sparse.vstack([rows, sparse.csr_array(sizes[None] / sizes.sum()) @ rows])
+    def codes(self, column: Column, places: Places) -> np.ndarray:
+        """Each row's index into the levels."""
+        return self.matched(column, places).levels.take(column.values)
 
     def _find(self, level: Any) -> int:
-        if level in self._positions or isinstance(level, str) == isinstance(self.values[0], str):
-            return self._positions.get(level, -1)
+        """For a level that is not among these as it stands."""
+        if isinstance(level, str) == isinstance(self.values[0], str):
+            return -1
         # One reader took the codes for numbers and another for text.
         return self._positions.get(str(level), self._by_number.get(_as_number(level), -1))
 
@@ -99,12 +99,9 @@ def as_categories(column: Column) -> Column:
         return column
     if column.is_numeric and len(column.values):
         found, codes = factorise(column.values, column.name)
-        return Column(column.name, codes, plain_levels(found))
-    if column.is_numeric:
-        return Column(column.name, np.zeros(0, np.intp), [])
-    codes, dates = column.values.factorize()
-    order = dates.argsort()
-    return Column(column.name, np.argsort(order).take(codes), plain_levels(dates[order]), declared=True)
+    else:
+        codes, found = pd.Series(column.values).factorize(sort=True)
+    return Column(column.name, codes, plain_levels(found), declared=not column.is_numeric)
 
 
 def learn_levels(column: Column, contrasts: Any, given: Any, weights: np.ndarray | None) -> Levels:
@@ -112,8 +109,7 @@ def learn_levels(column: Column, contrasts: Any, given: Any, weights: np.ndarray
     if given is not None:
         values = list(dict.fromkeys(plain_levels(np.array(list(given), object))))
         # A value outside the given levels is an error when the rows are encoded.
-        finder = Levels(tuple(values))
-        used = set(map(finder._find, column.used_levels))
+        used = set(Levels(tuple(values)).positions(column)[column.counts > 0].tolist())
         values = [level for index, level in enumerate(values) if index in used or -1 in used]
     else:
         values = column.used_levels if column.declared else sorted(column.used_levels)

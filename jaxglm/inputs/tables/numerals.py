@@ -63,10 +63,8 @@ def require_categories(column: Column, places: Places, warns: bool = True) -> No
     if (numeric & ~plain).any() and (varied or not n_words):
         raise _not_a_number(column, numeric & ~plain, places, otherwise)
     row = int(numeric[column.values].argmax())
-    fact = (
-        f"Column {column.name!r} holds {n_levels:,} different numbers as text, "
-        f"such as {column.levels[column.values[row]]!r} at {places.of(row)}"
-    )
+    example = f"{column.value(row)!r} at {places.of(row)}"
+    fact = f"Column {column.name!r} holds {n_levels:,} different numbers as text, such as {example}"
     codes = not (numeric & ~whole).any()
     if varied and (n_rows < _ROWS_PER_CODE * n_levels or not codes):
         raise InputError(f"{fact}. Convert it to numbers.{otherwise}")
@@ -76,10 +74,9 @@ def require_categories(column: Column, places: Places, warns: bool = True) -> No
 
 
 def _not_a_number(column: Column, bad_levels: np.ndarray, places: Places, otherwise: str) -> InputError:
-    assert column.levels is not None
     bad = bad_levels[column.values]
     row = int(bad.argmax())
-    value = str(column.levels[column.values[row]])
+    value = str(column.value(row))
     cause, remedy = "which is not a number", "Correct it, or mark it as missing (an empty cell, in a file)."
     if _FORMATTED.fullmatch(value) or _WITH_UNIT.fullmatch(value):
         extra = "a decimal comma or a thousands separator" if "," in value else "a symbol, a unit or a separator"
