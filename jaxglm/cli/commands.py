@@ -34,7 +34,8 @@ class _Command(click.Command):
 
 
 def command(*parameters: click.Parameter) -> Callable[[Callable[..., None]], click.Command]:
-    return app.command(cls=_Command, params=list(parameters))
+    # Help lists the options about files last.
+    return app.command(cls=_Command, params=sorted(parameters, key=shared.FILES.__contains__))
 
 
 def flags() -> set[str]:
@@ -61,23 +62,16 @@ def _finish(model: Any, save: Path | None, *, json: bool, **more: Any) -> None:
 
 
 @command(
-    shared.DATA,
-    shared.FORMULA,
-    *shared.FAMILY,
+    *shared.FITTING,
     shared.PREDICTOR,
     flag("--firth", "Reduce a binomial model's bias; finite under separation."),
-    shared.INTERCEPT,
     option("--covariance", "auto, classical, HC0 to HC3, or none.", default="auto"),
     option("--max-steps", "The most steps that the solver may take.", type=int),
-    *shared.ROWS,
     column("--cluster", "Groups of rows that are not independent.", multiple=True),
     option("--l1", "The lasso penalty on the mean loss.", default=0.0),
     shared.L2,
-    *shared.PENALISING,
-    *shared.READING,
-    shared.SAVE,
+    *shared.ESTIMATING,
     *shared.TABLES,
-    shared.JSON,
 )
 def fit(formula: str, predictor: dict[str, str], save: Path | None, **options: Any) -> None:
     """Fit a model and print its coefficients.
@@ -95,22 +89,15 @@ def fit(formula: str, predictor: dict[str, str], save: Path | None, **options: A
 
 
 @command(
-    shared.DATA,
-    shared.FORMULA,
-    *shared.FAMILY,
-    shared.INTERCEPT,
-    *shared.ROWS,
+    *shared.FITTING,
     option("--l1-ratio", "From 0, a ridge, to 1, a lasso.", default=1.0),
     option("--penalties", "How many penalties to try.", default=100),
     option("--min-ratio", "The smallest penalty, as a share of the largest.", type=float),
-    *shared.PENALISING,
+    *shared.ESTIMATING,
     option("--folds", "How many parts of the rows are held out in turn.", default=5),
     column("--groups", "Rows that must stay in one fold."),
     option("--seed", "For the random folds.", default=0),
     flag("--one-se", "Take the largest penalty within a standard error."),
-    *shared.READING,
-    shared.SAVE,
-    shared.JSON,
 )
 def path(formula: str, one_se: bool, save: Path | None, json: bool, **options: Any) -> None:
     """Choose a penalty by cross-validation, and print its model.
@@ -123,16 +110,11 @@ def path(formula: str, one_se: bool, save: Path | None, json: bool, **options: A
 
 
 @command(
-    shared.MODEL,
-    shared.DATA,
+    *shared.APPLYING,
     column("--keep", "Copy a column, such as an ID, into the result.", multiple=True),
-    *map(replacement, ("--offset", "--exposure")),
-    shared.UNSEEN,
     flag("--linear", "Add the linear predictor, such as the log-odds."),
     option("--interval", "Add the mean's confidence interval: 0.95.", type=float, metavar="LEVEL"),
-    *shared.READING,
     option("--output -o", "Write the result here, not to stdout.", type=Path),
-    shared.JSON,
 )
 def predict(model: Path, output: Path | None, json: bool, **options: Any) -> None:
     """Predict every row of a file, as CSV.
@@ -149,14 +131,7 @@ def predict(model: Path, output: Path | None, json: bool, **options: Any) -> Non
     write_table(table, output, json=json)
 
 
-@command(
-    shared.MODEL,
-    shared.DATA,
-    *map(replacement, ("--weights", "--offset", "--exposure", "--trials")),
-    shared.UNSEEN,
-    *shared.READING,
-    shared.JSON,
-)
+@command(*shared.APPLYING, *map(replacement, ("--weights", "--trials")))
 def score(model: Path, json: bool, **options: Any) -> None:
     """Say how well a saved model predicts the response in a file.
 
@@ -174,19 +149,14 @@ def score(model: Path, json: bool, **options: Any) -> None:
 
 
 @command(
-    shared.DATA,
-    shared.FORMULA,
-    *shared.FAMILY,
-    *shared.ROWS,
+    *shared.FITTING,
     option("--l2", "The ridge penalty on the mean loss.", default=0.0),
     option("--step-size", "By default, a range that the curvature suggests.", type=float, multiple=True),
     option("--steps", "How many steps each run takes.", default=500),
     option("--optimizer", "sgd, momentum, adam, adagrad or rmsprop.", default="sgd"),
     option("--batch-size", "The rows in each step. By default, all.", type=int),
     flag("--standardize", "Give every column mean 0 and variance 1."),
-    *shared.READING,
     option("--plot", "Draw the losses in this .png, .svg or .pdf file.", type=Path),
-    shared.JSON,
 )
 def sweep(formula: str, plot: Path | None, json: bool, **options: Any) -> None:
     """Run gradient descent at many step sizes, and compare them.

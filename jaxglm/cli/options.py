@@ -72,37 +72,44 @@ def replacement(name: str) -> Option:
     return option(name, "Or a number, in place of the fit's column.", type=_number_or_name, metavar="COLUMN")
 
 
+PREDICTOR = option("--predictor", "Another's terms, as in 'zero ~ age'.", multiple=True, callback=_predictors)
+L2 = option("--l2", "The ridge penalty on the mean loss, or auto.", type=_number_or_auto, default=0, metavar="NUMBER")
 MODEL = Argument(["model"], type=Path, help="A file that fit --save wrote.")
 DATA = Argument(["data"], type=Path, help="A CSV, TSV or Parquet file, a Parquet folder, or - for stdin.")
-FORMULA = Argument(["formula"], callback=_formula, help="As in 'y ~ x + log(z)', in quotes.")
-PREDICTOR = option("--predictor", "Another's terms, as in 'zero ~ age'.", multiple=True, callback=_predictors)
-INTERCEPT = option("--intercept/--no-intercept", "Whether the model has an intercept.", default=True)
-L2 = option("--l2", "The ridge penalty on the mean loss, or auto.", type=_number_or_auto, default=0, metavar="NUMBER")
-UNSEEN = option("--unseen", "For a level that the fit did not have: error, nan or average.", default="error")
-SAVE = option("--save", "Write the model here, for predict.", type=Path)
 JSON = flag("--json", "Give the result as JSON.")
-FAMILY = [
+FILES = [
+    option("--decimal", "The decimal mark, '.' or ',', where the file does not show which."),
+    option("--encoding", "Such as cp1252, for a file that is not UTF-8."),
+    column("--text", "Read it as text, so that NA is a level.", multiple=True),
+    JSON,
+]
+FITTING = [
+    DATA,
+    Argument(["formula"], callback=_formula, help="As in 'y ~ x + log(z)', in quotes."),
     option("--family", FAMILIES, required=True),
     option("--link", "Such as probit, in place of the family's usual link."),
     option("--power", "Tweedie's variance power.", type=float),
     option("--theta", "The negative binomial's theta.", type=float),
     option("--threshold", "Where Huber's loss turns linear.", type=float),
-]
-ROWS = [
     column("--weights", "Each row's weight."),
     column("--offset", "Added to the linear predictor."),
     column("--exposure", "The time or amount over which a count was taken."),
     column("--trials", "The trials of which a binomial response counts the successes."),
+    *FILES,
 ]
-PENALISING = [
+ESTIMATING = [
+    option("--intercept/--no-intercept", "Whether the model has an intercept.", default=True),
     flag("--standardize", "Penalise as if every column had variance 1."),
     option("--penalty-groups", "'terms' makes the lasso keep or drop whole terms."),
     option("--bounds", "On coefficients, as in 0:.", multiple=True, callback=_bounds, metavar="[TERM=]LOW:HIGH"),
+    option("--save", "Write the model here, for predict.", type=Path),
 ]
-READING = [
-    option("--decimal", "The decimal mark, '.' or ',', where the file does not show which."),
-    option("--encoding", "Such as cp1252, for a file that is not UTF-8."),
-    column("--text", "Read it as text, so that NA is a level.", multiple=True),
+APPLYING = [
+    MODEL,
+    DATA,
+    *map(replacement, ("--offset", "--exposure")),
+    option("--unseen", "For a level that the fit did not have: error, nan or average.", default="error"),
+    *FILES,
 ]
 TABLES = [
     flag("--exponentiate", "Add exp(coef): odds ratios or relativities."),

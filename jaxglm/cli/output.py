@@ -28,7 +28,7 @@ Table = Mapping[str, Any]  # columns of equal length: NumPy's or pandas' arrays
 _FIGURES = (
     *("n_rows", "n_dropped", "covariance_type", "n_clusters", "df_residual"),
     *("log_likelihood", "deviance", "null_deviance", "dispersion", "aic", "bic", "r_squared"),
-    *("theta", "firth", "steps", "aliased", "separated"),
+    *("theta", "theta_std_error", "firth", "steps", "aliased", "separated"),
 )
 _ABSORBED_FIGURES = ("n_levels", "n_singletons", "n_separated")
 _SPREADSHEET_FORMULA = r"^[\s\p{Z}]*[-+=@]"

@@ -180,7 +180,7 @@ def _require_safe(record: Any) -> None:
 
 
 def _unquoted(expression: str) -> str:
-    """As Python reads it, and as the earliest models spell it."""
+    """As Python reads it: a quoted name that needs no quotes is the same as its normal form without them."""
     return _QUOTED.sub(lambda m: unicodedata.normalize("NFKC", m[1]) if m[1].isidentifier() else m[0], expression)
 
 

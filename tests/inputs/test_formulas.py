@@ -107,7 +107,7 @@ def test_too_many_columns_are_refused_with_the_limit(terms, limit):
         intake(f"y ~ {terms}", table(20_000).assign(id=np.arange(20_000)))
 
 
-@pytest.mark.parametrize("name", ["class", "None", "CO₂", "m²", "Nº", "µg", "a.in", "x₁.b"])
+@pytest.mark.parametrize("name", ["g", "class", "None", "CO₂", "m²", "Nº", "µg", "a.in", "x₁.b"])
 def test_any_name_may_be_quoted_in_an_expression(name, tmp_path):
     data = table(30)[["y", "k", "z"]].rename(columns={"k": name, "z": "No"})
     for terms, columns in [("log(`{}`)", np.log(data[[name]])), ("C(`{}`)", data[[name]].values == [2, 3, 4])]:

@@ -2,10 +2,8 @@
 
 import ast
 import itertools
-import keyword
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -71,7 +69,7 @@ def _reading(text: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (formulaic.errors.FormulaicError, SyntaxError, ValueError, IndexError) as error:
+    except (formulaic.errors.FormulaicError, SyntaxError, ValueError, IndexError, TypeError) as error:
         cause = re.split(r"\n| \(<unknown>", _HIDDEN.sub(_revealed, str(error)))[0] or type(error).__name__
         raise InputError(f"Cannot read the formula {text!r}: {cause.rstrip('.')}. {_EXAMPLE}") from None
 
@@ -109,13 +107,9 @@ def _revealed(hidden: re.Match[str]) -> str:
 
 
 def _in_python(hidden: re.Match[str]) -> str:
-    """In one spelling. A name keeps its backticks if Python would refuse it, or respell it as it does CO₂."""
+    """A string has one spelling, whichever quotes it came in."""
     quoted = _revealed(hidden)
-    if not quoted.startswith("`"):
-        return ast.unparse(ast.parse(quoted, mode="eval"))
-    name = quoted[1:-1]
-    is_plain = name.isidentifier() and unicodedata.is_normalized("NFKC", name) and not keyword.iskeyword(name)
-    return name if is_plain else quoted
+    return quoted if quoted.startswith("`") else repr(ast.literal_eval(quoted))
 
 
 def _marked(name: str) -> str:
