@@ -122,7 +122,7 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "sinh": lambda x: multiply(0.5, subtract(exp(x), exp(negative(x)))),
     "sin": lambda x: make("sin", x),
     "cos": lambda x: make("sin", add(x, math.pi / 2)),
-    "erfc": lambda x: multiply(2, exp(make("log_normal_cdf", multiply(-math.sqrt(2), x)))),
+    "erfc": lambda x: multiply(2, exp(make("log_cdf", multiply(-math.sqrt(2), x), detail="normal"))),
     "lgamma": lambda x: make("log_gamma", x),
 }
 # A call's name only says which of these to compare its body with. Each has its meaning beside it.
@@ -133,10 +133,10 @@ FUNCTIONS: list[tuple[str, Callable[..., Array], Callable[..., Node | None]]] = 
     ("xlogy", jax.scipy.special.xlogy, _xlogy),
     ("rel_entr", jax.scipy.special.rel_entr, _relative_entropy),
     ("rel_entr", jax.scipy.special.kl_div, lambda x, y: add(_relative_entropy(x, y), subtract(y, x))),
-    ("log_ndtr", jax.scipy.special.log_ndtr, lambda x: make("log_normal_cdf", x)),
+    ("log_ndtr", jax.scipy.special.log_ndtr, lambda x: make("log_cdf", x, detail="normal")),
     ("softplus", links.softplus, lambda x: make("softplus", x)),
     ("log_sigmoid", links.log_sigmoid, lambda x: negative(make("softplus", negative(x)))),
     ("logistic_loss", links.logistic_loss, lambda x, y: subtract(make("softplus", x), multiply(y, x))),
-    ("log_normal_cdf", links.log_normal_cdf, lambda x: make("log_normal_cdf", x)),
-    ("log_gumbel_cdf", links.log_gumbel_cdf, lambda x: make("log_gumbel_cdf", x)),
+    ("log_normal_cdf", links.log_normal_cdf, lambda x: make("log_cdf", x, detail="normal")),
+    ("log_gumbel_cdf", links.log_gumbel_cdf, lambda x: make("log_cdf", x, detail="gumbel")),
 ]

@@ -1,11 +1,21 @@
 """A program as a graph of a few operations on real arrays. Equal expressions are the same node.
 
-Shapes broadcast as NumPy's do, and axes count from the end. A node has no leading axes of length 1.
+Shapes broadcast as NumPy's do, and axes count from the end. A node has no leading axes of length 1. Besides the
+elementwise operations of mathematics there are these:
+
+    given(x, ...)          x, where the other operands are defined: what is left when terms cancel
+    step(x)                1 where x > 0, or x ≥ 0 unless the detail says that it is strict
+    test(...)              0 or 1, by a test for NaN or infinity
+    entropy(e, x, y)       e, which is x·log(x/y); the detail says whether x may be 0
+    view(x), move(...)     the same entries: with the axes in other places, or picked by an index
+    sum(x), largest(x)     along the axes in the detail
+    sorted(x)              see `Order`
+    unknown(...)           anything that has no rule
 """
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -13,6 +23,7 @@ from weakref import WeakValueDictionary
 import jax.numpy as jnp
 import numpy as np
 
+from jaxglm.analysis.proof.intervals import Interval
 from jaxglm.arrays import Array
 from jaxglm.design.devices import is_on_accelerator
 
@@ -26,6 +37,20 @@ Axes = tuple[int, ...]
 class Site(NamedTuple):
     name: str  # of a primitive, or of the library's jitted function that holds it
     traceback: Any
+
+
+class Parameters(NamedTuple):
+    """The detail of a leaf of the parameters."""
+
+    box: Interval
+    first: int  # its place among the flattened parameters
+
+
+class Order(NamedTuple):
+    """The detail of values that are sorted along the last axis."""
+
+    kind: str  # "entries", or the eigenvalues of "eigh", or the singular values of "svd"
+    ascends: bool
 
 
 @dataclass(eq=False, repr=False)
@@ -78,6 +103,10 @@ def stripped(shape: Iterable[int]) -> tuple[int, ...]:
 def is_large(array: Array) -> bool:
     """Too large to fetch or to compare."""
     return bool(np.size(array) > (_MOST_FETCHED if is_on_accelerator(array) else MOST_ENTRIES))
+
+
+def parameters(box: Interval, first: int = 0) -> Node:
+    return make("parameters", detail=Parameters(box, first), shape=box.low.shape, key=object())
 
 
 def constant(value: Array) -> Node:
@@ -150,7 +179,7 @@ def positions(node: Node, shape: tuple[int, ...], first: int = 0) -> np.ndarray:
     return np.broadcast_to(np.arange(first, first + node.size, dtype=np.int32).reshape(node.shape), shape)
 
 
-def ancestors(node: Node, through: Any = lambda node: True) -> list[Node]:
+def ancestors(node: Node, through: Callable[[Node], bool] = lambda node: True) -> list[Node]:
     """The node and all that it is made from, operands first, as far as `through` lets one pass."""
     found, waiting = {node}, [node]
     while waiting:

@@ -1,6 +1,6 @@
 """Interval arithmetic on NumPy arrays. Bounds are rounded outwards, but never across zero, so signs stay exact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,16 @@ class Interval:
 
     low: Array
     high: Array
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.low, self.high))
+
+    def __getitem__(self, index: Array) -> "Interval":
+        return Interval(self.low[index], self.high[index])
+
+    @property
+    def width(self) -> Array:
+        return self.high - self.low
 
     def __neg__(self) -> "Interval":
         return Interval(-self.high, -self.low)
@@ -47,14 +57,14 @@ class Interval:
 
     def sine(self) -> "Interval":
         centre = np.sin(self.low / 2 + self.high / 2)
-        reach = (self.high - self.low) / 2 + 4 * EPS * (1 + abs(self).high)
+        reach = self.width / 2 + 4 * EPS * (1 + abs(self).high)
         return Interval(np.fmax(centre - reach, -1), np.fmin(centre + reach, 1))
 
     def total(self, axes: tuple[int, ...]) -> "Interval":
         slack = EPS * np.prod([self.low.shape[axis] for axis in axes])
 
         def part(clip: np.ufunc) -> Interval:  # within one sign nothing cancels
-            sums = Interval(*(clip(end, 0).sum(axes, keepdims=True) for end in (self.low, self.high)))
+            sums = Interval(*(clip(end, 0).sum(axes, keepdims=True) for end in self))
             return sums * Interval(1 - slack, 1 + slack)
 
         return part(np.maximum) + part(np.minimum)

@@ -6,6 +6,7 @@ function of one affine function gives the bounds on its second derivative. Any o
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -18,24 +19,45 @@ from jaxglm.analysis.proof.rules import Facts
 from jaxglm.arrays import Array
 from jaxglm.design.devices import is_on_accelerator
 
-MOST_PARAMETERS = 2048
+_MOST_PARAMETERS = 2048
 _MOST_ENTRIES = 2**22
 
-Pair = tuple[Array, Array]  # a value, and the sum of the sizes of the terms that it came from
+
+class Sum(NamedTuple):
+    """An array, with the sum of the sizes of the terms that it came from, which shows what has cancelled."""
+
+    value: Array
+    size: Array
+
+    def plus(self, other: "Sum") -> "Sum":
+        return Sum(self.value + other.value, self.size + other.size)
+
+    def after(self, link: sparse.sparray) -> "Sum":
+        return Sum(link @ self.value, abs(link) @ self.size)
+
+    @property
+    def hessian(self) -> "Sum":
+        """Of a bound, the part without the constant 1."""
+        return Sum(self.value[:-1, :-1], self.size[:-1, :-1])
 
 
 class Bounds(NamedTuple):
     """Each has a last row and column for the constant 1. None is no bound."""
 
-    lower: Pair | None
-    upper: Pair | None
-    is_quadratic: bool  # then both are the matrix Q of the scalar's value ½·(w, 1)ᵀQ(w, 1)
+    lower: Sum | None
+    upper: Sum | None
+    is_quadratic: bool = False  # then both are the matrix Q of the scalar's value ½·(w, 1)ᵀQ(w, 1)
+
+    def plus(self, other: "Bounds") -> "Bounds":
+        lower = self.lower.plus(other.lower) if self.lower and other.lower else None
+        upper = self.upper.plus(other.upper) if self.upper and other.upper else None
+        return Bounds(lower, upper, self.is_quadratic and other.is_quadratic)
 
 
-def is_semidefinite(matrix: Array, sizes: Array) -> bool:
+def is_semidefinite(form: Sum, sign: int = 1) -> bool:
     """To the last digits of float64, whatever the units, and by a margin if terms have cancelled."""
-    used = sizes.any(axis=0)
-    matrix, sizes = matrix[used][:, used], sizes[used][:, used]
+    used = np.ix_(*[form.size.any(axis=0)] * 2)
+    matrix, sizes = sign * form.value[used], form.size[used]
     if not (np.isfinite(sizes).all() and (matrix.diagonal() > 0).all()):
         return False
     scale = np.outer(*[matrix.diagonal() ** 0.5] * 2)
@@ -51,67 +73,68 @@ class Terms:
     free: np.ndarray  # for each parameter, whether the region lets it move
     is_whole: Callable[[Node], bool]  # whether a node's proof would be lost if it were taken apart
     bend: Callable[[Node], tuple[Node, Interval] | None]  # its affine argument, and its second derivative in that
-    _jacobians: dict[Node, Pair | None] = field(default_factory=dict)
+    _jacobians: dict[Node, Sum | None] = field(default_factory=dict)
 
     def bounds(self, scalar: Node) -> Bounds:
-        weights = {scalar: np.ones((2, 1))}
-        zeros = np.zeros((self._columns,) * 2)
-        sides: list[Pair | None] = [(zeros, zeros), (zeros, zeros)]
-        is_quadratic = True
+        """Each entry's weight is passed down through the linear operations, to the terms."""
+        weights = {scalar: Sum(np.ones(1), np.ones(1))}
+        total = Bounds(self._zero, self._zero, is_quadratic=True)
         for node in reversed(ancestors(scalar)):
-            if (weight := weights.pop(node, None)) is None or not weight[1].any():
+            weight = weights.pop(node, None)
+            if weight is None or not weight.size.any():
                 continue
-            if node.varies and not self.is_whole(node) and (links := self._links(node)):
-                for operand, link in links:
-                    weights[operand] = weights.get(operand, 0) + np.array([link.T @ weight[0], abs(link).T @ weight[1]])
-                continue
-            exact = self._quadratic(node, weight)
-            is_quadratic &= exact is not None
-            terms = (exact, exact) if exact else self._bounded(node, weight, zeros)
-            sides = [
-                side and term and (side[0] + term[0], side[1] + term[1])
-                for side, term in zip(sides, terms, strict=True)
-            ]
-            if not any(sides):
+            links = self._links(node) if node.varies and not self.is_whole(node) else []
+            for operand, link in links:
+                weights[operand] = weight.after(link.T).plus(weights.get(operand, Sum(0, 0)))
+            if not links:
+                total = total.plus(self._quadratic(node, weight) or self._bounded(node, weight))
+            if not (total.lower or total.upper):
                 break
-        return Bounds(sides[0], sides[1], is_quadratic)
+        return total
 
     @property
     def _columns(self) -> int:
-        return 1 + int(self.free.sum()) * (self.free.sum() <= MOST_PARAMETERS)
+        """One for each free parameter, unless they are too many, and one for the constant 1."""
+        count = int(self.free.sum())
+        return 1 + count if count <= _MOST_PARAMETERS else 1
 
-    def _quadratic(self, node: Node, weight: Array) -> Pair | None:
+    @property
+    def _zero(self) -> Sum:
+        zeros = np.broadcast_to(0.0, (self._columns, self._columns))
+        return Sum(zeros, zeros)
+
+    def _quadratic(self, node: Node, weight: Sum) -> Bounds | None:
+        """If the node is affine, or a product of two affine factors."""
         if node.size > _MOST_ENTRIES:
             return None
-        factors = node.operands * 2 if node.operation == "power" and node.detail == 2 else node.operands
-        if own := self._jacobian(node):
-            one = sparse.eye_array(1, self._columns, k=self._columns - 1, format="csr")[np.zeros(node.size, int)]
-            pairs = [own, (one, one)]
-        elif node.operation in ("multiply", "power") and len(factors) == 2:
-            pairs = [pair for each in factors if (pair := self._jacobian(each, node))]
-        else:
+        if first := self._jacobian(node):
+            one = _picking(np.full(node.size, self._columns - 1), self._columns)
+            second: Sum | None = Sum(one, one)
+        elif node.operation == "multiply" or (node.operation == "power" and node.detail == 2):
+            first, second = self._jacobian(node.operands[0], node), self._jacobian(node.operands[-1], node)
+        if not (first and second):
             return None
-        if len(pairs) < 2:
-            return None
-        value, size = (_gram(a, w, b) for a, b, w in zip(*pairs, weight, strict=True))
-        return value + value.T, size + size.T
+        half = _gram(first, weight, second)
+        form = half.plus(Sum(half.value.T, half.size.T))
+        return Bounds(form, form, is_quadratic=True)
 
-    def _bounded(self, node: Node, weight: Array, zeros: Array) -> list[Pair | None]:
-        known = self.known[node].map(lambda array: np.broadcast_to(array, node.shape))
-        doubt = 8 * EPS * (weight[1] - abs(weight[0]))
+    def _bounded(self, node: Node, weight: Sum) -> Bounds:
+        doubt = 8 * EPS * (weight.size - abs(weight.value))
         if node.operation == "largest":  # a softmax's shift is taken off in one term and put back in another
-            doubt = where(weight[0] == 0, 0, doubt)
-        scale = Interval((weight[0] - doubt).reshape(node.shape), (weight[0] + doubt).reshape(node.shape))
+            doubt = where(weight.value == 0, 0, doubt)
+        scale = Interval((weight.value - doubt).reshape(node.shape), (weight.value + doubt).reshape(node.shape))
         if node.operation == "sorted":
-            return [(zeros, zeros) if self._favours_largest(node, each) else None for each in (scale, -scale)]
+            lower, upper = (self._zero if self._favours_largest(node, each) else None for each in (scale, -scale))
+            return Bounds(lower, upper)
+        known = self.known[node].broadcast(node.shape)
         signs = scale * Interval(where(known.is_convex, 0, -inf), where(known.is_concave, 0, inf))
-        sides: list[Pair | None] = [None if end.any() else (zeros, zeros) for end in (signs.low, signs.high)]
-        if (found := self.bend(node)) and (pair := self._jacobian(found[0], node)):
+        sides = [None if end.any() else self._zero for end in signs]
+        if (found := self.bend(node)) and (argument := self._jacobian(found[0], node)):
             bend = scale * found[1]
             for side, end in enumerate([np.maximum(bend.low, signs.low), np.minimum(bend.high, signs.high)]):
-                if np.isfinite(end := end.ravel()).all():
-                    sides[side] = _gram(pair[0], end, pair[0]), _gram(pair[1], abs(end), pair[1])
-        return sides
+                if np.isfinite(end).all():
+                    sides[side] = _gram(argument, Sum(end.ravel(), abs(end).ravel()), argument)
+        return Bounds(sides[0], sides[1])
 
     def _favours_largest(self, node: Node, weight: Interval) -> bool:
         """A weighted sum of sorted values is the largest over their orders, if a larger one never weighs less."""
@@ -125,35 +148,35 @@ class Terms:
         }
         return bool(is_ordered and is_convex[kind].all())
 
-    def _jacobian(self, node: Node, within: Node | None = None) -> Pair | None:
+    def _jacobian(self, node: Node, within: Node | None = None) -> Sum | None:
         """An affine node as a matrix that multiplies (w, 1), with a row for each entry of the node it is `within`."""
         for each in ancestors(node, lambda each: each.varies and each not in self._jacobians):
             if each not in self._jacobians:
                 self._jacobians[each] = self._own_jacobian(each)
-        pair = self._jacobians[node]
-        if not (pair and within):
-            return pair
-        rows = positions(node, within.shape).ravel()
-        too_large = np.diff(pair[1].indptr)[rows].sum() > 2 * _MOST_ENTRIES
-        return None if too_large else (pair[0][rows], pair[1][rows])
+        if within is None:
+            return self._jacobians[node]
+        return self._combined([(node, _picking(positions(node, within.shape), node.size))])
 
-    def _own_jacobian(self, node: Node) -> Pair | None:
+    def _own_jacobian(self, node: Node) -> Sum | None:
         if node.size > _MOST_ENTRIES or self._columns == 1:
             return None
-        if not node.varies or node.operation == "parameters":
-            columns, values = np.full(node.size, self._columns - 1), self._value(node).ravel()
-            if node.varies:
-                own = slice(node.detail[0], node.detail[0] + node.size)
-                columns = where(self.free[own], np.cumsum(self.free)[own] - 1, columns)
-                values = where(self.free[own], 1, node.detail[1].low.ravel())
-            return (matrix := _picking(columns, self._columns, values)), abs(matrix)
-        links = self._links(node)
-        pairs = [(link, pair) for operand, link in links if (pair := self._jacobians[operand])]
-        if not links or len(pairs) < len(links):
+        if node.varies and node.operation != "parameters":
+            return self._combined(self._links(node))
+        columns, values = np.full(node.size, self._columns - 1), self._value(node).ravel()
+        if node.varies:  # a parameter that is held fixed is a constant
+            own = slice(node.detail.first, node.detail.first + node.size)
+            columns = where(self.free[own], np.cumsum(self.free)[own] - 1, columns)
+            values = where(self.free[own], 1, node.detail.box.low.ravel())
+        matrix = _picking(columns, self._columns, values)
+        return Sum(matrix, abs(matrix))
+
+    def _combined(self, links: list[tuple[Node, sparse.csr_array]]) -> Sum | None:
+        """Σ link × Jacobian, if all those nodes have one, and the result is not too large."""
+        parts = [(jacobian, link) for node, link in links if (jacobian := self._jacobians[node])]
+        entries = sum(np.diff(jacobian.size.indptr)[link.indices].sum() for jacobian, link in parts)
+        if not links or len(parts) < len(links) or entries > 2 * _MOST_ENTRIES:
             return None
-        if sum(np.diff(pair[1].indptr)[link.indices].sum() for link, pair in pairs) > 2 * _MOST_ENTRIES:
-            return None
-        return sum(link @ pair[0] for link, pair in pairs), sum(abs(link) @ pair[1] for link, pair in pairs)
+        return reduce(Sum.plus, (jacobian.after(link) for jacobian, link in parts))
 
     def _links(self, node: Node) -> list[tuple[Node, sparse.csr_array]]:
         """A linear operation as a matrix for each operand. Nothing for any other."""
@@ -191,7 +214,7 @@ class Terms:
         is_stored = node.operation == "constant" and not isinstance(node.detail, Interval)
         if is_stored and not (is_on_accelerator(node.detail) and node.size > self._columns**2):
             return np.asarray(node.detail, float).reshape(node.shape)
-        low, high = self.known[node][:2]
+        low, high = self.known[node].range
         return np.broadcast_to(where(high - low <= 8 * EPS * abs(low), low / 2 + high / 2, np.nan), node.shape)
 
 
@@ -200,7 +223,12 @@ def _picking(index: Array, columns: int, scale: Array = 1.0) -> sparse.csr_array
     return sparse.csr_array(entries, shape=(np.size(index), columns), copy=True)
 
 
-def _gram(a: sparse.csr_array, weights: Array, b: sparse.csr_array) -> np.ndarray:
-    if a.shape[0] * a.shape[1] <= _MOST_ENTRIES:
-        return a.toarray().T @ (weights[:, None] * b.toarray())
-    return (a.T @ b.multiply(weights[:, None])).toarray()
+def _gram(a: Sum, weights: Sum, b: Sum) -> Sum:
+    """aᵀdiag(weights)b, for sparse a and b."""
+
+    def product(a: sparse.csr_array, weights: Array, b: sparse.csr_array) -> np.ndarray:
+        if a.shape[0] * a.shape[1] <= _MOST_ENTRIES:
+            return a.toarray().T @ (weights[:, None] * b.toarray())
+        return (a.T @ b.multiply(weights[:, None])).toarray()
+
+    return Sum(*map(product, a, weights, b))

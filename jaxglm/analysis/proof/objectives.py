@@ -5,9 +5,9 @@ import numpy as np
 
 from jaxglm.analysis.landscape import MOST_DENSE
 from jaxglm.analysis.proof import wording
-from jaxglm.analysis.proof.graph import constant, make
+from jaxglm.analysis.proof.graph import constant, make, parameters
 from jaxglm.analysis.proof.intervals import EPS, Interval
-from jaxglm.analysis.proof.prover import Proof, Prover, constants, parameters
+from jaxglm.analysis.proof.prover import Proof, Prover, constants
 from jaxglm.analysis.proof.reading import read
 from jaxglm.arrays import Array
 from jaxglm.design.passes import larger

@@ -10,11 +10,11 @@ import numpy as np
 from numpy import inf, where
 
 from jaxglm.analysis.proof import scalar, wording
-from jaxglm.analysis.proof.graph import Node, ancestors, constant, make
+from jaxglm.analysis.proof.graph import Node, ancestors, constant, parameters
 from jaxglm.analysis.proof.intervals import EPS, WHOLE, Interval
 from jaxglm.analysis.proof.matrices import Terms, is_semidefinite
 from jaxglm.analysis.proof.reading import read
-from jaxglm.analysis.proof.rules import Facts, facts, infer
+from jaxglm.analysis.proof.rules import Facts, infer
 from jaxglm.arrays import Array, PyTree
 
 _MOST_ATTEMPTS = 200  # at the costlier methods
@@ -40,24 +40,21 @@ def prove(f: Callable[[PyTree], Array], w0: PyTree, low: np.ndarray, high: np.nd
     if not prover.succeeded:
         return Proof(False, prover.lines())
     lower, upper, _ = prover.bounds(prover.output)
-    least, most = (side and side[0][:-1, :-1] for side in (lower, upper))
-    return Proof(True, prover.lines(), *constants(least, most, np.trace(lower[1][:-1, :-1]) if lower else 0))
+    least, most = (None if side is None else side.hessian.value for side in (lower, upper))
+    return Proof(True, prover.lines(), *constants(least, most, np.trace(lower.hessian.size) if lower else 0))
 
 
 def constants(lower: Array, upper: Array, size: float) -> tuple[float | None, float | None]:
-    """From two bounds on the Hessian, or None for each. What rounding could explain is no strong convexity."""
+    """Strong convexity and smoothness from two bounds on the Hessian, beyond the rounding of terms of that size."""
 
     def eigenvalues(matrix: Array) -> np.ndarray:
         is_known = matrix is not None and matrix.size and np.isfinite(matrix).all()
         return np.linalg.eigvalsh(matrix) if is_known else np.full(1, np.nan)
 
-    least = eigenvalues(lower)
-    most = (least if np.array_equal(lower, upper) else eigenvalues(upper))[-1]
-    return float(least[0]) if least[0] > 16 * EPS * size else None, None if np.isnan(most) else max(float(most), 0.0)
-
-
-def parameters(box: Interval, first: int = 0) -> Node:
-    return make("parameters", detail=(first, box), shape=box.low.shape, key=object())
+    of_lower = eigenvalues(lower)
+    of_upper = of_lower if np.array_equal(lower, upper) else eigenvalues(upper)
+    least, most = float(of_lower[0]), float(of_upper[-1])
+    return least if least > 16 * EPS * size else None, None if np.isnan(most) else max(most, 0.0)
 
 
 class Prover:
@@ -109,7 +106,8 @@ class Prover:
         if self.known[node].has_curvature or node.operation in ("step", "test") or self.attempts >= _MOST_ATTEMPTS:
             return
         curved = [each for each in self._chains[node] if self.known[each].has_curvature]
-        for argument in [x] if (x := self._affine_argument(node)) else dict.fromkeys(curved[:1] + curved[-1:]):
+        affine = self._affine_argument(node)
+        for argument in [affine] if affine else dict.fromkeys(curved[:1] + curved[-1:]):  # the nearest and the furthest
             self._by_intervals(node, argument)
             if self.known[node].has_curvature:
                 return
@@ -129,10 +127,10 @@ class Prover:
     def _by_matrices(self, node: Node) -> None:
         self.attempts += 1
         lower, upper, is_quadratic = self.bounds(node)
-        convex = lower is not None and is_semidefinite(lower[0][:-1, :-1], lower[1][:-1, :-1])
-        concave = upper is not None and is_semidefinite(-upper[0][:-1, :-1], upper[1][:-1, :-1])
+        convex = lower is not None and is_semidefinite(lower.hessian)
+        concave = upper is not None and is_semidefinite(upper.hessian, sign=-1)
         # A form that is semidefinite with its linear and constant terms is the square of a norm.
-        is_square = convex and is_quadratic and node is not self.output and lower and is_semidefinite(*lower)
+        is_square = convex and is_quadratic and node is not self.output and lower and is_semidefinite(lower)
         if convex or concave:
             self.definite[node] = is_quadratic
             grade = 0.5 if is_square else 1 if convex else inf
@@ -140,6 +138,9 @@ class Prover:
 
     def _learn(self, node: Node, convex: Array, concave: Array, unsigned: Array, defined: Array) -> None:
         known = self.known[node]
-        grades = np.minimum(known.convex, convex), np.maximum(known.concave, concave)
-        range = Interval(np.maximum(known.low, where(unsigned, 0, -inf)), known.high)
-        self.known[node] = facts(range, *grades, known.positive, known.defined | defined, known.is_constant)
+        self.known[node] = known._replace(
+            low=np.maximum(known.low, where(unsigned, 0, -inf)),
+            convex=np.minimum(known.convex, convex),
+            concave=np.maximum(known.concave, concave),
+            defined=known.defined | defined,
+        ).settled(known.is_constant)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxglm.analysis.proof import algebra, atoms
-from jaxglm.analysis.proof.graph import Node, Site, attribute, constant, make, move, positions, view
+from jaxglm.analysis.proof.graph import Axes, Node, Order, Site, attribute, constant, make, move, positions, view
 from jaxglm.analysis.proof.wording import LIBRARIES
 from jaxglm.arrays import Array
 from jaxglm.tracing import Equation, apply_equation, body_of, interpret, scan_parts
@@ -80,7 +80,7 @@ def _recognised(name: str, body: Any, operands: list[Value], site: Site | None) 
     results = [each.aval for each in getattr(body, "jaxpr", body).outvars]
     for claimed, function, meaning in atoms.FUNCTIONS:
         is_alike = claimed == name and len(operands) == meaning.__code__.co_argcount and len(results) == 1
-        if is_alike and jnp.issubdtype(results[0].dtype, jnp.floating):
+        if is_alike and _is_real(results[0].dtype):
             with suppress(ValueError):  # if the operands do not broadcast as they stand
                 [expected] = read(_reference(function, len(operands), results[0].dtype), operands, site, verbatim=True)
                 if read(body, operands, site, verbatim=True)[0] is expected:
@@ -117,34 +117,51 @@ def _loop(equation: Equation, operands: list[Value], site: Site | None) -> list[
 def _primitive(equation: Equation, operands: list[Value]) -> list[Node] | None:
     if equation.effects or not operands or not equation.outvars:
         return None
-    name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
-    nodes, first = [constant(each) for each in operands], equation.invars[0].aval
-    x, is_real = nodes[0], jnp.issubdtype(result.dtype, jnp.floating)
-    types = [each.aval.dtype for each, node in zip(equation.invars, nodes, strict=True) if node.varies]
-    if is_real and any(jnp.issubdtype(each, jnp.floating) and not np.can_cast(each, result.dtype) for each in types):
+    name, result, nodes = equation.primitive.name, equation.outvars[0].aval, list(map(constant, operands))
+    varying = [each.aval.dtype for each, node in zip(equation.invars, nodes, strict=True) if node.varies]
+    if _is_real(result.dtype) and any(_is_real(dtype) and not np.can_cast(dtype, result.dtype) for dtype in varying):
         return None  # rounding to fewer digits makes a staircase
+    if name in _MOVES and not equation.params.get("update_jaxpr"):
+        return _moved(equation, operands)
+    node = _of_any_numbers(equation, nodes)
+    if node is None and _is_real(result.dtype) and _is_real(equation.invars[0].aval.dtype):  # whole numbers wrap around
+        if name in ("sort", "top_k", "eigh", "svd"):
+            return _ordered(equation, nodes[0])
+        node = _linear(equation, operands) if name in _LINEAR else _of_real_numbers(equation, nodes)
+    return None if node is None else [node]
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _of_any_numbers(equation: Equation, nodes: list[Node]) -> Node | None:
+    name, options = equation.primitive.name, equation.params
+    first, result = equation.invars[0].aval, equation.outvars[0].aval
     if name == "convert_element_type":
-        return [x] if is_real or first.dtype in (bool, result.dtype) else None
+        return nodes[0] if _is_real(result.dtype) or first.dtype in (bool, result.dtype) else None
     if name in ("broadcast_in_dim", "transpose", "squeeze"):
         order = options.get("permutation") or np.delete(np.arange(first.ndim), options.get("dimensions", ()))
         places = options.get("broadcast_dimensions", range(result.ndim))
-        return [view(x, {int(a) - first.ndim: int(b) - result.ndim for a, b in zip(order, places, strict=True)})]
-    if name in _MOVES and not options.get("update_jaxpr"):
-        return _moved(equation, operands)
-    rules = atoms.ORDERINGS | (atoms.ARITHMETIC if is_real else atoms.LOGIC if first.dtype == bool else {})
-    if name in rules:
-        return [rules[name](*nodes)]
-    if name == "dot_general" and is_real:  # a mask or counts may come as they are
-        return [_product(equation, *nodes)]
-    if not (is_real and jnp.issubdtype(first.dtype, jnp.floating)):  # whole numbers wrap around
-        return None
+        return view(nodes[0], {int(a) - first.ndim: int(b) - result.ndim for a, b in zip(order, places, strict=True)})
+    if name == "dot_general" and _is_real(result.dtype):  # a mask or counts may come as they are
+        return _product(equation, *nodes)
+    own = atoms.ARITHMETIC if _is_real(result.dtype) else atoms.LOGIC if first.dtype == bool else {}
+    rule = atoms.ORDERINGS.get(name) or own.get(name)
+    return rule(*nodes) if rule else None
+
+
+def _of_real_numbers(equation: Equation, nodes: list[Node]) -> Node | None:
+    name, options, first = equation.primitive.name, equation.params, equation.invars[0].aval
     if name in ("pow", "integer_pow"):
-        return [atoms.raised(x, nodes[1] if name == "pow" else constant(options["y"]), result.dtype)]
+        exponent = nodes[1] if name == "pow" else constant(options["y"])
+        return atoms.raised(nodes[0], exponent, equation.outvars[0].aval.dtype)
     if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"):
-        return _reduced(name, x, tuple(axis - first.ndim for axis in options["axes"]), first.shape)
-    if name == "cumlogsumexp" and (sums := _linear(equation.replace(primitive=jax.lax.cumsum_p), [algebra.exp(x)])):
-        return [algebra.log(sums[0])]
-    return _linear(equation, operands) if name in _LINEAR else _ordered(equation, x)
+        return _reduced(name, nodes[0], tuple(axis - first.ndim for axis in options["axes"]), first.shape)
+    if name == "cumlogsumexp":
+        sums = _linear(equation.replace(primitive=jax.lax.cumsum_p), [algebra.exp(nodes[0])])
+        return sums and algebra.log(sums)
+    return None
 
 
 def _moved(equation: Equation, operands: list[Value]) -> list[Node] | None:
@@ -178,25 +195,33 @@ def _product(equation: Equation, left: Node, right: Node) -> Node:
         moves = zip((*shared, *free, *inner), places, strict=True)
         factors.append(view(node, {axis - len(own): int(place) for axis, place in moves}))
         start += len(free)
-    return _reduced("reduce_sum", algebra.multiply(*factors), summed, shape)[0]
+    return _total(algebra.multiply(*factors), summed, shape)
 
 
-def _reduced(name: str, x: Node, axes: tuple[int, ...], shape: tuple[int, ...]) -> list[Node]:
-    kept = [axis for axis in range(-len(shape), 0) if axis not in axes]
-    if name == "reduce_prod" or (name != "reduce_sum" and x.operation == "sorted" and axes == (-1,)):
-        index = positions(x, shape).transpose(*axes, *kept).reshape(-1, *(shape[axis] for axis in kept))
-        if name != "reduce_prod":
-            return [move([x], index[-1 if (name == "reduce_max") == x.detail[1] else 0])]
-        return [reduce(algebra.multiply, (move([x], row) for row in index))] if len(index) <= _MOST_UNROLLED else []
+def _reduced(name: str, x: Node, axes: Axes, shape: tuple[int, ...]) -> Node | None:
     if name == "reduce_sum":
-        x = algebra.total(x, axes, shape)
-    else:
-        sign = 1 if name == "reduce_max" else -1
-        x = algebra.multiply(sign, algebra.largest(algebra.multiply(sign, x), axes))
-    return [view(x, dict(zip(kept, range(-len(kept), 0), strict=True)))]
+        return _total(x, axes, shape)
+    if name == "reduce_prod" or (x.operation == "sorted" and axes == (-1,)):
+        kept = [axis for axis in range(-len(shape), 0) if axis not in axes]
+        index = positions(x, shape).transpose(*axes, *kept).reshape(-1, *(shape[axis] for axis in kept))
+        if name == "reduce_prod":
+            return reduce(algebra.multiply, (move([x], row) for row in index)) if len(index) <= _MOST_UNROLLED else None
+        return move([x], index[-1 if (name == "reduce_max") == x.detail.ascends else 0])
+    sign = 1 if name == "reduce_max" else -1
+    return _without(axes, shape, algebra.multiply(sign, algebra.largest(algebra.multiply(sign, x), axes)))
 
 
-def _linear(equation: Equation, operands: list[Value]) -> list[Node] | None:
+def _total(x: Node, axes: Axes, shape: tuple[int, ...]) -> Node:
+    return _without(axes, shape, algebra.total(x, axes, shape))
+
+
+def _without(axes: Axes, shape: tuple[int, ...], x: Node) -> Node:
+    """Drop the axes that a reduction has left with length 1."""
+    kept = [axis for axis in range(-len(shape), 0) if axis not in axes]
+    return view(x, dict(zip(kept, range(-len(kept), 0), strict=True)))
+
+
+def _linear(equation: Equation, operands: list[Value]) -> Node | None:
     """As a product with the primitive's own matrix."""
     varying = {index: equation.invars[index].aval for index, each in enumerate(operands) if isinstance(each, Node)}
     shape = equation.outvars[0].aval.shape
@@ -211,22 +236,22 @@ def _linear(equation: Equation, operands: list[Value]) -> list[Node] | None:
     result = constant(run(zeros))
     for index, matrix in jax.jit(jax.jacfwd(run))(zeros).items():
         product, axes = algebra.multiply(matrix, operands[index]), tuple(range(-varying[index].ndim, 0))
-        result = algebra.add(result, _reduced("reduce_sum", product, axes, matrix.shape)[0])
-    return [result]
+        result = algebra.add(result, _total(product, axes, matrix.shape))
+    return result
 
 
 def _ordered(equation: Equation, x: Node) -> list[Node] | None:
-    """Sorted entries, eigenvalues or singular values. The detail says which, and whether they ascend."""
+    """Sorted entries, eigenvalues or singular values."""
     name, options, shape = equation.primitive.name, equation.params, equation.invars[0].aval.shape
     results = _unknown(equation, [x])
     is_last = options.get("dimension", options.get("axis", -1)) in (-1, len(shape) - 1)
     if name in ("sort", "top_k") and is_last and len(equation.invars) == 1:
-        entries = make("sorted", x, detail=("entries", name == "sort"), shape=shape)
+        entries = make("sorted", x, detail=Order("entries", ascends=name == "sort"), shape=shape)
         results[0] = entries if name == "sort" else move([entries], positions(entries, shape)[..., : options["k"]])
     elif name in ("eigh", "svd") and not options.get("subset_by_index") and options.get("sort_eigenvalues", True):
         index = int(name == "eigh")
         key, shape = (results[index], shape), equation.outvars[index].aval.shape
-        results[index] = make("sorted", x, detail=(name, name == "eigh"), shape=shape, key=key)
+        results[index] = make("sorted", x, detail=Order(name, ascends=name == "eigh"), shape=shape, key=key)
     else:
         return None
     return results

@@ -8,7 +8,7 @@ has the grade 1 or none.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +20,14 @@ from jaxglm.arrays import Array
 
 
 class Facts(NamedTuple):
-    """Arrays of one shape, which broadcasts to the node's. They hold over the whole region."""
+    """What holds over the whole region. Once `settled`, arrays of one shape, which broadcasts to the node's."""
 
-    low: Array
-    high: Array
-    convex: Array  # s-convex from this s on: −∞ for a constant, and ∞ if nothing is known
-    concave: Array  # s-concave up to this s
-    positive: Array  # strictly, even if `low` has underflowed to 0
-    defined: Array  # a real number, and not NaN or infinite
+    low: Array = -inf
+    high: Array = inf
+    convex: Array = inf  # s-convex from this s on: −∞ for a constant, and ∞ if nothing is known
+    concave: Array = -inf  # s-concave up to this s
+    positive: Array = False  # strictly, even if `low` has underflowed to 0
+    defined: Array = True  # a real number, and not NaN or infinite
 
     @property
     def range(self) -> Interval:
@@ -57,8 +57,11 @@ class Facts(NamedTuple):
     def map(self, function: Callable[[Array], Array]) -> "Facts":
         return Facts(*map(function, self))
 
-    def hull(self, axes: tuple[int, ...]) -> "Facts":
-        """What is true of every entry along some axes."""
+    def broadcast(self, shape: tuple[int, ...]) -> "Facts":
+        return self.map(lambda array: np.broadcast_to(array, shape))
+
+    def hull(self, axes: tuple[int, ...] | None = None) -> "Facts":
+        """What is true of every entry along some axes, or along all."""
         return Facts(*(weaker.reduce(a, axes, keepdims=True) for weaker, a in zip(_WEAKER, self, strict=True)))
 
     def by_group(self, groups: np.ndarray) -> "Facts":
@@ -69,45 +72,40 @@ class Facts(NamedTuple):
 
     def __neg__(self) -> "Facts":
         convex, concave = where(self.is_concave, 1.0, inf), where(self.is_convex, 1.0, -inf)
-        return facts(-self.range, convex, concave, self.high < 0, self.defined, self.is_constant)
+        return Facts(-self.high, -self.low, convex, concave, self.high < 0, self.defined).settled(self.is_constant)
+
+    def settled(self, is_constant: Array = False) -> "Facts":
+        """With what follows from these facts, and without what does not hold."""
+        defined = self.defined
+        low, high = where(defined, self.low, -inf), where(defined, self.high, inf)
+        positive = (self.positive | (low > 0)) & defined
+        low = where(positive, np.maximum(low, 0), low)
+        is_constant = (is_constant | (low == high)) & defined
+
+        def graded(s: Array, nothing: float) -> Array:
+            """A grade other than 1 needs a sign, and only a constant has the best."""
+            s = where(abs(s - 1) <= 4 * EPS, 1, s)  # as for (1/3)·3
+            plain = where(defined & (s <= 1 if nothing > 0 else s >= 1), 1, nothing)
+            return where(is_constant, -nothing, where((low < 0) | (s == -nothing), plain, s))
+
+        arrays = np.broadcast_arrays(low, high, graded(self.convex, inf), graded(self.concave, -inf), positive, defined)
+        return Facts(*(array.reshape(stripped(array.shape)) for array in arrays))
 
 
-_WEAKER = (np.minimum, np.maximum, np.maximum, np.minimum, np.minimum, np.minimum)
-
-
-def facts(
-    range: Interval,
-    convex: Array = inf,
-    concave: Array = -inf,
-    positive: Array = False,
-    defined: Array = True,
-    constant: Array = False,
-) -> Facts:
-    """With what follows from these, and without what does not hold."""
-    low, high = where(defined, range.low, -inf), where(defined, range.high, inf)
-    positive = (positive | (low > 0)) & defined
-    low, constant = where(positive, np.maximum(low, 0), low), (constant | (low == high)) & defined
-
-    def graded(s: Array, side: int) -> Array:
-        s = where(abs(s - 1) <= 4 * EPS, 1, s)  # as for (1/3)·3
-        plain = where(defined & (side * (s - 1) <= 0), 1, side * inf)
-        return where(constant, -side * inf, where((low < 0) | (s == -side * inf), plain, s))
-
-    entries = np.broadcast_arrays(low, high, graded(convex, 1), graded(concave, -1), positive, defined)
-    return Facts(*(array.reshape(stripped(array.shape)) for array in entries))
+_WEAKER = (np.minimum, np.maximum, np.maximum, np.minimum, np.minimum, np.minimum)  # of two values of each field
 
 
 def infer(node: Node, operands: list[Facts]) -> Facts:
     if not node.is_elementwise:
-        return coarse([_WHOLE_ARRAY[node.operation](node, *operands)])[0]
+        return coarse([_whole_array(node, *operands)])[0]
     operands = coarse(operands)
-    result = _ELEMENTWISE[node.operation](node.detail, *operands)
+    result = _elementwise(node, *operands) if operands else Facts(0.0, 1.0)  # a test of two infinities
     if node.operation in ("select", "entropy"):  # these need not have all of their operands
-        return _settled(result)
-    defined, constant = result.defined, True
+        return result.settled(result.is_constant)
+    defined, is_constant = result.defined, True
     for each in operands:
-        defined, constant = defined & each.defined, constant & each.is_constant
-    return _settled(result._replace(defined=defined), constant)
+        defined, is_constant = defined & each.defined, is_constant & each.is_constant
+    return result._replace(defined=defined).settled(is_constant | result.is_constant)
 
 
 def coarse(operands: list[Facts]) -> list[Facts]:
@@ -126,15 +124,45 @@ def _join(a: Facts, b: Facts) -> Facts:
     return Facts(*(weaker(first, second) for weaker, first, second in zip(_WEAKER, a, b, strict=True)))
 
 
-def _draft(
-    range: Interval, convex: Array = inf, concave: Array = -inf, positive: Array = False, defined: Array = True
-) -> Facts:
-    """A rule's result, until it is `_settled`."""
-    return Facts(range.low, range.high, convex, concave, positive, defined)
-
-
-def _settled(draft: Facts, constant: Array = False) -> Facts:
-    return facts(draft.range, draft.convex, draft.concave, draft.positive, draft.defined, constant | draft.is_constant)
+def _elementwise(node: Node, x: Facts, *others: Facts) -> Facts:
+    """The result is not yet settled."""
+    match node.operation:
+        case "add":
+            return _summed(_join(x, others[0]), x.range + others[0].range, x.positive | others[0].positive)
+        case "multiply":
+            return _multiply(x, *others)
+        case "abs":
+            return _absolute(x)
+        case "power":
+            return _power(x, node.detail)
+        case "exp":
+            convex, concave = where(x.is_convex, 0, inf), where(x.is_concave, 0, -inf)
+            return Facts(*x.range.monotone(np.exp, exact=(0,)), convex, concave, positive=True)
+        case "log":
+            convex, concave = where(x.convex <= 0, 1, inf), where(x.concave >= 0, 1, -inf)
+            return Facts(*x.range.monotone(np.log, exact=(1,)), convex, concave, defined=x.positive)
+        case "softplus":
+            values = x.range.monotone(lambda x: np.logaddexp(x, 0), ulps=4)
+            return Facts(*values, convex=where(x.is_convex, 1, inf), positive=True)
+        case "log_cdf":  # of a log-concave density
+            return Facts(high=0.0, concave=where(x.is_concave, 1, -inf))
+        case "log_gamma":
+            return Facts(low=-0.13, convex=where(x.is_affine, 1, inf), defined=x.positive)
+        case "sin":
+            return Facts(*x.range.sine())
+        case "maximum":
+            return _maximum(x, *others)
+        case "step":  # the detail says whether it is strict
+            return Facts(*(1.0 * (end > 0 if node.detail else end >= 0) for end in x.range))
+        case "select":
+            return _select(x, *others)
+        case "entropy":
+            return _entropy(x, *others, includes_zero=node.detail)
+        case "given":
+            return x
+        case "test":
+            return Facts(0.0, 1.0)
+    raise NotImplementedError(node.operation)
 
 
 def _summed(terms: Facts, range: Interval, any_positive: Array) -> Facts:
@@ -142,10 +170,10 @@ def _summed(terms: Facts, range: Interval, any_positive: Array) -> Facts:
     signed = terms.low < 0
     convex = where(terms.is_convex, where(signed, 1, terms.convex), inf)
     concave = where(terms.is_concave, where(signed, 1, terms.concave), -inf)
-    return _draft(range, convex, concave, any_positive & ~signed, terms.defined)
+    return Facts(*range, convex, concave, any_positive & ~signed, terms.defined)
 
 
-def _multiply(_: None, a: Facts, b: Facts) -> Facts:
+def _multiply(a: Facts, b: Facts) -> Facts:
     # By Hölder's inequality, the reciprocals of the grades add.
     up = [where(each.convex == 0, -inf, 1 / each.convex) for each in (a, b)]
     down = [where(each.concave == 0, inf, 1 / each.concave) for each in (a, b)]
@@ -153,109 +181,84 @@ def _multiply(_: None, a: Facts, b: Facts) -> Facts:
     is_convex = (np.minimum(*up) < 0) & ((np.maximum(*up) < 0) | (up[0] + up[1] > 0))
     convex = where(unsigned & is_convex, 1 / (up[0] + up[1]), inf)
     concave = where(unsigned & (np.minimum(*down) > 0), 1 / (down[0] + down[1]), -inf)
-    for scale, x in (a, b), (b, a):
-        keeps, flips = (scale.low >= 0, scale.high <= 0)
+    for scale, x in (a, b), (b, a):  # a constant keeps the other's grades, or flips them
+        keeps, flips = scale.low >= 0, scale.high <= 0
         as_convex = where(keeps, x.convex, where(x.is_concave & (flips | x.is_convex), 1, inf))
         as_concave = where(keeps, x.concave, where(x.is_convex & (flips | x.is_concave), 1, -inf))
         convex, concave = where(scale.is_constant, as_convex, convex), where(scale.is_constant, as_concave, concave)
-    return _draft(a.range * b.range, convex, concave, a.positive & b.positive)
+    return Facts(*(a.range * b.range), convex, concave, a.positive & b.positive)
 
 
-def _absolute(_: None, x: Facts) -> Facts:
-    folded = _draft(abs(x.range), where(x.is_affine, 1.0, inf))
+def _absolute(x: Facts) -> Facts:
+    folded = Facts(*abs(x.range), convex=where(x.is_affine, 1.0, inf))
     return _pick(x.low >= 0, x, _pick(x.high <= 0, -x, folded))
 
 
-def _power(exponent: float, x: Facts) -> Facts:
-    size = _absolute(None, x) if exponent % 1 == 0 else x
+def _power(x: Facts, exponent: float) -> Facts:
+    size = _absolute(x) if exponent % 1 == 0 else x
     convex, concave = (size.convex, size.concave) if exponent > 0 else (size.concave, size.convex)
     defined = size.positive if exponent < 0 else size.low >= 0
-    result = _draft(size.range**exponent, convex / exponent, concave / exponent, size.positive, defined)
+    result = Facts(*size.range**exponent, convex / exponent, concave / exponent, size.positive, defined)
     if exponent % 2 != 1:
         return result
-    return _pick(x.low >= 0, result, _pick(x.high <= 0, -result, _draft(x.range**exponent, defined=defined)))
+    return _pick(x.low >= 0, result, _pick(x.high <= 0, -result, Facts(*x.range**exponent, defined=defined)))
 
 
-def _exp(_: None, x: Facts) -> Facts:
-    return _draft(x.range.monotone(np.exp, (0,)), where(x.is_convex, 0, inf), where(x.is_concave, 0, -inf), True)
-
-
-def _log(_: None, x: Facts) -> Facts:
-    convex, concave = where(x.convex <= 0, 1, inf), where(x.concave >= 0, 1, -inf)
-    return _draft(x.range.monotone(np.log, (1,)), convex, concave, defined=x.positive)
-
-
-def _softplus(_: None, x: Facts) -> Facts:
-    return _draft(x.range.monotone(lambda x: np.logaddexp(x, 0), ulps=4), where(x.is_convex, 1, inf), positive=True)
-
-
-def _log_cdf(_: None, x: Facts) -> Facts:
-    """Of a log-concave density."""
-    return _draft(Interval(-inf, 0.0), concave=where(x.is_concave, 1, -inf))
-
-
-def _maximum(_: None, a: Facts, b: Facts) -> Facts:
-    range = Interval(np.maximum(a.low, b.low), np.maximum(a.high, b.high))
-    mixed = _draft(range, np.maximum(a.convex, b.convex), positive=a.positive | b.positive)
+def _maximum(a: Facts, b: Facts) -> Facts:
+    mixed = _join(a, b)._replace(low=np.maximum(a.low, b.low), concave=-inf, positive=a.positive | b.positive)
     return _pick(a.low >= b.high, a, _pick(b.low >= a.high, b, mixed))
 
 
-def _step(strictly: bool, x: Facts) -> Facts:
-    return _draft(Interval(*(1.0 * (end > 0 if strictly else end >= 0) for end in (x.low, x.high))))
-
-
-def _select(_: None, condition: Facts, if_false: Facts, if_true: Facts) -> Facts:
+def _select(condition: Facts, if_false: Facts, if_true: Facts) -> Facts:
     both = _join(if_false, if_true)
     switching = both._replace(convex=inf, concave=-inf, defined=both.defined & condition.defined)
     undecided = _pick(condition.is_constant, both, switching)
     return _pick(condition.low > 0, if_true, _pick(condition.high <= 0, if_false, undecided))
 
 
-def _entropy(includes_zero: bool, written: Facts, x: Facts, y: Facts) -> Facts:
+def _entropy(written: Facts, x: Facts, y: Facts, *, includes_zero: bool) -> Facts:
     """x·log(x/y), which is convex in both, and falls with y."""
     defined = (x.positive | (includes_zero & (x.low >= 0))) & y.positive
     range = either(written.defined, written.range, WHOLE)
-    return _pick(defined & x.is_affine & y.is_concave, _draft(range, 1.0), written)
+    return _pick(defined & x.is_affine & y.is_concave, Facts(*range, convex=1.0), written)
 
 
-_ELEMENTWISE: dict[str, Callable[..., Facts]] = {
-    "add": lambda _, a, b: _summed(_join(a, b), a.range + b.range, a.positive | b.positive),
-    "multiply": _multiply,
-    "abs": _absolute,
-    "power": _power,
-    "exp": _exp,
-    "log": _log,
-    "softplus": _softplus,
-    "log_normal_cdf": _log_cdf,
-    "log_gumbel_cdf": _log_cdf,
-    "log_gamma": lambda _, x: _draft(Interval(-0.13, inf), where(x.is_affine, 1, inf), defined=x.positive),
-    "sin": lambda _, x: _draft(x.range.sine()),
-    "maximum": _maximum,
-    "step": _step,
-    "test": lambda *_: _draft(Interval(0.0, 1.0)),
-    "select": _select,
-    "entropy": _entropy,
-    "given": lambda _, x, *others: x,  # x, where the others are defined
-}
+def _whole_array(node: Node, *operands: Facts) -> Facts:
+    match node.operation:
+        case "parameters":
+            return Facts(*node.detail.box, convex=1.0, concave=1.0).settled()
+        case "constant":
+            return _constant(node.detail)
+        case "view":
+            return operands[0].map(lambda array: moved_axes(array, node.detail))
+        case "move":
+            return _move(node, operands)
+        case "sum" | "largest":
+            return _reduce(node, operands[0])
+        case "sorted":
+            x = operands[0].hull()
+            range = {"entries": x.range, "eigh": WHOLE, "svd": Interval(0.0, inf)}[node.detail.kind]
+            return Facts(*range, defined=x.defined).settled()
+    return Facts(defined=False).settled()
 
 
-def _constant(node: Node) -> Facts:
+def _constant(value: Array | Interval) -> Facts:
     """A large array is summed up where it lies, and only its bounds are fetched."""
-    low, high = (node.detail.low, node.detail.high) if isinstance(node.detail, Interval) else (node.detail,) * 2
+    low, high = value if isinstance(value, Interval) else (value, value)
     while is_large(low):
         axis = int(np.argmax(low.shape))
         low, high = low.min(axis, keepdims=True), high.max(axis, keepdims=True)
-    range = Interval(np.asarray(low, float), np.asarray(high, float))
-    return facts(range, defined=np.isfinite(range.low) & np.isfinite(range.high), constant=True)
+    low, high = np.asarray(low, float), np.asarray(high, float)
+    return Facts(low, high, defined=np.isfinite(low) & np.isfinite(high)).settled(is_constant=True)
 
 
-def _move(node: Node, *sources: Facts) -> Facts:
-    if node.detail is None:
-        everything = [each.hull(tuple(range(each.low.ndim))).map(np.ravel) for each in sources]
-        return _settled(Facts(*map(np.concatenate, zip(*everything, strict=True))).hull((0,)))
-    shapes = [operand.shape for operand in node.operands]
-    flat = [[np.broadcast_to(a, shape).ravel() for a in each] for each, shape in zip(sources, shapes, strict=True)]
-    return _settled(Facts(*(np.concatenate(parts)[node.detail] for parts in zip(*flat, strict=True))))
+def _move(node: Node, sources: tuple[Facts, ...]) -> Facts:
+    if node.detail is None:  # the index was too large to keep, so any entry may be anywhere
+        result = reduce(_join, (each.hull() for each in sources))
+    else:
+        flat = [each.broadcast(source.shape).map(np.ravel) for each, source in zip(sources, node.operands, strict=True)]
+        result = Facts(*(np.concatenate(parts)[node.detail] for parts in zip(*flat, strict=True)))
+    return result.settled(result.is_constant)
 
 
 def _reduce(node: Node, x: Facts) -> Facts:
@@ -263,25 +266,8 @@ def _reduce(node: Node, x: Facts) -> Facts:
     x = x.map(lambda array: with_rank(array, len(shape)))
     terms, any_positive = x.hull(axes), x.positive.any(axes, keepdims=True)
     if node.operation == "largest":
-        range = Interval(x.low.max(axes, keepdims=True), terms.high)
-        return facts(range, terms.convex, -inf, any_positive, terms.defined, terms.is_constant)
-    repeats = math.prod(shape[axis] // x.low.shape[axis] for axis in axes)
-    total = _summed(terms, x.range.total(axes) * Interval(repeats, repeats), any_positive)
-    return _settled(total, terms.is_constant)
-
-
-def _sorted(node: Node, x: Facts) -> Facts:
-    x = x.hull(tuple(range(x.low.ndim)))
-    return facts({"entries": x.range, "eigh": WHOLE, "svd": Interval(0.0, inf)}[node.detail[0]], defined=x.defined)
-
-
-_WHOLE_ARRAY: dict[str, Callable[..., Facts]] = {
-    "parameters": lambda node, *_: facts(node.detail[1], 1.0, 1.0),
-    "constant": _constant,
-    "unknown": lambda *_: facts(WHOLE, defined=False),
-    "view": lambda node, x, *_: x.map(partial(moved_axes, pairs=node.detail)),
-    "move": _move,
-    "sum": _reduce,
-    "largest": _reduce,
-    "sorted": _sorted,
-}
+        result = terms._replace(low=x.low.max(axes, keepdims=True), concave=-inf, positive=any_positive)
+    else:
+        repeats = math.prod(shape[axis] // x.low.shape[axis] for axis in axes)
+        result = _summed(terms, x.range.total(axes) * Interval(repeats, repeats), any_positive)
+    return result.settled(terms.is_constant)
