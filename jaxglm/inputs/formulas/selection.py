@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxglm.design.threads import in_parallel
 from jaxglm.errors import InputError
 from jaxglm.inputs.formulas.variables import Parts, Variable
 from jaxglm.inputs.tables.columns import Column, column_of
 from jaxglm.inputs.tables.frames import Frame
 from jaxglm.inputs.tables.numerals import as_numeric
 from jaxglm.inputs.vectors import row_columns
+
+_MANY_ROWS = 2**16  # enough to repay reading the columns on several threads
 
 
 class Selection:
@@ -23,7 +26,8 @@ class Selection:
         self.places, self.n_rows = frame.places, frame.n_rows
         self.complete: np.ndarray | None = None
         self.holes: dict[str, int] = {}  # how many values each column lacks
-        self.data = {name: frame.column(name) for name in dict.fromkeys(names)}
+        names, each = list(dict.fromkeys(names)), in_parallel if frame.n_rows >= _MANY_ROWS else map
+        self.data = dict(zip(names, each(frame.column, names), strict=True))
         self.options: dict[str, Column] = {}
         self.computed: list[Parts] = []
         for option, given in options.items():

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from jaxglm.errors import InputError
 from jaxglm.inputs.places import Places
@@ -15,7 +14,6 @@ from jaxglm.inputs.places import Places
 _NUMBERS_AS_OBJECTS = {"boolean": bool, "integer": np.int64} | dict.fromkeys(
     ("floating", "decimal", "mixed-integer-float", "empty"), np.float64
 )
-_MANY_ROWS = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +110,7 @@ def _floats(values: np.ndarray, name: str, places: Places) -> Column:
 
 def _objects(series: pd.Series, name: str, places: Places) -> Column:
     try:
-        codes, found = _factorize(series)
+        codes, found = series.factorize()
     except (TypeError, NotImplementedError):
         raise InputError(f"Column {name!r} holds lists or records. Give each part a column of its own.") from None
     missing = _if_any(codes < 0)
@@ -132,20 +130,6 @@ def _objects(series: pd.Series, name: str, places: Places) -> Column:
         merged, found = pd.factorize(np.array([str(level) for level in found], object))
         codes = merged.take(codes)
     return Column(name, codes, found.tolist(), missing=missing)
-
-
-def _factorize(series: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    if series.dtype != object or len(series) < _MANY_ROWS:
-        return series.factorize()
-    # Readers make one Python string for all of its repeats, and addresses are hashed far faster than text.
-    addresses = np.frombuffer(series.to_numpy().tobytes(), np.intp)
-    if len(pd.unique(addresses[:_MANY_ROWS])) > _MANY_ROWS // 2:
-        return series.factorize()
-    coded = pa.array(addresses).dictionary_encode()
-    objects, example = coded.indices.to_numpy().astype(np.intp), np.empty(len(coded.dictionary), np.intp)
-    example[objects] = np.arange(len(series))
-    codes, found = series.take(example).factorize()
-    return (objects if np.array_equal(codes, np.arange(len(codes))) else codes.take(objects)), found
 
 
 def _if_any(mask: np.ndarray) -> np.ndarray | None:
