@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxglm.arrays import Array, times_weights
 from jaxglm.design.base import dot, gram
+from jaxglm.design.moments import column_moments
 from jaxglm.errors import ConvergenceError, SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, Unconverged
 from jaxglm.estimation.setup import Setup
@@ -15,11 +16,13 @@ from jaxglm.families.base import COUNTS
 from jaxglm.inference.rank import null_vectors
 from jaxglm.inference.separation import Cells
 from jaxglm.objectives.layout import Layout, with_offset
-from jaxglm.objectives.objective import Objective
+from jaxglm.objectives.objective import Objective, total_weight
 from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton, sample_of
 
-_PLENTY = 20  # rows for each coefficient
+_PLENTY, _FEW = 20, 10  # rows for each coefficient
+_MOST_TILTED = 10  # each slope costs two more fits
+_STEEP = 2.0  # the change of a predictor, for one standard deviation of a column
 _FAR = 40.0  # a move that takes an exponent to its limit
 _FADED = 1e-6  # the change of a row's loss, in nats, that such a move may make
 # What it means if a predictor has gone to this side in every row.
@@ -33,13 +36,13 @@ def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, 
     """From the null model. Local optima are common where rows are few or a term is infinite, so more starts follow."""
     if f.family.support is COUNTS and setup.null.mean == 0:
         raise SeparationError("Every response is 0, so no estimate exists. Include rows with a positive one.")
-    found, failures = [], []
-    for guess in _starts(sample_of(f) or f, start, free):
+    found, failures, rows_each = [], [], setup.null.n_rows / len(start)
+    for guess in _starts(setup, sample_of(f) or f, start, free, is_thorough=rows_each <= _FEW):
         try:
             found.append(optimum_or_limit(setup, f, search, guess, free, may_sample=True))
         except (ConvergenceError, SeparationError) as error:
             failures.append(error)
-        if found and not found[0].separation and setup.null.n_rows > _PLENTY * len(start):
+        if found and not found[0].separation and rows_each > _PLENTY:
             break
     if not found:
         raise failures[0]
@@ -47,16 +50,32 @@ def best_optimum(setup: Setup, f: Objective, search: Search, start: np.ndarray, 
     return next(optimum for optimum in found if optimum.loss <= least + _FADED)
 
 
-def _starts(f: Objective, start: np.ndarray, free: np.ndarray) -> Iterator[np.ndarray]:
+def _starts(setup: Setup, f: Objective, start: np.ndarray, free: np.ndarray, is_thorough: bool) -> Iterator[np.ndarray]:
     """Rough fits of each predictor in turn, with the others held: by itself, each is usually convex."""
     assert isinstance(f.design, Layout)
     owners, order = f.design.owners, np.unique(f.design.owners)
-    for blocks in (order, order[:0], order[::-1]):
-        staged = start
+
+    def staged(params: np.ndarray, blocks: np.ndarray, movable: np.ndarray) -> np.ndarray:
         for block in blocks:
-            provider = QuasiNewton(f, start.shape, free & (owners == block), False, tolerance=1e-3)
-            staged = run(provider, provider(staged, None), max_steps=60).at.params
-        yield staged
+            provider = QuasiNewton(f, start.shape, movable & (owners == block), False, tolerance=1e-3)
+            params = run(provider, provider(params, None), max_steps=60).at.params
+        return params
+
+    yield staged(start, order, free)
+    yield start
+    yield staged(start, order[::-1], free)
+    # A few rows can also be fitted by a steep slope in a later predictor, which the null model does not lead to.
+    slopes = np.flatnonzero(free & (owners > 0) & ~setup.intercepts)
+    if not is_thorough or len(slopes) > _MOST_TILTED:
+        return
+    means, squares = np.divide(column_moments(f.design, f.weights), total_weight(f))
+    variances = squares - means**2
+    for index in slopes[variances[slopes] > 1e-12 * squares[slopes]]:
+        is_tilted = np.arange(len(start)) == index
+        centred = is_tilted - means[index] * (setup.intercepts & (owners == owners[index]))
+        tilt = _STEEP * centred / np.sqrt(variances[index])
+        for sign in (1, -1):
+            yield staged(start + sign * tilt, order, free & ~is_tilted)
 
 
 def optimum_or_limit(
@@ -71,7 +90,6 @@ def optimum_or_limit(
     try:
         optimum = search.find(f, start, free, may_sample)
     except Unconverged as error:
-        assert error.reached is not None
         assert error.reached is not None
         optimum, failure = error.reached, error
     is_level, collapsed = f.map(_examined, w=optimum.params, rounding=1e-13 if failure is None else 1e-7)

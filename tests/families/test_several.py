@@ -90,6 +90,16 @@ def test_fits_equal_r(family, link, seed, likelihood, coef, errors):
     assert model.aic == pytest.approx(2 * model.coef.size - 2 * likelihood)
 
 
+@pytest.mark.filterwarnings("ignore::jaxglm.FitWarning")
+@pytest.mark.parametrize(
+    ("family", "seed", "likelihood"), [("location_scale", 81, -15.58952), (ZIP, 11, -31.41405), (ZIP, 251, -34.97645)]
+)
+def test_twenty_rows_with_several_optima_reach_the_one_that_r_finds(family, seed, likelihood):
+    data = simulated(family, seed)
+    for moved in (data, data.assign(b=2000 - 50 * data.b)):
+        assert fit(FORMULAS[family], moved, family=family).log_likelihood == pytest.approx(likelihood, abs=1e-3)
+
+
 @pytest.mark.parametrize("family", WEIGHTED_FROM_R)
 def test_weights_offsets_missing_rows_and_saving(family, tmp_path):
     (formulas, likelihood, coef, errors), data = WEIGHTED_FROM_R[family], table(family)

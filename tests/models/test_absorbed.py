@@ -94,6 +94,7 @@ def test_theta_equals_fixest_without_the_singletons(panel):
     model = fit("wide ~ x + z | firm + year", panel, family="negative_binomial")
     assert_allclose([*model.coef, model.log_likelihood], [0.5055633418, -0.3728148142, -1036.077873], rtol=1e-8)
     assert model.aic == pytest.approx(2 * 1036.077873 + 2 * (2 + 67 + 7 + 1))
+    assert_allclose(model.std_errors, [0.0507516205, 0.0482043467], rtol=1e-5)  # feglm's at this θ
 
 
 @pytest.mark.parametrize(
