@@ -1,4 +1,4 @@
-"""Every example in the manual runs, and every link leads somewhere."""
+"""Every example in the manual runs and prints what it shows, and every link leads somewhere."""
 
 import ast
 import re
@@ -19,23 +19,49 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(python|sh|text)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+NUMBER = r"-?\d+\.\d*(?:e[-+]\d+)?"
+
+
+def is_printed(shown, printed):
+    """Whether these lines stand together in the output. A last digit may differ between machines."""
+
+    def parts(lines):
+        text = " ".join(" ".join(lines).split())
+        return re.sub(NUMBER, "#", text), [float(number) for number in re.findall(NUMBER, text)]
+
+    shown, printed = shown.splitlines(), printed.splitlines()
+    words, numbers = parts(shown)
+    candidates = (parts(printed[start : start + len(shown)]) for start in range(len(printed)))
+    return any(text == words and found == pytest.approx(numbers, rel=2e-3, abs=0) for text, found in candidates)
+
+
+def test_a_changed_figure_or_word_is_noticed():
+    assert is_printed("loss  0.50292", "heading\nloss 0.502921\n")
+    assert not any(is_printed(shown, "loss 0.502921") for shown in ("loss 0.51", "gain 0.502921", "loss"))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capfd):
     shutil.copytree(ROOT / "jaxglm/data", tmp_path / "jaxglm/data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    names = {"__name__": "example"}
+    names, printed = {"__name__": "example"}, ""
     try:
         for language, code in blocks(page):
-            if language == "python":
-                exec(compile(code, str(page), "exec"), names)
+            if language == "text":
+                assert is_printed(code, printed), printed
                 continue
+            if language == "python":
+                exec(compile(code, "example.py", "exec"), names)
             for line in re.findall(r"^jaxglm .*", code.replace("\\\n", " "), re.MULTILINE):
                 subprocess.run(f"{shlex.quote(sys.executable)} -m {line}", shell=True, check=True)
+            printed = capfd.readouterr().out
+            for comment in re.findall(r"print\(.*\)  # (\[.*\])$", code, re.MULTILINE):
+                assert is_printed(comment, printed), printed
     finally:
         jax.config.update("jax_enable_x64", False)
 
