@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxglm.arrays import Array, times_weights
 from jaxglm.design.base import gram
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
+from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError
 from jaxglm.estimation.boundaries import best_optimum, optimum_or_limit
 from jaxglm.estimation.bounds import within_face
@@ -67,6 +69,8 @@ class Options:
 
 def estimate(setup: Setup, options: Options) -> Optimum:
     free = setup.free(options.penalised)
+    if (options.start is not None or setup.f.offset is not None) and _is_exact_at_zero(setup.f):
+        options = replace(options, start=np.zeros(len(free)))
     proximal = options.is_proximal(setup)
     if not proximal:
         _require_few_classes(setup)
@@ -137,6 +141,17 @@ def _find(setup: Setup, search: Search, f: Objective, start: np.ndarray, free: n
     if f.family.predictors:
         return optimum_or_limit(setup, f, search, start, free, may_sample)
     return optimum_within_domain(f, search, start, free, may_sample)
+
+
+def _is_exact_at_zero(f: Objective) -> bool:
+    """Then neither the residuals nor the coefficients have a size, by which an approach to 0 could be seen to end."""
+    if f.family.link != "identity" or f.family.name not in ("gaussian", "huber"):
+        return False
+    return not summarised(_has_residuals, f.y, f.offset, f.weights)
+
+
+def _has_residuals(y: Array, offset: Array | None, weights: Array | None) -> Array:
+    return times_weights(y if offset is None else y - offset, weights).any()
 
 
 def _require_few_classes(setup: Setup) -> None:

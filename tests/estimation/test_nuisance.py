@@ -72,3 +72,11 @@ def test_hubers_threshold_is_that_of_its_own_residuals_and_no_other_fit_does_bet
         for other in (0.01, 0.3, 3):
             rival = abs(y - fit(X, y, family="huber", threshold=other).predict(X))
             assert special.huber(threshold, sizes).sum() <= special.huber(threshold, rival).sum() * (1 + 1e-9), seed
+
+
+@pytest.mark.parametrize("family", [{"family": "huber"}, {"family": "huber", "threshold": 1}, {"family": "gaussian"}])
+@pytest.mark.parametrize("penalty", [{}, {"l1": 0.1}, {"l2": 0.1}, {"bounds": (0, None)}], ids=str)
+def test_a_response_that_zero_fits_exactly_from_any_start(family, penalty, rng):
+    X, start = rng.normal(size=(12, 2)), 100 * rng.normal(size=3)
+    for y, offset in [(np.zeros(12), None), (X[:, 0], X[:, 0])]:
+        assert_allclose(fit(X, y, offset=offset, start=start, **family, **penalty).coef, 0)

@@ -94,10 +94,10 @@ def test_fits_equal_r(family, link, seed, likelihood, coef, errors):
 @pytest.mark.parametrize(
     ("family", "seed", "likelihood"), [("location_scale", 81, -15.58952), (ZIP, 11, -31.41405), (ZIP, 251, -34.97645)]
 )
-def test_twenty_rows_with_several_optima_reach_the_one_that_r_finds(family, seed, likelihood):
+def test_twenty_rows_with_several_optima_do_as_well_as_r(family, seed, likelihood):
     data = simulated(family, seed)
     for moved in (data, data.assign(b=2000 - 50 * data.b)):
-        assert fit(FORMULAS[family], moved, family=family).log_likelihood == pytest.approx(likelihood, abs=1e-3)
+        assert fit(FORMULAS[family], moved, family=family).log_likelihood > likelihood - 1e-5
 
 
 @pytest.mark.parametrize("family", WEIGHTED_FROM_R)
