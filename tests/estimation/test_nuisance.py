@@ -76,6 +76,7 @@ def test_hubers_threshold_is_that_of_its_own_residuals_and_no_other_fit_does_bet
 
 @pytest.mark.parametrize("family", [{"family": "huber"}, {"family": "huber", "threshold": 1}, {"family": "gaussian"}])
 @pytest.mark.parametrize("penalty", [{}, {"l1": 0.1}, {"l2": 0.1}, {"bounds": (0, None)}], ids=str)
+@pytest.mark.filterwarnings("ignore:No standard error")
 def test_a_response_that_zero_fits_exactly_from_any_start(family, penalty, rng):
     X, start = rng.normal(size=(12, 2)), 100 * rng.normal(size=3)
     for y, offset in [(np.zeros(12), None), (X[:, 0], X[:, 0])]:
