@@ -1,12 +1,15 @@
 """The search for a chord that lies below the graph. All it finds are candidates, until their noise is measured."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxglm.analysis.landscape import Landscape
 
+SAFETY = 16  # the noise is a typical error, and the search has kept the worst of perhaps a million
+SCALES = 4.0 ** -np.arange(10)  # fractions of the radius
 _NODES = 33  # on each line
 _ZOOMS = 4  # each onto 4 of the 32 cells
 _DESCENT_STEPS = 30
@@ -21,6 +24,10 @@ class Chords(NamedTuple):
     gaps: np.ndarray  # f(middle) − (f(start) + f(end))/2, which is positive only if f is not convex
     floors: np.ndarray  # the least that rounding could add to a gap
 
+    @property
+    def are_violated(self) -> np.ndarray:
+        return self.gaps > SAFETY * self.floors
+
     def take(self, index: np.ndarray) -> "Chords":
         return Chords(*(array[index] for array in self))
 
@@ -29,29 +36,29 @@ def join(*parts: Chords) -> Chords:
     return Chords(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+@dataclass
 class Search:
     """Evaluates f inside the box from `low` to `high`, and keeps count."""
 
-    def __init__(
-        self,
-        landscape: Landscape,
-        low: np.ndarray,
-        high: np.ndarray,
-        advance: Callable[[float], None],
-        *,
-        is_brief: bool = False,
-    ) -> None:
-        self.landscape, self.low, self.high, self._advance = landscape, low, high, advance
-        self.radius = (high - low) / 2
-        self.evaluated = self.skipped = self.chords = 0
-        self.is_brief = is_brief  # with no zooming and no descent
+    landscape: Landscape
+    low: np.ndarray
+    high: np.ndarray
+    advance: Callable[[float], None]
+    is_brief: bool = False  # with no zooming and no descent
+    evaluated: int = 0
+    skipped: int = 0
+    chords: int = 0
+
+    @property
+    def radius(self) -> np.ndarray:
+        return (self.high - self.low) / 2
 
     def values(self, points: np.ndarray) -> np.ndarray:
         """f along the last axis, with NaN for whatever is not finite."""
         values = self.landscape.values(points.reshape(-1, self.landscape.size)).reshape(points.shape[:-1])
         finite = np.isfinite(values)
         self.evaluated, self.skipped = self.evaluated + values.size, self.skipped + int((~finite).sum())
-        self._advance(values.size)
+        self.advance(values.size)
         return np.where(finite, values, np.nan)
 
     def lengths(self, vectors: np.ndarray) -> np.ndarray:
@@ -81,36 +88,38 @@ class Search:
                 line = nodes[lines, centre - 2], nodes[lines, centre + 2]
         return join(*found)
 
-    def measure(self, starts: np.ndarray, ends: np.ndarray) -> Chords:
-        return Chords(starts, ends, *self._gaps(*self.values(np.stack([starts, (starts + ends) / 2, ends]))))
-
     def descend(self, chords: Chords, count: int) -> Chords:
         """Slide and turn the least curved chords, at their own length, towards where f curves down."""
         lengths = self.lengths(chords.ends - chords.starts)
-        bend = (16 * chords.floors - chords.gaps) / lengths**2
+        bend = (SAFETY * chords.floors - chords.gaps) / lengths**2
         chords = chords.take(np.argsort(np.where(lengths > 0, bend, np.inf))[:count])
-        lengths = self.lengths(chords.ends - chords.starts)[:, None] / 2
-        # Sliding and turning take turns, as each needs a step size of its own.
-        reach = np.stack([lengths, lengths / 2])
-        for step in range(0 if self.is_brief else 2 * _DESCENT_STEPS):
-            middle, half, turning = (chords.starts + chords.ends) / 2, (chords.ends - chords.starts) / 2, step % 2
-            slopes = self.landscape.gradients(np.concatenate([chords.starts, middle, chords.ends]))
-            at_start, at_middle, at_end = np.split(slopes, 3)
-            rise = (at_start - at_end if turning else 2 * at_middle - at_start - at_end) * self.radius**2
-            if turning:
-                along = np.nansum(rise * half / self.radius**2, axis=1, keepdims=True) / lengths**2
-                rise = rise - along * half
-            move = np.nan_to_num(reach[turning] * rise / self.lengths(rise)[:, None], posinf=0, neginf=0)
-            if turning:
-                half = np.nan_to_num((half + move) * lengths / self.lengths(half + move)[:, None])
-            else:
-                middle = middle + move
-            trial = self.measure(*np.clip([middle - half, middle + half], self.low, self.high))
+        arms = self.lengths(chords.ends - chords.starts)[:, None] / 2
+        step_sizes = {"slide": arms.copy(), "turn": arms / 2}
+        for kind in () if self.is_brief else ("slide", "turn") * _DESCENT_STEPS:
+            starts, ends = np.clip(self._moved(chords, kind, step_sizes[kind], arms), self.low, self.high)
+            trial = Chords(starts, ends, *self._gaps(*self.values(np.stack([starts, (starts + ends) / 2, ends]))))
             # A chord that a wall has shortened has a smaller gap for that reason alone.
-            better = (trial.gaps > chords.gaps) & (self.lengths(trial.ends - trial.starts) > lengths[:, 0])
+            better = (trial.gaps > chords.gaps) & (self.lengths(ends - starts) > arms[:, 0])
             chords = join(chords, trial).take(np.arange(len(better)) + len(better) * better)
-            reach[turning] *= np.where(better, 1.5, 0.4)[:, None]
+            step_sizes[kind] *= np.where(better, 1.5, 0.4)[:, None]
         return chords
+
+    def _moved(self, chords: Chords, kind: str, step_sizes: np.ndarray, arms: np.ndarray) -> list[np.ndarray]:
+        """The ends, after a step up the gradient of the gap. `arms` are their distances from the middle."""
+
+        def step(rise: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(step_sizes * rise / self.lengths(rise)[:, None], posinf=0, neginf=0)
+
+        middle, half = (chords.starts + chords.ends) / 2, (chords.ends - chords.starts) / 2
+        slopes = self.landscape.gradients(np.concatenate([chords.starts, middle, chords.ends]))
+        at_start, at_middle, at_end = np.split(slopes, 3)
+        if kind == "slide":
+            middle = middle + step((2 * at_middle - at_start - at_end) * self.radius**2)
+        else:
+            along = np.nansum((at_start - at_end) * half, axis=1, keepdims=True) / arms**2
+            half = half + step((at_start - at_end) * self.radius**2 - along * half)
+            half = np.nan_to_num(half * arms / self.lengths(half)[:, None])
+        return [middle - half, middle + half]
 
     def _gaps(self, start: np.ndarray, middle: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gaps = middle - start / 2 - end / 2

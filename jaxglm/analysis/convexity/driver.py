@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxglm.analysis.convexity.chords import Chords, Search, join
-from jaxglm.analysis.convexity.hessians import Curvature, curvature_at
+from jaxglm.analysis.convexity.chords import SCALES, Search, join
+from jaxglm.analysis.convexity.derivatives import Evidence, curvature_at, hessian_test, tangent_test
 from jaxglm.analysis.convexity.results import Convexity, Finding, Witness
-from jaxglm.analysis.convexity.witnesses import SAFETY, confirm
+from jaxglm.analysis.convexity.witnesses import confirm
 from jaxglm.analysis.landscape import Landscape, landscape_of, precision
 from jaxglm.analysis.minima import quasi_newton
 from jaxglm.analysis.proof.objectives import prove_objective
@@ -21,7 +21,6 @@ from jaxglm.options import require_count, require_seed
 from jaxglm.progress import progress
 
 _DEFAULT_RADIUS = 10
-_SCALES = 4.0 ** -np.arange(10)  # fractions of the radius
 _PROFILE_POINTS = 201
 
 
@@ -85,8 +84,7 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
         )
     descended = search.descend(scanned, few)
     chords = join(scanned, descended)
-    violated = int((chords.gaps > SAFETY * chords.floors).sum())
-    checked = search.chords
+    evidence = {"chord": Evidence(search.chords, int(chords.are_violated.sum()), chords)}
 
     suspects = (descended.starts + descended.ends) / 2
     places = np.concatenate([[landscape.start, lowest], suspects[: few // 2], points[:few]])
@@ -95,14 +93,15 @@ def _check(search: Search, proof: Proof, samples: int, rng: np.random.Generator)
         curvature_at(landscape, place, with_density=index == 0) if np.isfinite(value) else None
         for index, (place, value) in enumerate(zip(places, search.values(places), strict=True))
     ]
-    proposals = {
-        "chord": (checked, violated, chords),
-        "hessian": _hessian_test(search, places, curvatures),
-        "tangent": _tangent_test(search, np.concatenate([places, points]), few),
-    }
-    confirmed = {name: found and confirm(search, found, rng) for name, (*_, found) in proposals.items()}
-    findings = {name: Finding(total, failed, bool(confirmed[name])) for name, (total, failed, _) in proposals.items()}
-    best = max((each for each in confirmed.values() if each), key=lambda each: each.gap, default=None)
+    evidence["hessian"] = hessian_test(search, places, curvatures)
+    evidence["tangent"] = tangent_test(search, np.concatenate([places, points]), few)
+
+    findings, best = {}, None
+    for name, (checked, violations, proposed) in evidence.items():
+        refutation = None if proposed is None else confirm(search, proposed, rng)
+        findings[name] = Finding(checked, violations, confirmed=refutation is not None)
+        if refutation and (best is None or refutation.gap > best.gap):
+            best = refutation
     profile = None if best is None else search.values(np.linspace(best.points[0], best.points[2], _PROFILE_POINTS))
     extremes = np.array([each.eigenvalues[[0, -1]] for each in curvatures if each] or [np.full(2, np.nan)])
     if proof.proved and best:
@@ -130,7 +129,7 @@ def _sample(search: Search, centres: np.ndarray, count: int, rng: np.random.Gene
     """Lines as point ± vector. Half span the box, and the others gather around the centres at every scale."""
     size = search.landscape.size
     local = rng.random(count) < 0.5
-    scales = np.where(local, rng.choice(_SCALES, count), 1)[:, None] * search.radius
+    scales = np.where(local, rng.choice(SCALES, count), 1)[:, None] * search.radius
     anchors = centres[local * rng.integers(len(centres), size=count)]
     offsets = rng.uniform(-1, 1, (count, size)) * (rng.random((count, 1)) < 0.8)  # some pass through the centre
     vectors = rng.uniform(-1, 1, (count, size))
@@ -139,40 +138,6 @@ def _sample(search: Search, centres: np.ndarray, count: int, rng: np.random.Gene
     for line, axis in zip(range(0, count, 3), np.resize(rng.permutation(size), count), strict=False):
         vectors[line] = np.arange(size) == axis
     return np.clip(anchors + scales * offsets, search.low, search.high), scales * vectors
-
-
-def _hessian_test(
-    search: Search, places: np.ndarray, curvatures: list[Curvature | None]
-) -> tuple[int, int, Chords | None]:
-    """How many Hessians were tested, how many failed, and chords along their directions of negative curvature."""
-    failed = [(place, c) for place, c in zip(places, curvatures, strict=True) if c and not c.semidefinite]
-    checked = sum(each is not None for each in curvatures)
-    if not failed:
-        return checked, 0, None
-    worst = sorted(failed, key=lambda pair: pair[1].eigenvalues[0])[:3]
-    points = np.array([place for place, _ in worst for _ in _SCALES[::2]])
-    directions = [each.softest * (search.radius > 0) for _, each in worst]
-    vectors = np.array([scale * v / search.lengths(v) for v in directions for scale in _SCALES[::2]])
-    return checked, len(failed), search.scan(*search.through(points, np.nan_to_num(vectors)))
-
-
-def _tangent_test(search: Search, points: np.ndarray, count: int) -> tuple[int, int, Chords | None]:
-    """Hold the tangent plane at each point against every other point, and scan the lines of the worst pairs."""
-    landscape = search.landscape
-    points = points[:1024].astype(landscape.dtype).astype(float)
-    values, gradients = search.values(points), landscape.gradients(points)
-    rises = gradients @ (points - landscape.start).T  # of the plane at row a, up to column b
-    excess = values[:, None] + rises - rises.diagonal()[:, None] - values
-    sizes = abs(gradients) @ (abs(points) + abs(landscape.start)).T
-    floors = landscape.eps * (abs(values[:, None]) + abs(values) + sizes + sizes.diagonal()[:, None])
-    violated = excess > SAFETY * floors
-    checked = int(np.isfinite(excess).sum() - np.isfinite(excess.diagonal()).sum())
-    if not violated.any():
-        return checked, 0, None
-    # One pair for each plane, or a single kink with a misleading gradient would supply them all.
-    excess = np.where(violated, excess, -np.inf)
-    touching = np.argsort(-excess.max(axis=1))[: min(count, violated.any(axis=1).sum())]
-    return checked, int(violated.sum()), search.scan(points[touching], points[excess[touching].argmax(axis=1)])
 
 
 def _radius(landscape: Landscape, radius: Any) -> np.ndarray:

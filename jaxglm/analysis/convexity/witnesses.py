@@ -5,10 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.analysis.convexity.chords import Chords, Search
+from jaxglm.analysis.convexity.chords import SAFETY, Chords, Search
 
-# The noise is a typical error, and the search has kept the worst of perhaps a million.
-SAFETY = 16
 _CANDIDATES = 4  # by each of two rankings
 _PROBES = 4  # directions in which the noise is measured
 _SIGNS = (8, 61)  # evaluations with other rounding errors, and the signs of those errors in each
@@ -22,7 +20,7 @@ class Refutation(NamedTuple):
 
 def confirm(search: Search, chords: Chords, rng: np.random.Generator) -> Refutation | None:
     """The first of the most promising chords whose gap is far beyond f's noise."""
-    chords = chords.take(chords.gaps > SAFETY * chords.floors)
+    chords = chords.take(chords.are_violated)
     rankings = np.argsort([-chords.gaps, -chords.gaps / (chords.floors + np.finfo(float).tiny)], axis=1)
     for index in dict.fromkeys(rankings[:, :_CANDIDATES].T.ravel()):
         points = _representable(chords.starts[index], chords.ends[index], search)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxglm.analysis.proof import algebra, atoms
+from jaxglm.analysis.proof import algebra
 from jaxglm.analysis.proof.graph import Axes, Node, Order, Site, attribute, constant, make, move, positions, view
 from jaxglm.analysis.proof.wording import LIBRARIES
 from jaxglm.arrays import Array
@@ -55,7 +55,7 @@ def _equation(equation: Equation, operands: list[Value], *, site: Site | None, v
         results = [meaning] if meaning else read(body, operands, site, verbatim=verbatim)
     elif kind == "cond" and not verbatim:
         branches = [read(branch, operands[1:], site) for branch in equation.params["branches"]]
-        results = [atoms.select(*map(constant, (operands[0], *cases))) for cases in zip(*branches, strict=True)]
+        results = [algebra.select(*map(constant, (operands[0], *cases))) for cases in zip(*branches, strict=True)]
     elif kind == "scan" and not verbatim:
         results = _loop(equation, operands, site)
     else:
@@ -78,7 +78,7 @@ def _unknown(equation: Equation, operands: list[Value], verbatim: bool = False) 
 def _recognised(name: str, body: Any, operands: list[Value], site: Site | None) -> Node | None:
     """The meaning of a known function, if this body makes the very same graph of these operands."""
     results = [each.aval for each in getattr(body, "jaxpr", body).outvars]
-    for claimed, function, meaning in atoms.FUNCTIONS:
+    for claimed, function, meaning in algebra.FUNCTIONS:
         is_alike = claimed == name and len(operands) == meaning.__code__.co_argcount and len(results) == 1
         if is_alike and _is_real(results[0].dtype):
             with suppress(ValueError):  # if the operands do not broadcast as they stand
@@ -146,8 +146,8 @@ def _of_any_numbers(equation: Equation, nodes: list[Node]) -> Node | None:
         return view(nodes[0], {int(a) - first.ndim: int(b) - result.ndim for a, b in zip(order, places, strict=True)})
     if name == "dot_general" and _is_real(result.dtype):  # a mask or counts may come as they are
         return _product(equation, *nodes)
-    own = atoms.ARITHMETIC if _is_real(result.dtype) else atoms.LOGIC if first.dtype == bool else {}
-    rule = atoms.ORDERINGS.get(name) or own.get(name)
+    own = algebra.ARITHMETIC if _is_real(result.dtype) else algebra.LOGIC if first.dtype == bool else {}
+    rule = algebra.ORDERINGS.get(name) or own.get(name)
     return rule(*nodes) if rule else None
 
 
@@ -155,7 +155,7 @@ def _of_real_numbers(equation: Equation, nodes: list[Node]) -> Node | None:
     name, options, first = equation.primitive.name, equation.params, equation.invars[0].aval
     if name in ("pow", "integer_pow"):
         exponent = nodes[1] if name == "pow" else constant(options["y"])
-        return atoms.raised(nodes[0], exponent, equation.outvars[0].aval.dtype)
+        return algebra.raised(nodes[0], exponent, equation.outvars[0].aval.dtype)
     if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"):
         return _reduced(name, nodes[0], tuple(axis - first.ndim for axis in options["axes"]), first.shape)
     if name == "cumlogsumexp":
