@@ -1,7 +1,6 @@
 """A function of two rows, such as a metric or a kernel, for every pair of rows."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -11,6 +10,7 @@ from jaxglm.arrays import Array, namespace
 from jaxglm.design import devices
 from jaxglm.design.entries import Matrix, dense
 from jaxglm.errors import InputError
+from jaxglm.tracing import Traced, jitted, traced
 
 PairFunction: TypeAlias = Callable[[Array, Array], Array]
 
@@ -28,41 +28,40 @@ def pairwise(function: PairFunction, A: Array, B: Array) -> Array:
     return jax.vmap(lambda a: jax.vmap(lambda b: function(a, b))(B))(A)
 
 
-def require_traceable(function: PairFunction, n_columns: int, role: str) -> None:
+def frozen(function: PairFunction, n_columns: int, role: str) -> Traced:
+    """A user's function as it computes now, which is how a model must go on seeing it."""
     row = jax.ShapeDtypeStruct((n_columns,), np.float64)
     try:
         with jax.enable_x64(True):
-            result = jax.eval_shape(lambda a, b: function(a, b), row, row)
+            program = traced(function, row, row, orders=0)
     except (TypeError, IndexError) as error:
         raise InputError(
             f"JAX cannot trace the {role}. Write it for two rows with jax.numpy, using jnp.where in place of "
             f"`if`. The cause: {str(error).splitlines()[0]}"
         ) from error
-    if getattr(result, "shape", None) != ():
+    if not program.is_scalar:
         raise InputError(f"The {role} must return one number for two rows. Sum over the columns, for example.")
+    return program
 
 
-def tabulator(function: PairFunction, n_columns: int, role: str) -> Callable[[Matrix, Matrix], np.ndarray]:
-    """`pairwise` of a user's function. NumPy or sparse rows go in float64 and in tiles of few shapes."""
-    compiled = jax.jit(partial(pairwise, function), out_shardings=devices.host())
-    side = min(512, max(8, int((_TILE_ENTRIES / max(1, n_columns)) ** 0.5)))
+def tabulate(function: PairFunction, A: Matrix, B: Matrix, role: str = "kernel") -> Array:
+    """`pairwise` of a `frozen` function. NumPy or sparse rows go in float64 and in tiles of few shapes."""
+    if namespace(A, B) is not np:
+        return pairwise(function, A, B)
 
-    def tile(rows: Matrix, start: int, size: int) -> np.ndarray:
-        return dense(rows[np.minimum(np.arange(start, start + size), rows.shape[0] - 1)])
+    def tile(rows: Matrix, start: int, size: int) -> Array:
+        values = dense(rows[np.minimum(np.arange(start, start + size), rows.shape[0] - 1)])
+        return jax.device_put(values, devices.host())
 
-    def tabulate(A: Matrix, B: Matrix) -> np.ndarray:
-        if namespace(A, B) is not np:
-            return pairwise(function, A, B)
-        table = np.empty((A.shape[0], B.shape[0]))
-        height = 8 if len(table) < side // 4 else side
-        with jax.enable_x64(True):
-            for j in range(0, B.shape[0], side):
-                right = tile(B, j, side)
-                for i in range(0, len(table), height):
-                    part = table[i : i + height, j : j + side]
-                    part[:] = np.asarray(compiled(tile(A, i, height), right))[: len(part), : part.shape[1]]
-        if not np.isfinite(table).all():
-            raise InputError(f"The {role} gave NaN or infinity for some rows. Make it finite for every pair.")
-        return table
-
-    return tabulate
+    compiled, table = jitted(pairwise, function), np.empty((A.shape[0], B.shape[0]))
+    side = min(512, max(8, int((_TILE_ENTRIES / A.shape[1]) ** 0.5)))
+    height = 8 if len(table) < side // 4 else side
+    with jax.enable_x64(True):
+        for j in range(0, B.shape[0], side):
+            right = tile(B, j, side)
+            for i in range(0, len(table), height):
+                part = table[i : i + height, j : j + side]
+                part[:] = np.asarray(compiled(tile(A, i, height), right))[: len(part), : part.shape[1]]
+    if not np.isfinite(table).all():
+        raise InputError(f"The {role} gave NaN or infinity for some rows. Make it finite for every pair.")
+    return table

@@ -146,27 +146,28 @@ def naive_bayes(
     categories, plain = categories_of(problem.encoder), np.ones(problem.design.shape[1], bool)
     for category in categories:
         plain[category.columns] = False
+    if event_model == "bernoulli":
+        encoder = FeatureEncoder(problem.encoder, Presence(problem.design.shape[1]))
+        problem = replace(problem, design=encoder.features.design(problem.design, encoder), encoder=encoder)
     with np.errstate(all="ignore"):
         if event_model in ("bernoulli", "multinomial"):
-            problem = _as_presence(problem) if event_model == "bernoulli" else problem
             counts = _counts(problem, labels)
-            linear = _of_levels(categories, counts, sizes, smoothing)
-            own = counts.compress(plain, axis=1)
+            levels, counts = _of_levels(categories, counts, sizes, smoothing), counts.compress(plain, axis=1)
             if event_model == "bernoulli":
-                bias, linear.slopes[:, plain] = event_models.bernoulli(own, sizes, smoothing)
+                own = event_models.bernoulli(counts, sizes, smoothing)
             else:
-                bias, linear.slopes[:, plain] = event_models.multinomial(own, smoothing)
+                own = event_models.multinomial(counts, smoothing)
         else:
             moments = class_moments(problem.design, labels.codes, problem.columns.get("weights"), sizes)
-            linear = _of_levels(categories, moments.means * sizes[:, None], sizes, 1.0)
+            levels = _of_levels(categories, moments.means * sizes[:, None], sizes, 1.0)
             moments = Moments(moments.means * plain, moments.variances * plain)
             means, variances = _floored(moments, problem, labels, sizes, smoothing, pooled=event_model != "gaussian")
             if event_model == "gaussian":
-                fields, levels = description(problem, labels.classes), linear if categories else None
-                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances, levels=levels)
-            bias, linear.slopes[:, plain] = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
-    _require_smoothed(np.isfinite(linear.slopes), problem, labels, "is never seen, or never missing,")
-    return _as_glm(Linear(linear.bias + bias, linear.slopes), priors, problem, labels)
+                fields = description(problem, labels.classes) | {"levels": levels if categories else None}
+                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances)
+            own = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
+    levels.slopes[:, plain] = own.slopes
+    return _as_glm(Linear(levels.bias + own.bias, levels.slopes), priors, problem, labels)
 
 
 def _of_levels(categories: list[Category], counts: np.ndarray, sizes: np.ndarray, smoothing: float) -> Linear:
@@ -179,12 +180,6 @@ def _of_levels(categories: list[Category], counts: np.ndarray, sizes: np.ndarray
             part = event_models.categorical(counts[:, columns], sizes, smoothing)
         bias, slopes[:, columns] = bias + part.bias, part.slopes
     return Linear(bias, slopes)
-
-
-def _as_presence(problem: Problem) -> Problem:
-    presence = Presence(problem.design.shape[1])
-    design = presence.design(problem.design, problem.encoder.terms)
-    return replace(problem, design=design, encoder=FeatureEncoder(problem.encoder, presence))
 
 
 def _counts(problem: Problem, labels: Labels) -> np.ndarray:
@@ -240,6 +235,7 @@ def _ordered_priors(priors: Any, classes: np.ndarray) -> np.ndarray:
 
 
 def _as_glm(linear: Linear, priors: np.ndarray, problem: Problem, labels: Labels) -> GLM:
+    _require_smoothed(np.isfinite(linear.slopes), problem, labels, "is never seen, or never missing,")
     scores = np.vstack([linear.bias + np.log(priors), linear.slopes.T])
     log_odds = np.subtract(scores, scores[:, :1], order="C")
     binary = len(priors) == 2

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxglm.analysis.pairs import PairFunction, require_traceable
+from jaxglm.analysis.pairs import PairFunction, frozen
 from jaxglm.analysis.votes import vote
 from jaxglm.arrays import Array
 from jaxglm.classifiers.base import Classifier, description
@@ -77,7 +77,8 @@ class NearestNeighbors(Classifier):
         return Searcher(restored(self.points), self.codes, self.metric)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: jax.device_get(value) for name, value in vars(self).items() if name != "_searcher"}
+        state = {name: value for name, value in vars(self).items() if name != "_searcher"}
+        return state | jax.device_get({"points": self.points, "codes": self.codes})
 
     def _queries(self, design: Design) -> Matrix:
         require_finite(design, self.encoder.terms)
@@ -129,7 +130,7 @@ def nearest_neighbors(
     k = _checked_k(k, "k", len(codes))
     require_finite(design, problem.encoder.terms)
     if callable(metric):
-        require_traceable(metric, design.shape[1], "metric")
+        metric = frozen(metric, design.shape[1], "metric")
     fields = description(problem, classes)
     model = NearestNeighbors(**fields, points=kept(design), codes=codes, k=k, metric=metric, weighting=weighting)
     _ = model._searcher  # built now, so that the first prediction is as quick as the next

@@ -37,10 +37,6 @@ class Baselines(FeatureMap):
     spans: tuple[tuple[int, int], ...]  # each category's columns
     terms: tuple[str, ...]
 
-    @property
-    def n_features(self) -> int:
-        return self.n_columns + len(self.spans)
-
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         return terms + self.terms
 

@@ -6,14 +6,13 @@ kernel machine. With fewer it is Nyström's approximation.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 from jax.tree_util import Partial
 
-from jaxglm.analysis.pairs import PairFunction, require_traceable, tabulator
+from jaxglm.analysis.pairs import PairFunction, frozen, tabulate
 from jaxglm.arrays import Array, matmul, namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import (
@@ -33,7 +32,7 @@ from jaxglm.design.entries import (
 from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, unknown
 from jaxglm.features.categories import with_baselines
-from jaxglm.features.mapping import FeatureMap, Features, mapped
+from jaxglm.features.mapping import FeatureEncoder, FeatureMap, Features, mapped
 from jaxglm.inputs.problem import Problem
 from jaxglm.options import refuse_mistyped, require_count, require_seed, require_size
 
@@ -59,12 +58,11 @@ class Kernel(Features):
         if self.function == "linear" and self.landmarks is None:
             return problem  # the columns themselves are exact features, for any number of rows
         design = problem.design
-        if callable(self.function):
-            require_traceable(self.function, design.shape[1], "kernel")
+        function = frozen(self.function, design.shape[1], "kernel") if callable(self.function) else self.function
         landmarks = picked(design, self._chosen(design, problem.columns.get("weights")))
-        settled = self if self.gamma is not None else replace(self, gamma=self._natural_gamma(landmarks))
-        gram = settled.tabulator(design.shape[1])(landmarks, landmarks)
-        return mapped(problem, KernelMap(settled, kept(design_of(landmarks)), _whitening(gram)))
+        settled = replace(self, function=function, gamma=self.gamma or self._natural_gamma(landmarks))
+        whitening = _whitening(settled.tabulator()(landmarks, landmarks))
+        return mapped(problem, KernelMap(settled, kept(design_of(landmarks)), whitening))
 
     def _chosen(self, design: Design, weights: Array) -> np.ndarray:
         """The distinct rows with the smallest hashes: a random sample that ignores the order of the rows."""
@@ -88,10 +86,10 @@ class Kernel(Features):
             size = _squared_distances(landmarks, landmarks[:_MOST_EXACT]).mean() / 2
         return float(1 / size) if size > 0 else 1.0
 
-    def tabulator(self, n_columns: int) -> Partial:
+    def tabulator(self) -> Partial:
         """The kernel's value for each pair of rows of two matrices."""
         if callable(self.function):
-            return Partial(tabulator(self.function, n_columns, "kernel"))
+            return Partial(tabulate, self.function)
         if self.function == "rbf":
             return Partial(_rbf, gamma=self.gamma)
         if self.function == "linear":
@@ -105,31 +103,20 @@ class KernelMap(FeatureMap):
     landmarks: np.ndarray | SparseRows
     whitening: np.ndarray  # landmarks × features
 
-    @property
-    def n_features(self) -> int:
-        return self.whitening.shape[1]
-
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(f"kernel[{index}]" for index in range(self.n_features))
-
-    @cached_property
-    def _tabulate(self) -> Partial:
-        return self.kernel.tabulator(restored(self.landmarks).shape[1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tabulate"}
+        return tuple(f"kernel[{index}]" for index in range(self.whitening.shape[1]))
 
     def function(self) -> Partial:
-        return Partial(_features, self._tabulate, restored(self.landmarks), self.whitening)
+        return Partial(_features, self.kernel.tabulator(), restored(self.landmarks), self.whitening)
 
-    def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
+    def design(self, inner: Design, encoder: FeatureEncoder) -> Design:
         if inner.namespace is np or not isinstance(self.landmarks, SparseRows):  # JAX has no SciPy matrices
-            return super().design(inner, terms)
-        return replace(self, landmarks=dense(restored(self.landmarks))).design(inner, terms)
+            return super().design(inner, encoder)
+        return replace(self, landmarks=dense(restored(self.landmarks))).design(inner, encoder)
 
 
-def _features(tabulate: Partial, landmarks: Matrix, whitening: Array, X: Matrix) -> Array:
-    return matmul(tabulate(in_form_of(landmarks, X), landmarks), whitening)
+def _features(similarities: Partial, landmarks: Matrix, whitening: Array, X: Matrix) -> Array:
+    return matmul(similarities(in_form_of(landmarks, X), landmarks), whitening)
 
 
 def _hashes(block: Design, weights: Array, *, seed: int) -> Array:

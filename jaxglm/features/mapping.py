@@ -25,10 +25,6 @@ _MOST_HELD = 2**27
 class FeatureMap(ABC):
     """φ, from a row of the data to a row of the design."""
 
-    @property
-    @abstractmethod
-    def n_features(self) -> int: ...
-
     @abstractmethod
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         """The features' names, from the columns'."""
@@ -37,9 +33,9 @@ class FeatureMap(ABC):
     def function(self) -> Partial:
         """From (rows, columns) to (rows, features), for NumPy, sparse or JAX rows."""
 
-    def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
-        require_finite(inner, terms)  # a map can hide an infinity
-        return Mapped(inner, self.function(), self.n_features)
+    def design(self, inner: Design, encoder: "FeatureEncoder") -> Design:
+        require_finite(inner, encoder.inner.terms)  # a map can hide an infinity
+        return Mapped(inner, self.function(), len(encoder.terms))
 
 
 class Features(ABC):
@@ -100,10 +96,10 @@ class FeatureEncoder(Encoder):
 
     def encode(self, new: Any, columns: Mapping[str, Any], unseen: str = "error") -> Rows:
         rows = self.inner.encode(new, columns, unseen)
-        return rows._replace(design=self.features.design(rows.design, self.inner.terms))
+        return rows._replace(design=self.features.design(rows.design, self))
 
     def recode(self, problem: Problem) -> Design:
-        return _held(self.features.design(self.inner.recode(problem), self.inner.terms))
+        return _held(self.features.design(self.inner.recode(problem), self))
 
 
 def with_features(problem: Problem, features: object) -> Problem:
@@ -120,8 +116,8 @@ def with_features(problem: Problem, features: object) -> Problem:
 
 
 def mapped(problem: Problem, features: FeatureMap) -> Problem:
-    design = _held(features.design(problem.design, problem.encoder.terms))
-    return replace(problem, design=design, encoder=FeatureEncoder(problem.encoder, features))
+    encoder = FeatureEncoder(problem.encoder, features)
+    return replace(problem, design=_held(features.design(problem.design, encoder)), encoder=encoder)
 
 
 def _held(design: Design) -> Design:

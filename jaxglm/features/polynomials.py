@@ -27,10 +27,6 @@ class Monomials(FeatureMap):
     factors: tuple[tuple[int, ...], ...]
     centres: np.ndarray | None = None  # subtracted from the columns first
 
-    @property
-    def n_features(self) -> int:
-        return len(self.factors)
-
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         if self.centres is not None:
             terms = tuple(f"({t}{-c:+.16g})" if c else t for t, c in zip(terms, self.centres, strict=True))

@@ -9,7 +9,7 @@ from jaxglm.arrays import namespace
 from jaxglm.design.base import Design
 from jaxglm.design.entries import Matrix, design_of, stored_values, with_values
 from jaxglm.design.sparse import Sparse
-from jaxglm.features.mapping import FeatureMap, Mapped
+from jaxglm.features.mapping import FeatureEncoder, FeatureMap, Mapped
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,13 @@ class Presence(FeatureMap):
 
     n_columns: int
 
-    @property
-    def n_features(self) -> int:
-        return self.n_columns
-
     def names(self, terms: tuple[str, ...]) -> tuple[str, ...]:
         return terms
 
     def function(self) -> Partial:
         return Partial(_presence)
 
-    def design(self, inner: Design, terms: tuple[str, ...]) -> Design:
+    def design(self, inner: Design, encoder: FeatureEncoder) -> Design:
         if isinstance(inner, Sparse):
             return design_of(_presence(inner.matrix))
         return Mapped(inner, self.function(), self.n_columns)

@@ -178,3 +178,19 @@ def test_a_map_does_not_hide_an_infinity(rng, features):
         model.predict(X)
     with pytest.raises(jaxglm.InputError, match="row 3, column 1"):
         jaxglm.fit(X, y, family="gaussian", features=features, l2=1)
+
+
+@pytest.mark.parametrize("role", ["kernel", "metric"])
+def test_a_model_keeps_its_function_as_it_was_at_the_fit(rng, role):
+    def function(a, b):
+        distance = abs(a - b) @ scales
+        return jnp.exp(-distance) if role == "kernel" else distance
+
+    X, y, scales = rng.normal(size=(200, 2)), rng.integers(2, size=200), np.array([1.0, 0.1])
+    if role == "kernel":
+        model = jaxglm.fit(X, y, family="binomial", features=kernel(function), l2=1e-3)
+    else:
+        model = jaxglm.nearest_neighbors(X, y, metric=function)
+    expected = model.predict(X)
+    scales = scales[::-1]
+    np.testing.assert_allclose(model.predict(X[:20]), expected[:20], rtol=1e-9)  # few rows compile anew

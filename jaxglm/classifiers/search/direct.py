@@ -1,9 +1,8 @@
 """Searches that compute each distance they look at exactly: a k-d tree, and a scan of all rows."""
 
-from collections.abc import Callable
-
 import numpy as np
 
+from jaxglm.analysis.pairs import PairFunction, tabulate
 from jaxglm.arrays import even_slices
 from jaxglm.classifiers.search.index import BUDGET, CACHED_ENTRIES, Index, Matches, in_order, smallest, taken
 from jaxglm.design.entries import Matrix
@@ -45,25 +44,27 @@ def tree_prunes(points: np.ndarray, power: int) -> bool:
 
 
 class Scan(Index):
-    """Every distance, from `tabulate(queries, points)`."""
+    """Every distance, by a user's function or by one of SciPy's metrics."""
 
     spare = 32
 
-    def __init__(self, points: Matrix, tabulate: Callable[[Matrix, Matrix], np.ndarray]) -> None:
-        self.points, self.tabulate = points, tabulate
+    def __init__(self, points: Matrix, metric: str | PairFunction) -> None:
+        self.points, self.metric = points, metric
         self.batch = min(512, max(1, BUDGET // points.shape[0]))
 
     def nearest(self, queries: Matrix, count: int) -> Matches:
-        table = self.tabulate(queries, self.points)
-        distances = taken(table, indices := smallest(table, count))
+        table = self._table(queries)
+        indices = smallest(table, count)
+        distances = taken(table, indices)
         return in_order(distances, indices, distances.max(axis=1))
 
+    def _table(self, queries: Matrix) -> np.ndarray:
+        if callable(self.metric):
+            return tabulate(self.metric, queries, self.points, "metric")
+        from scipy.spatial.distance import cdist
 
-def minkowski(queries: np.ndarray, points: np.ndarray, power: int) -> np.ndarray:
-    """(Σ|q − x|ᵖ)^(1/p) for every pair, with a power of 1 or 2."""
-    from scipy.spatial.distance import cdist
-
-    table = np.empty((len(queries), len(points)))
-    for rows in even_slices(len(points), max(64, CACHED_ENTRIES // 2 // points.shape[1])):
-        table[:, rows] = cdist(queries, points[rows], "cityblock" if power == 1 else "euclidean")
-    return table
+        n, p = self.points.shape
+        table = np.empty((len(queries), n))
+        for rows in even_slices(n, max(64, CACHED_ENTRIES // 2 // p)):
+            table[:, rows] = cdist(queries, self.points[rows], self.metric)
+        return table

@@ -1,13 +1,11 @@
 """Dense Manhattan search: compiled float32 distances rule most rows out, and exact differences rank the rest."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array
-from jaxglm.classifiers.search.direct import Scan, minkowski
+from jaxglm.classifiers.search.direct import Scan
 from jaxglm.classifiers.search.index import Index, Matches, ranked, shrinkage, smallest, taken
 from jaxglm.design import devices
 from jaxglm.forks import claim_runtime
@@ -22,7 +20,7 @@ class ManhattanScreen(Index):
 
     def __init__(self, points: np.ndarray) -> None:
         claim_runtime()
-        self.points, self.scan = points, Scan(points, partial(minkowski, power=1))
+        self.points, self.scan = points, Scan(points, "cityblock")
         self.centre = np.median(points[:: 1 + len(points) // 256], axis=0)
         packed = self._packed(points, -(-len(points) // _TILE_ROWS) * _TILE_ROWS)
         self.fits = max(-packed.min(), packed.max()) < _LARGEST

@@ -23,8 +23,7 @@ class DeviceScan(Index):
     def __init__(self, points: jax.Array, metric: str | PairFunction) -> None:
         self.design = Dense(points)
         self.rows = self.design.place(np.arange(len(points)))
-        # A user's function becomes a new object, so that no program is reused that was compiled for it as it once was.
-        self.metric = partial(metric) if callable(metric) else _manhattan if metric == "manhattan" else _euclidean
+        self.metric = metric if callable(metric) else {"manhattan": _manhattan}.get(metric, _euclidean)
         self.pair_width = points.shape[1] if callable(metric) else 1  # XLA may not fuse a user's sum
 
     def batch_of(self, queries: Matrix, rows: np.ndarray) -> Matrix:

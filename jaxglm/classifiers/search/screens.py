@@ -4,13 +4,13 @@ The score of a row x for a query q is ‖x‖² − 2q·x, which is ‖q − x�
 are shrunk until it is a lower bound.
 """
 
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from jaxglm.arrays import even_slices
-from jaxglm.classifiers.search.direct import Scan, minkowski
+from jaxglm.classifiers.search.direct import Scan
 from jaxglm.classifiers.search.index import (
     BUDGET,
     CACHED_ENTRIES,
@@ -58,7 +58,7 @@ class DenseScreen(Index):
         if self.dtype == np.float32 and (attempt > 1 or not self.fits):
             return self._finer.suited_to(count, attempt)
         is_useful = self.fits and count * self.group <= len(self.points) // 2
-        return self if is_useful else Scan(self.points, partial(minkowski, power=2))
+        return self if is_useful else Scan(self.points, "euclidean")
 
     def nearest(self, queries: np.ndarray, count: int) -> Matches:
         (m, p), centred = queries.shape, queries - self.centre

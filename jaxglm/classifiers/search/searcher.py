@@ -7,10 +7,10 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxglm.analysis.pairs import PairFunction, tabulator
+from jaxglm.analysis.pairs import PairFunction
 from jaxglm.analysis.votes import TIE
 from jaxglm.arrays import Array, even_slices, namespace
-from jaxglm.classifiers.search.direct import Scan, Tree, minkowski, tree_prunes
+from jaxglm.classifiers.search.direct import Scan, Tree, tree_prunes
 from jaxglm.classifiers.search.index import BUDGET, Index, Matches, directions
 from jaxglm.classifiers.search.manhattan import ManhattanScreen
 from jaxglm.classifiers.search.on_device import DeviceScan
@@ -107,7 +107,7 @@ def _index(points: Matrix, metric: str | PairFunction) -> Index:
     if namespace(points) is not np:
         return DeviceScan(points, metric)
     if callable(metric):
-        return Scan(points, tabulator(metric, points.shape[1], "metric"))
+        return Scan(points, metric)
     power = 1 if metric == "manhattan" else 2
     if is_sparse(points):
         return SparseScreen(points, power)
@@ -115,7 +115,7 @@ def _index(points: Matrix, metric: str | PairFunction) -> Index:
         return Tree(points, power)
     if power == 2:
         return DenseScreen(points)
-    return ManhattanScreen(points) if points.size >= _FEWEST_COMPILED else Scan(points, partial(minkowski, power=1))
+    return ManhattanScreen(points) if points.size >= _FEWEST_COMPILED else Scan(points, "cityblock")
 
 
 def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice]:
