@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.optimize import nnls
 from sklearn.datasets import load_iris
@@ -110,3 +110,24 @@ def test_an_infinite_level_against_a_separated_term(formula):
     model = jaxglm.fit(formula, pd.DataFrame(rows, columns=["firm", "paid", "won"]), family="binomial")
     new = {"firm": ["never", "never", "even so", "even so", "always", "always", "a"], "paid": [1, -1, 0, 2, 0, 2, 3]}
     assert_array_equal(model.predict(new), [np.nan, 0, 0, np.nan, np.nan, 1, 1])
+
+
+@pytest.mark.parametrize("formula", ["y ~ g * h + k", "y ~ k | g:h"])
+def test_an_average_of_levels_that_each_have_a_separated_cell(formula, tmp_path):
+    data = {"g": list("aaabbbab"), "h": list("uvwuvwww"), "k": list("ppppppqq"), "y": [0, 5, 2, 3, 0, 8, 0, 0]}
+    data = {name: 2 * column for name, column in data.items()}
+    jaxglm.fit(formula, data, family="poisson").save(tmp_path / "model.json")
+    model, new = jaxglm.load(tmp_path / "model.json"), {"g": ["new"] * 4, "h": list("uvww"), "k": list("pppq")}
+    with pytest.warns(jaxglm.FitWarning, match="For 2 of them it would take in a separated cell"):
+        assert_allclose(model.predict(new, unseen="average"), [np.nan, np.nan, 4, 0])
+
+
+@pytest.mark.parametrize("formula", ["y ~ g + h", "y ~ 1 | g + h"])
+def test_an_average_over_factors_that_only_a_separated_row_connects(formula):
+    model = jaxglm.fit(formula, {"g": list("aabba"), "h": list("uuvvv"), "y": [1, 3, 4, 6, 0]}, family="poisson")
+    assert np.isnan(model.predict({"g": ["new", "new"], "h": ["u", "v"]}, unseen="average")).all()
+
+
+def test_an_average_of_levels_that_each_lack_a_class():
+    model = jaxglm.fit("y ~ g", {"g": list("aabbcc"), "y": list("pqqrrp")}, family="multinomial")
+    assert_allclose(model.predict({"g": ["a", "new"]}, unseen="average"), [[0.5, 0.5, 0], [np.nan] * 3])

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxglm.design.base import Design
+from jaxglm.design.base import Design, dot
 from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, listing
 from jaxglm.inputs.formulas.batches import Batches, is_large
 from jaxglm.inputs.formulas.products import Product, design_of, term_names, width_of
 from jaxglm.inputs.formulas.selection import Selection
-from jaxglm.inputs.formulas.unseen import Unseen, averaged_design, finite_sizes
+from jaxglm.inputs.formulas.unseen import Unseen, averaged_design, finite_sizes, reweighted
 from jaxglm.inputs.formulas.variables import Variable, columns_of
 from jaxglm.inputs.kinds import is_table
 from jaxglm.inputs.opening import as_frame
@@ -43,6 +43,8 @@ class TableEncoder(Encoder):
     absorbed: dict[str, Product] = field(default_factory=dict)  # a design has their columns after those of `terms`
     # With a formula for each of several predictors, the terms of each. None is its intercept.
     blocks: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+    # After a separation, a row is infinite if its product with this exceeds 1. The intercept's entry comes first.
+    drift: np.ndarray | None = None
 
     @cached_property
     def terms(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -112,12 +114,12 @@ class TableEncoder(Encoder):
             rows = Selection(frame, columns_of(responses), options)
             rows.compute(responses)
             batches = Batches(frame, self.columns, rows)
-            batches.drop_missing(lambda batch: met.note(self.variables, self._computed(batch)))
+            batches.drop_missing(lambda batch: self._note(met, self._computed(batch)))
             encode = partial(self.encode_batch, average=met.is_averaged)
             design = batches.design(encode) if rows.n_rows else self.design(rows)
         else:
             rows = Selection(frame, columns_of([*self.variables, *responses]), options)
-            met.note(self.variables, self._computed(rows, *responses))
+            self._note(met, self._computed(rows, *responses))
             design = self.design(rows, average=met.is_averaged)
         met.report(frame.n_rows)
         return rows, design
@@ -144,7 +146,7 @@ class TableEncoder(Encoder):
         return design_of(self.variables, self._all_products, values, rows.n_rows, keep_codes or bool(self.absorbed))
 
     def without_separated(self, direction: np.ndarray, tie: float, live: Any = None) -> "TableEncoder":
-        """With a share in each average level only for the levels that are least often infinite along `direction`.
+        """With a share in each average level only for the levels that stay finite along `direction`, if any do.
 
         Its first row is the intercept's. `live` says which absorbed levels have rows that are not separated.
         """
@@ -152,11 +154,12 @@ class TableEncoder(Encoder):
         known = {own[0][0]: self.absorbed_columns[name] for name, own in self.absorbed.items() if len(own) == 1}
         sizes |= {index: sizes[index] * live[columns] for index, columns in known.items()}
         variables: list[Any] = list(self.variables)
+        drift = direction / (tie + 1e-6)
         for index, kept in sizes.items():
             if index not in known:
-                kept = finite_sizes(self.variables, self._all_products, sizes, index, direction, tie)
+                kept = finite_sizes(self.variables, self._all_products, sizes, index, drift)
             variables[index] = replace(variables[index], levels=replace(variables[index].levels, sizes=kept))
-        return replace(self, variables=tuple(variables))
+        return replace(self, variables=tuple(variables), drift=drift if sizes else None)
 
     def frame(self, new: Any) -> Frame:
         """New data of any kind as a table, with its columns spelled as the model's are."""
@@ -172,6 +175,14 @@ class TableEncoder(Encoder):
                 )
             new = dict(zip(self.columns, values.T, strict=True))
         return as_frame(new, self.text).spelled_as(self.columns)
+
+    def _note(self, met: Unseen, rows: Selection) -> None:
+        met.note(self.variables, rows)
+        if met.is_averaged and self.drift is not None and rows.n_rows:
+            # Unless the levels are alike at infinity, one separated cell would take their whole average there.
+            rival = replace(self, variables=tuple(map(reweighted, self.variables)))
+            ours, theirs = (encoder.design(rows, average=True).map(dot, w=self.drift[1:]) for encoder in (self, rival))
+            met.drop_mixed(rows, (abs(ours - theirs) > 1).reshape(rows.n_rows, -1).any(axis=1))
 
     def _computed(self, rows: Selection, *more: Variable) -> Selection:
         if not rows.n_rows:

@@ -23,7 +23,7 @@ class Unseen:
     def __init__(self, choice: str) -> None:
         if choice not in tuple(_CHOICES):
             raise unknown("choice for unseen", choice, _CHOICES)
-        self.choice, self.n_rows = choice, 0
+        self.choice, self.n_rows, self.n_mixed = choice, 0, 0
         self.levels: dict[str, dict[Any, None]] = {}
 
     @property
@@ -44,10 +44,16 @@ class Unseen:
         if self.choice == "nan":
             rows.drop_missing(~touched)
 
+    def drop_mixed(self, rows: Selection, is_mixed: np.ndarray) -> None:
+        self.n_mixed += int(is_mixed.sum())
+        rows.drop_missing(~is_mixed)
+
     def report(self, n_rows: int) -> None:
         if self.n_rows:
             found = "; ".join(f"{listing(list(levels))} in {name!r}" for name, levels in self.levels.items())
             fate = _CHOICES[self.choice]
+            if self.n_mixed:
+                fate += f" For {self.n_mixed:,} of them it would take in a separated cell, so they get no prediction."
             warn(f"{self.n_rows:,} of {n_rows:,} rows have a level that the fit did not: {found}. {fate}")
 
 
@@ -76,16 +82,24 @@ def averaged_design(
     return sparse_design(table.matrix @ sparse.block_diag(blocks, format="csr"))
 
 
+def reweighted(variable: Variable) -> Variable:
+    """The same levels have a share in its average, but by arbitrary amounts."""
+    if (levels := variable.levels) is None or levels.sizes is None:
+        return variable
+    sizes = (levels.sizes > 0) * np.random.default_rng(0).uniform(size=len(levels.sizes))
+    return replace(variable, levels=replace(levels, sizes=sizes))
+
+
 def finite_sizes(
     variables: Sequence[Variable],
     products: Sequence[Product],
     sizes: Mapping[int, np.ndarray],
     index: int,
-    direction: np.ndarray,
-    tie: float,
+    drift: np.ndarray,
 ) -> np.ndarray:
-    """The `sizes` of one variable's levels, with 0 for all but those that are least often infinite along `direction`.
+    """The `sizes` of one variable's levels, with 0 for those that are infinite along `drift` where another is not.
 
+    If that is all of them, only those that are never finite get 0.
     Each level is tried beside the same draws of the other factors, with the numbers at 0 and at 1.
     """
     count, rng = len(sizes[index]), np.random.default_rng(0)
@@ -96,6 +110,7 @@ def finite_sizes(
         drawn = np.tile(rng.choice(len(size), trials, p=size**0.5 / np.sum(size**0.5)), count)
         values[other] = Codes(np.arange(count).repeat(trials) if other == index else drawn, np.arange(len(size)))
     design = design_of(variables, products, values, count * trials, keep_codes=True)
-    pulls = direction[0] + design.block(slice(None)).dot(direction[1:])
-    n_finite = (abs(pulls) <= tie + 1e-6).reshape(count, trials).sum(axis=1) * (sizes[index] > 0)
-    return sizes[index] * (n_finite == n_finite.max())
+    pulls = drift[0] + design.block(slice(None)).dot(drift[1:])
+    is_finite = (abs(pulls) <= 1).reshape(count, -1) & (sizes[index] > 0)[:, None]
+    is_best = (is_finite == is_finite.any(axis=0)).all(axis=1)
+    return sizes[index] * (is_best if is_best.any() else is_finite.any(axis=1))
