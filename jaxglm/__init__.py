@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from jaxglm.objectives.objective import Objective as Objective
     from jaxglm.objectives.objective import log_likelihood as log_likelihood
     from jaxglm.objectives.objective import objective as objective
-    from jaxglm.postfit.hypotheses import likelihood_ratio_test as likelihood_ratio_test
+    from jaxglm.postfit.nesting import likelihood_ratio_test as likelihood_ratio_test
     from jaxglm.postfit.summary import compare as compare
     from jaxglm.solvers.gradient_descent import gradient_descent as gradient_descent
     from jaxglm.solvers.least_squares import least_squares as least_squares
@@ -67,7 +67,7 @@ _EXPORTS = {
     "models.paths": ["fit_path"],
     "models.bootstrap": ["bootstrap"],
     "models.many": ["fit_many"],
-    "postfit.hypotheses": ["likelihood_ratio_test"],
+    "postfit.nesting": ["likelihood_ratio_test"],
     "postfit.summary": ["compare"],
     "inputs.files.reading": ["read_table"],
     "inputs.sharding": ["shard"],

@@ -36,12 +36,7 @@ class Bootstrap(Refits):
     @property
     def std_errors(self) -> np.ndarray:
         """Each coefficient's standard deviation over the draws in which it is finite."""
-        return np.where(self._fixed, np.nan, np.ma.masked_invalid(self.coefs).std(axis=0, ddof=1).filled(np.nan))
-
-    @property
-    def _fixed(self) -> np.ndarray:
-        """The coefficients that are 0 by convention: those of aliased terms and of the first class."""
-        return ~self.model.estimated & np.isfinite(self.model.coef)
+        return np.where(self.model.is_held, np.nan, np.ma.masked_invalid(self.coefs).std(axis=0, ddof=1).filled(np.nan))
 
     def confidence_intervals(self, level: float = 0.95, *, drop_failed: bool = False) -> np.ndarray:
         """Percentile intervals: the shape of `model.coef`, then (lower, upper).
@@ -55,7 +50,7 @@ class Bootstrap(Refits):
             raise InputError("Every draw failed, so none is left. Pass a penalty such as l2=0.01 to `bootstrap`.")
         tail = (1 - level) / 2
         bounds = np.stack([_low_quantile(coefs, tail), 0 - _low_quantile(-coefs, tail)], axis=-1)
-        return np.where(self._fixed[..., None], np.nan, bounds)
+        return np.where(self.model.is_held[..., None], np.nan, bounds)
 
     def to_frame(self, level: float = 0.95) -> Any:
         """For each coefficient: its estimate, standard error and interval, and how many draws gave no finite one."""

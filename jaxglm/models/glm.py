@@ -20,19 +20,7 @@ from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
 from jaxglm.options import require_level
 from jaxglm.penalties import Penalty
-from jaxglm.postfit import (
-    cautions,
-    delta,
-    diagnostics,
-    effects,
-    hypotheses,
-    intervals,
-    predictions,
-    profiles,
-    scores,
-    summary,
-    term_tests,
-)
+from jaxglm.postfit import delta, diagnostics, effects, hypotheses, intervals, predictions, profiles, scores, summary
 from jaxglm.postfit.absorbed import Absorbed, absorbed_effects
 from jaxglm.postfit.predictions import Limit, Predictor
 
@@ -100,14 +88,16 @@ class GLM:
     @property
     def aliased(self) -> list[str]:
         """The terms that are combinations of others. Tables show them as NaN; `coef` has 0, so that X·coef is η."""
-        return self.terms[self.is_aliased].tolist() if self.is_aliased.any() else []
+        return self.terms_with(self.is_aliased)
 
     @property
     def separated(self) -> list[str]:
         """The terms that have no finite estimate."""
-        if self.limit is None:
-            return []
-        return self.terms[self.limit.signs.reshape(len(self.finite_coef), -1).any(axis=1)].tolist()
+        return [] if self.limit is None else self.terms_with(self.limit.signs)
+
+    def terms_with(self, marks: np.ndarray) -> list[str]:
+        """The terms that have a marked coefficient."""
+        return self.terms[marks.reshape(len(self.finite_coef), -1).any(axis=1)].tolist() if marks.any() else []
 
     @property
     def estimated(self) -> np.ndarray:
@@ -117,6 +107,11 @@ class GLM:
         if estimated.ndim > 1 and not self.penalised:
             estimated[:, 0] = False
         return estimated
+
+    @property
+    def is_held(self) -> np.ndarray:
+        """Which of the others are finite: those of aliased terms, of the first class, and those on a bound."""
+        return ~self.estimated & np.isfinite(self.coef)
 
     @property
     def l1(self) -> float:
@@ -141,9 +136,10 @@ class GLM:
         """Of `coef.ravel()`."""
         if (parts := self.covariance_parts) is None:
             return None
-        unknown = 0 * np.asarray(self.std_errors).reshape(-1, 1)
-        total, deficit, _ = parts._replace(blind=None).map(lambda part: part @ part.T)
-        return total - (0 if deficit is None else deficit) + unknown + unknown.T
+        matrix = parts.factor @ parts.factor.T - (0 if parts.deficit is None else parts.deficit @ parts.deficit.T)
+        unknown = np.isnan(np.asarray(self.std_errors)).ravel()
+        matrix[unknown] = matrix[:, unknown] = np.nan
+        return matrix
 
     @property
     def std_errors(self) -> np.ndarray | None:
@@ -256,7 +252,7 @@ class GLM:
     ) -> np.ndarray:
         """Xw + offset for each new row: the log-odds, for a logistic model."""
         encoded = self.encode(new, offset, exposure, unseen)
-        return encoded.spread(self.predictor_of(encoded))
+        return encoded.spread(self.over_rows(predictions.linear, encoded))
 
     def predict(self, new: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "error") -> np.ndarray:
         """The fitted mean of each new row. For a binomial model it is the positive class's probability.
@@ -281,9 +277,9 @@ class GLM:
 
     absorbed_effects = absorbed_effects
     to_frame = summary.to_frame
-    cautions = cautions.cautions
+    cautions = summary.cautions
     wald_test = hypotheses.wald_test
-    term_tests = term_tests.term_tests
+    term_tests = hypotheses.term_tests
     contrast = delta.contrast
     profile_intervals = profiles.profile_intervals
     mean_intervals = intervals.mean_intervals
@@ -347,8 +343,17 @@ class GLM:
             return "The linear predictor overflows."
         return f"{subject} on {listing(terms)} in a way that the fitted rows do not determine."
 
-    def predictor_of(self, encoded: Rows) -> np.ndarray:
-        return self.over_rows(predictions.linear, encoded)
+    def why_no_error(self) -> str:
+        """The cause of a NaN from the model's sandwich, and the remedy."""
+        if not self.n_clusters:
+            return (
+                "Each depends on a row of leverage 1, or only on rows that are fitted exactly, whose residuals show no "
+                "scatter. Merge rare levels, or use covariance='classical'."
+            )
+        cause = "Each depends on what a single cluster determines, where the residuals cancel"
+        if self.covariance_deficit is not None:
+            cause += ", or clustering in several ways makes its variance negative"
+        return f"{cause}. Use finer clusters for these, or leave out the terms that single one out."
 
     def _require_classes(self) -> np.ndarray:
         if self.classes is None:

@@ -25,7 +25,7 @@ from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
 from jaxglm.models.refits import Refits, Variations, batch_size, refit
 from jaxglm.objectives.objective import on_columns
-from jaxglm.postfit.predictions import mean_of
+from jaxglm.postfit.predictions import linear, mean_of
 from jaxglm.solvers.batched import Members
 
 _CHECKED_ENTRIES = 2**22  # of Y at a time, since a check may convert them
@@ -48,7 +48,7 @@ class ManyFits(Refits):
         coefs = np.moveaxis(self.coefs, 0, 1)
         stacked = replace(self.template, finite_coef=np.where(np.isfinite(coefs), coefs, 0).reshape(len(coefs), -1))
         encoded = stacked.encode(new, offset, exposure)
-        eta = stacked.predictor_of(encoded)
+        eta = stacked.over_rows(linear, encoded)
         means = mean_of(stacked.family, eta.reshape(-1, *coefs.shape[2:])).reshape(len(eta), *coefs.shape[1:])
         return encoded.spread(np.where(per_row(self.converged, self.coefs[:, 0]), means, np.nan))
 

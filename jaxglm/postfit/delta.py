@@ -12,7 +12,6 @@ from jaxglm.errors import InputError, warn
 from jaxglm.inference.covariance import ROUNDING
 from jaxglm.inputs.term_lookup import term_positions
 from jaxglm.inputs.vectors import as_numbers
-from jaxglm.postfit.cautions import why_no_error
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -46,8 +45,11 @@ def delta_method(
 
     critical, covariance = model.critical_value(level), model.require_inference()
     error = covariance.errors(lambda part: row_squares(jacobian @ part), tolerated)
-    if lost := np.count_nonzero(np.isnan(error) & np.isfinite(row_squares(jacobian @ covariance.factor))):
-        warn(f"{lost:,} of {len(error):,} estimates have no standard error. {why_no_error(model)}")
+    if covariance.has_gaps and (lost := np.count_nonzero(np.isnan(error) & np.isfinite(jacobian).all(axis=1))):
+        warn(f"{lost:,} of {len(error):,} estimates have no standard error. {model.why_no_error()}")
+    if model.on_bound is not None and (pinned := (error == 0) & jacobian[:, model.on_bound.ravel()].any(axis=1)).any():
+        warn(f"{pinned.sum():,} of {len(error):,} estimates have no standard error. Each lies on a bound.")
+        error[pinned] = np.nan
     with np.errstate(all="ignore"):
         p_value = 2 * stdtr(model.test_df, -abs(value / error))
     return Estimate(value, error, value - critical * error, value + critical * error, p_value)
@@ -78,38 +80,43 @@ def contrast(model: "GLM", combination: Any, *, level: float = 0.95, exponentiat
 
 
 def determined(model: "GLM", matrix: np.ndarray) -> np.ndarray:
-    """For each row, whether that combination of the flat coefficients has a finite estimate."""
-    by_term = matrix.reshape(len(matrix), len(model.finite_coef), -1)
-    known = np.ones(len(matrix), bool)
-    if model.aliased_columns is not None:
-        null = model.predictor.null
-        known &= ~by_term[:, model.aliased_columns].any(axis=(1, 2)) | (
-            null is not None and _is_orthogonal(by_term.mT, null[: len(model.terms)]).all(axis=1)
-        )
+    """For each row, whether that combination of the flat coefficients has a finite estimate.
+
+    It may use aliased or separated coefficients, if what the data leave open about them cancels.
+    """
+    by_term, null = matrix.reshape(len(matrix), len(model.finite_coef), -1), model.predictor.null
+    known = ~by_term[:, model.is_aliased].any(axis=(1, 2))
+    if null is not None:
+        known |= _is_orthogonal(by_term.mT, null[: len(model.finite_coef)]).all(axis=1)
     if (limit := model.limit) is not None:
-        known &= ~matrix[:, limit.signs.ravel() != 0].any(axis=1) | (
-            limit.drift is not None and _is_orthogonal(matrix, limit.drift.ravel())
-        )
+        cancels = limit.drift is not None and _is_orthogonal(matrix, limit.drift.ravel())
+        known &= cancels | ~matrix[:, limit.signs.ravel() != 0].any(axis=1)
     return known
 
 
 def restrictions(model: "GLM", hypothesis: Any) -> np.ndarray:
     """A matrix over the flat coefficients, from a name, a dict of multipliers, a list of those, or numbers."""
     parts = [hypothesis] if isinstance(hypothesis, str | Mapping) or not np.iterable(hypothesis) else list(hypothesis)
-    if not parts or not all(isinstance(part, str | Mapping) for part in parts):
-        matrix = np.atleast_2d(as_numbers(hypothesis, "hypothesis")).astype(np.float64)
-        if matrix.shape[1:] != (model.coef.size,) or not np.isfinite(matrix).all():
-            raise InputError(f"The hypothesis needs {model.coef.size} finite columns, one for each coefficient.")
-        return matrix
+    if parts and all(isinstance(part, str | Mapping) for part in parts):
+        rows = [_combined(model, {part: 1} if isinstance(part, str) else part) for part in parts]
+        return for_each_predictor(model, np.vstack(rows))
+    matrix = np.atleast_2d(as_numbers(hypothesis, "hypothesis")).astype(np.float64)
+    if matrix.shape[1:] != (model.coef.size,) or not np.isfinite(matrix).all():
+        raise InputError(f"The hypothesis needs {model.coef.size} finite columns, one for each coefficient.")
+    return matrix
 
-    def combined(multipliers: Mapping[str, float]) -> np.ndarray:
-        places = [_positions(model, name) or [-1] for name in multipliers]
-        amounts = as_numbers(list(multipliers.values()), "A multiplier")
-        if len(set(map(len, places))) != 1 or amounts.ndim != 1 or not np.isfinite(amounts).all():
-            raise InputError(f"{multipliers} needs terms with equally many coefficients, and a finite number for each.")
-        return np.tensordot(amounts, np.equal.outer(places, np.arange(len(model.finite_coef))), 1) * 1.0
 
-    return for_each_predictor(model, np.vstack([combined({p: 1} if isinstance(p, str) else p) for p in parts]))
+def _combined(model: "GLM", multipliers: Mapping[str, float]) -> np.ndarray:
+    """A matrix over the terms. Whole factors are combined level by level, and a baseline level adds nothing."""
+    places = [_positions(model, name) for name in multipliers]
+    amounts = as_numbers(list(multipliers.values()), "A multiplier")
+    counts = {len(own) or 1 for own in places}
+    if len(counts) != 1 or amounts.ndim != 1 or not np.isfinite(amounts).all():
+        raise InputError(f"{multipliers} needs terms with equally many coefficients, and a finite number for each.")
+    matrix = np.zeros((counts.pop(), len(model.finite_coef)))
+    for own, amount in zip(places, amounts, strict=True):
+        matrix[range(len(own)), own] += amount
+    return matrix
 
 
 def for_each_predictor(model: "GLM", matrix: np.ndarray) -> np.ndarray:
@@ -122,6 +129,8 @@ def _positions(model: "GLM", name: str) -> range:
 
 
 class _Coefficients:
+    """What a user's function looks them up in, by name."""
+
     def __init__(self, model: "GLM", values: Array) -> None:
         self.model, self.values = model, values
 
@@ -133,17 +142,16 @@ class _Coefficients:
 
 
 def _linearised(model: "GLM", function: Callable[[Any], Array]) -> tuple[np.ndarray, np.ndarray]:
-    def flat(coef: Array) -> Array:
-        return jnp.ravel(jnp.asarray(function(_Coefficients(model, coef)), float))
+    def twice(coef: Array) -> tuple[Array, Array]:
+        value = jnp.ravel(jnp.asarray(function(_Coefficients(model, coef)), float))
+        return value, value
 
-    with jax.enable_x64(True):
-        try:
-            value, jacobian = flat(jnp.asarray(model.finite_coef)), jax.jacobian(flat)(model.finite_coef)
-        except jax.errors.JAXTypeError as error:
-            raise InputError(
-                "JAX cannot differentiate the function. Use jax.numpy in it, not NumPy or math."
-            ) from error
-        return np.asarray(value), np.asarray(jacobian).reshape(len(value), -1)
+    try:
+        with jax.enable_x64(True):
+            jacobian, value = jax.device_get(jax.jacrev(twice, has_aux=True)(model.finite_coef))
+    except jax.errors.JAXTypeError as error:
+        raise InputError("JAX cannot differentiate the function. Use jax.numpy in it, not NumPy or math.") from error
+    return value, jacobian.reshape(len(value), -1)
 
 
 def _is_orthogonal(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:

@@ -138,7 +138,6 @@ def _residuals(f: Objective, predictor: Predictor, kind: str) -> Array:
         assert f.family.saturated is not None
         least = times_weights(f.family.saturated(f.y, *f.family.arguments), f.weights)
         return xp.sqrt(2 * xp.maximum(loss - least, 0)) * (xp.sign(response) if response.ndim == 1 else 1)
-    assert information is not None
     information = xp.where(information > 0, information, np.inf)
     return -slope / information if kind == "working" else xp.sign(response) * abs(slope) / xp.sqrt(information)
 
@@ -165,32 +164,24 @@ def _inverse_factor(model: "GLM", hessian: np.ndarray) -> np.ndarray:
     penalty, w = (model.penalty or Penalty()).on(coef, model.intercept), coef.ravel()
     hessian = hessian + np.diag(penalty.curvature_times(np.ones(len(w))))
     hessian = np.asarray(on_face(Expansion.formed(0, 0 * w, hessian, 0), penalty, w).matrix)
-    free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ((w != 0) | (not model.l1))
+    free = ~model.is_held.ravel() & ((w != 0) | (not model.l1))
     values, vectors, scale, floor = spectrum(restrict(hessian, free))
     factor = np.zeros((len(w), max(1, len(values))))
     factor[free, : len(values)] = vectors / scale[:, None] / np.sqrt(np.where(values > floor, values, np.inf))
     return factor
 
 
-def _observed_terms(f: Objective, predictor: Predictor) -> tuple[Array, Array, Array]:
-    """η, wℓ′ and wℓ″. A separated row has no say."""
-    eta = predictions.linear(f.design, f.offset, predictor)
-    xp = namespace(eta)
-    weights = times_weights(xp.isfinite(eta) if eta.ndim == 1 else xp.ones(len(eta)), f.weights)
-    finite = xp.where(xp.isinf(eta), 200 * xp.sign(eta), eta)
-    return eta, *rows.over_rows(rows.observed, f.family, finite, f.y, weights)[1:]
-
-
 def _observed_hessian(f: Objective, predictor: Predictor) -> Array:
-    return chain_curvature(f.design, _observed_terms(f, predictor)[2])
+    return chain_curvature(f.design, fitted(f, predictor, rows.observed).curvature)
 
 
 def _left_out(f: Objective, predictor: Predictor, factor: Array) -> Array:
-    return left_out(f.design, *_observed_terms(f, predictor), factor)
+    eta, _, slope, curvature = fitted(f, predictor, rows.observed)
+    return left_out(f.design, eta, slope, curvature, factor)
 
 
 def _information(f: Objective, predictor: Predictor) -> Array:
-    return fitted(f, predictor).information
+    return fitted(f, predictor).curvature
 
 
 def _hat(block: Design, information: Array, factor: Array) -> Array:

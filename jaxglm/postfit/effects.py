@@ -1,8 +1,7 @@
 """Average predictions and marginal effects, with standard errors by the delta method."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -48,10 +47,6 @@ class Effect(NamedTuple):
         unknown = np.where(undefined, np.nan, np.zeros(len(self.value)))
         return Effect(self.value + unknown, self.jacobian + unknown[:, None])
 
-    def unless_idle(self) -> "Effect":
-        """A column that changes no prediction is aliased, or acts only in steps."""
-        return self.unless(not self.jacobian.any())
-
 
 def marginal_effects(
     model: "GLM", X: Any, y: Any = None, *, level: float = 0.95, unseen: str = "error", **options: Any
@@ -72,7 +67,8 @@ def marginal_effects(
     if not found:
         raise InputError("The model has no column of numbers or levels, so it has no marginal effects.")
     names, kinds, effects = zip(*found, strict=True)
-    table = _table(model, pd.Index(names, name="term"), effects, level).rename(columns={"estimate": "effect"})
+    cause = "The prediction jumps with each, as through I(x > 2), or ignores it. Make a step a column of its own."
+    table = _table(model, pd.Index(names, name="term"), effects, level, cause).rename(columns={"estimate": "effect"})
     kind = np.repeat(kinds, len(effects[0].value))
     return table.filter(["effect", "std_error", "p_value", "lower", "upper"]).assign(kind=kind)
 
@@ -153,10 +149,13 @@ def _averages(sample: "Sample", at: Mapping[str, Any], level: float) -> "pd.Data
     names = [*grid, *(f"{name} (observed)" if name in grid else name for name in sample.labels)]
     index = pd.MultiIndex.from_tuples(keys, names=names) if names else pd.Index(["average"])
     index = index.get_level_values(0) if len(names) == 1 else index
-    return _table(sample.model, index, effects, level).drop(columns="p_value", errors="ignore")
+    table = _table(sample.model, index, effects, level, "Their rows have no weight.")
+    return table.drop(columns="p_value", errors="ignore")
 
 
-def _table(model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: float) -> "pd.DataFrame":
+def _table(
+    model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: float, other_cause: str
+) -> "pd.DataFrame":
     """A row for each effect, and for each class if it has several values."""
     import pandas as pd
 
@@ -164,8 +163,9 @@ def _table(model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: fl
     value, jacobian = np.concatenate([e.value for e in effects]), np.vstack([e.jacobian for e in effects])
     jacobian[~(abs(jacobian) > 1e-200).any(axis=1)] = np.nan  # every row is separated
     undefined = [key for key, effect in zip(index, effects, strict=True) if np.isnan(effect.value).any()]
-    if undefined and (model.aliased or model.separated):
-        warn(f"The averages for {listing(undefined)} cannot be estimated. {model.why_undetermined()}")
+    if undefined:
+        cause = model.why_undetermined() if model.aliased or model.separated else other_cause
+        warn(f"The averages for {listing(undefined)} cannot be estimated. {cause}")
     if len(value) > len(index):
         labels = index.repeat(len(value) // len(index)).to_frame(index=False)
         index = pd.MultiIndex.from_frame(labels.assign(**{"class": np.tile(np.asarray(model.classes), len(index))}))
@@ -176,18 +176,23 @@ def _table(model: "GLM", index: "pd.Index", effects: Sequence[Effect], level: fl
 
 def _mean(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """wμ and its Jacobian in η."""
-    return rows.weighted(weight, *rows.mean(family, eta), *jax.jacfwd(partial(rows.mean, family))(_finite(eta)))
+    return rows.weighted(weight, *rows.mean(family, eta), _derivative(lambda eta: rows.mean(family, eta)[0])(eta))
 
 
 def _rate(family: Family, eta: Array, weight: Array) -> tuple[Array, ...]:
     """w·dμ/dη and its Jacobian in η."""
-    rate = jax.jacfwd(lambda eta: rows.mean(family, eta)[0])
-    return rows.weighted(weight, rate(_finite(eta)), jax.jacfwd(rate)(_finite(eta)))
+    rate = _derivative(lambda eta: rows.mean(family, eta)[0])
+    return rows.weighted(weight, rate(eta), _derivative(rate)(eta))
 
 
-def _finite(eta: Array) -> Array:
-    """Far enough out that the mean has reached its limit, but no derivative is NaN."""
-    return jnp.nan_to_num(eta, nan=np.nan, posinf=100, neginf=-700)
+def _derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """It is 0 along an infinite predictor. Along the others it is taken where the mean is all but at its limit."""
+
+    def derivative(eta: Array) -> Array:
+        far_out = jnp.nan_to_num(eta, nan=np.nan, posinf=100, neginf=-700)
+        return jnp.where(jnp.isinf(eta), 0, jax.jacfwd(function)(far_out))
+
+    return derivative
 
 
 def _sums(
@@ -231,9 +236,9 @@ def _effects(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
             title, levels = factor
             first, *others = (_average(sample, _mean, sample.encoded({name: value})) for value in levels.values())
             for level, other in zip(list(levels)[1:], others, strict=True):
-                yield f"{title}[T.{level}]" if title else name, "difference", other.minus(first).unless_idle()
+                yield f"{title}[T.{level}]" if title else name, "difference", other.minus(first)
         elif (numbers := sample.numbers(name)) is not None:
-            yield name, "slope", _slope_by_nudges(sample, name, numbers).unless_idle()
+            yield name, "slope", _slope_by_nudges(sample, name, numbers)
 
 
 def _slope_of_term(model: "GLM", mean_rate: Effect, term: int) -> Effect:
@@ -268,6 +273,7 @@ def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:
     (near, whole), (far, _) = quotient(_NUDGE), quotient(2 * _NUDGE)
     # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
     undefined = abs(near.value - far.value) > 1e-3 * magnitude(near) + 1e-12 * magnitude(whole)
+    undefined |= not near.jacobian.any()  # it acts only in steps, and no row is near one
     if model.null_space is not None:  # so small a move off the fitted rows' span could pass for rounding
         undefined |= np.isnan(quotient(0.1)[0].value)
     # At the ends of the range the quotient is one-sided, and its error is in proportion to the nudge.

@@ -1,21 +1,27 @@
-"""Wald, likelihood-ratio and F tests."""
+"""Tests within one model: of any linear hypothesis, and of each term."""
 
 import math
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import null_space, solve_triangular
 
 from jaxglm.errors import InputError, listing, warn
+from jaxglm.estimation.estimate import Options, estimate
 from jaxglm.inference.covariance import ROUNDING
+from jaxglm.inputs.term_lookup import whole_terms
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.linalg import cholesky, cholesky_solve
-from jaxglm.postfit.cautions import why_no_error
-from jaxglm.postfit.delta import determined, restrictions
-from jaxglm.postfit.nesting import require_nested
-from jaxglm.postfit.reading import are_other_rows
+from jaxglm.postfit.absorbed import refuse_absorbed
+from jaxglm.postfit.delta import determined, for_each_predictor, restrictions
+from jaxglm.postfit.reading import Observed, training_rows
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from jaxglm.models.glm import GLM
 
 
@@ -39,8 +45,8 @@ def wald_test(model: "GLM", hypothesis: Any, value: Any = 0.0) -> HypothesisTest
     model.require_inference()
     matrix = restrictions(model, hypothesis)
     if not (known := determined(model, matrix)).all():
-        used = matrix[~known].any(axis=0).reshape(len(model.terms), -1).any(axis=1)
-        names = [name for name in model.terms[used] if name in {*model.aliased, *model.separated}]
+        used = model.terms_with(matrix[~known].any(axis=0))
+        names = [name for name in used if name in {*model.aliased, *model.separated}]
         raise InputError(
             f"{listing(names)} cannot be tested, being aliased or separated. term_tests skips aliased cells. For a "
             "separated term, compare the models with and without it by likelihood_ratio_test."
@@ -48,17 +54,17 @@ def wald_test(model: "GLM", hypothesis: Any, value: Any = 0.0) -> HypothesisTest
     target = as_numbers(value, "value")
     if target.ndim and target.shape != (len(matrix),):
         raise InputError(f"value has shape {target.shape}, but the hypothesis has {len(matrix)} rows.")
-    moving = matrix[:, (model.estimated | ~np.isfinite(model.coef)).ravel()]
-    moving = moving / (abs(moving).max(axis=0) + 1e-300)
+    moving = matrix[:, ~model.is_held.ravel()]
+    moving = moving / (abs(moving).max(axis=0) + 1e-300)  # the rank must not depend on the units
     if np.linalg.matrix_rank(moving / (abs(moving).max(axis=1, keepdims=True) + 1e-300), rtol=1e-9) < len(matrix):
         raise InputError("A row of this hypothesis is empty or repeats others. Test fewer restrictions.")
-    statistic, cause = wald_statistic(model, matrix, target)
+    statistic, cause = _wald_statistic(model, matrix, target)
     if cause:
         warn(f"The Wald test is NaN. {cause}")
     return tested(statistic, len(matrix), model.test_df)
 
 
-def wald_statistic(model: "GLM", matrix: np.ndarray, target: Any = 0.0) -> tuple[float, str]:
+def _wald_statistic(model: "GLM", matrix: np.ndarray, target: Any = 0.0) -> tuple[float, str]:
     """χ² for independent rows, or NaN and the cause."""
     if model.n_clusters and len(matrix) > model.test_df:
         return math.nan, f"{model.test_df + 1} clusters support at most {model.test_df} restrictions. Test fewer."
@@ -67,62 +73,90 @@ def wald_statistic(model: "GLM", matrix: np.ndarray, target: Any = 0.0) -> tuple
         return math.nan, "The model has no standard errors."
     triangle: Any = np.linalg.qr(factor.T, mode="r")
     if len(triangle) == len(matrix) and triangle.diagonal().all():
-        gap = matrix @ model.finite_coef.ravel() - target
+        # In units that make the factor's part of the covariance the identity.
         gap, deficit, blind = (
             np.zeros((len(matrix), 0)) if part is None else solve_triangular(triangle, part, trans="T")
-            for part in (gap, deficit, blind)
+            for part in (matrix @ model.finite_coef.ravel() - target, deficit, blind)
         )
         statistic = gap @ cholesky_solve(cholesky(np.eye(len(gap)) - deficit @ deficit.T), gap)
         if (blind**2).sum() <= ROUNDING and np.isfinite(statistic):
             return float(statistic), ""
-    return math.nan, f"Some of its combinations have no standard error. {why_no_error(model)}"
+    return math.nan, f"Some of its combinations have no standard error. {model.why_no_error()}"
 
 
-def likelihood_ratio_test(
-    first: "GLM", second: "GLM", data: Any = None, y: Any = None, **options: Any
-) -> HypothesisTest:
-    """Compare two nested models, in either order: by χ², or by F where the dispersion is estimated.
+def term_tests(model: "GLM", X: Any = None, y: Any = None, **options: Any) -> "pd.DataFrame":
+    """A data frame of `statistic`, `df` and `p_value` for each whole term, as R's `car::Anova` gives.
 
-    If their terms do not show that one contains the other, pass the fitted table; for arrays, `(X1, X2)` and y.
-    A Poisson model lies on the boundary of the negative binomial ones, and its p-value allows for that.
-
-    >>> from jaxglm import fit
-    >>> X, y = np.array([[0.0], [0], [0], [0], [1], [1], [1], [1]]), [1, 0, 0, 0, 1, 1, 1, 0]
-    >>> likelihood_ratio_test(fit(X[:, :0], y, family="binomial"), fit(X, y, family="binomial"))
-    χ²(1) = 2.09299, p = 0.148
+    Each is tested after all the others, except those that contain it (type II). Without the data these are Wald
+    tests, by the model's own covariance. With the fitted data, as for `residuals`, they are likelihood-ratio tests.
+    The statistic is F if `test_df` is finite, and otherwise χ².
     """
-    tables = data if isinstance(data, tuple) and len(data) == 2 else (data, data)
-    pairs = sorted(zip((first, second), tables, strict=True), key=lambda pair: require_likelihood(pair[0]))
-    (small, _), (large, _) = pairs
-    if small.n_rows != large.n_rows or are_other_rows(small.fingerprint, large.fingerprint):
-        raise InputError(
-            f"The models were fitted on different rows, responses or weights ({small.n_rows:,} and {large.n_rows:,} "
-            "rows). Drop the rows that miss a value in either model's columns, then fit both again."
-        )
-    if _estimates_theta(large):
-        is_comparable = small.family.link == "log" and small.family.name in ("poisson", "negative_binomial")
+    import pandas as pd
+
+    if X is None:
+        model.require_inference()
     else:
-        is_comparable = small.family == large.family and not _estimates_theta(small)
-    if not is_comparable:
-        raise InputError("The models differ in family or link, so neither contains the other. Compare their AIC.")
-    df = require_likelihood(large) - require_likelihood(small)
-    if small.log_likelihood is not None and large.log_likelihood is not None and math.isinf(large.test_df):
-        gain, size = 2 * (large.log_likelihood - small.log_likelihood), abs(small.log_likelihood)
-    elif small.deviance is not None and large.deviance is not None and large.dispersion:
-        gain, size = (small.deviance - large.deviance) / large.dispersion, small.deviance / large.dispersion
-    else:
-        raise InputError("These models have no likelihood to compare. Use wald_test.")
-    require_nested(pairs[0], pairs[1], y, options)
-    if df == 0 or gain < -1e-8 * size:
-        raise InputError(
-            "The models are not nested: one must have all of the other's terms and more. Compare their AIC."
-        )
-    test = tested(max(gain, 0), df, large.test_df)
-    if _estimates_theta(large) and not _estimates_theta(small) and small.theta is None:
-        # Under the Poisson model θ is estimated as infinite half of the time, and then adds nothing.
-        other_half = tested(test.statistic, df - 1, math.inf).p_value if df > 1 else 0
-        return test._replace(p_value=(test.p_value + other_half) / 2)
-    return test
+        require_likelihood(model)
+        training = training_rows(model, X, y, options)
+
+    @cache
+    def cost(dropped: frozenset[int]) -> tuple[float, int, str]:
+        """The χ² and degrees of freedom of holding these coefficients at 0, and the cause of a NaN."""
+        if not dropped:
+            return 0.0, 0, ""
+        is_dropped = np.isin(np.arange(len(model.terms)), list(dropped))
+        return _by_wald(model, is_dropped) if X is None else _by_likelihood(model, training, is_dropped)
+
+    terms, variables = whole_terms(model.encoder, model.intercept), model.encoder.term_variables
+    table, causes = [], dict[str, list[str]]()
+    for name, own in terms.items():
+        containing = [other for other in terms if variables[name] and variables[name] < variables[other]]
+        above = frozenset(place for other in containing for place in terms[other])
+        (total, df, cause), (rest, rest_df, _) = cost(above.union(own)), cost(above)
+        if df == rest_df:
+            cause = "Other terms span each, so it has no degrees of freedom."
+        if cause:
+            causes.setdefault(cause, []).append(name)
+        test = tested(math.nan if cause else max(total - rest, 0), max(1, df - rest_df), model.test_df)
+        table.append((test.statistic, df - rest_df, test.p_value))
+    for cause, names in causes.items():
+        warn(f"No test of {listing(names)}. {cause}")
+    return pd.DataFrame(table, pd.Index(list(terms), name="term"), ["statistic", "df", "p_value"])
+
+
+def _by_wald(model: "GLM", dropped: np.ndarray) -> tuple[float, int, str]:
+    """Of the combinations of the dropped coefficients that can be estimated."""
+    each = np.eye(len(dropped))
+    tied = dropped & (model.is_aliased if model.null_space is None else model.null_space.any(axis=1))
+    matrix = each[dropped & ~tied]
+    if model.null_space is not None and tied.any():  # of tied columns, only what is orthogonal to their dependencies
+        null = model.null_space[tied] / (abs(model.null_space[tied]).max(axis=0) + 1e-300)
+        scale = abs(null).max(axis=1)
+        matrix = np.vstack([matrix, (null_space(null.T / scale, 1e-8).T / scale) @ each[tied]])
+    matrix = for_each_predictor(model, matrix * ~model.is_aliased)
+    if not len(matrix):
+        return 0.0, 0, ""
+    if not determined(model, matrix).all():
+        return math.nan, len(matrix), "Each is separated, or part of a term that is. Pass the data to test it."
+    statistic, cause = _wald_statistic(model, matrix)
+    return statistic, len(matrix), cause
+
+
+def _by_likelihood(model: "GLM", training: Observed, dropped: np.ndarray) -> tuple[float, int, str]:
+    refuse_absorbed(model, "A refit without a term", "Leave the data out, for Wald tests")
+    if model.dispersion is None:
+        raise InputError("This model has no likelihood to compare. Leave the data out, for Wald tests.")
+    setup, kept = training.setup, np.flatnonzero(~dropped)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        if not len(kept):
+            loss, rank = setup.null.loss(model.family), 0
+        else:
+            f = replace(setup.f, design=setup.f.design.take_columns(kept))
+            optimum = estimate(replace(setup, f=f, shift=setup.shift[kept]), Options())
+            loss, rank = optimum.loss, len(kept) - (0 if optimum.aliased is None else int(optimum.aliased.sum()))
+        full_rank = np.count_nonzero(~model.is_aliased)  # in columns, each with a coefficient for every class but one
+        df = (full_rank - rank) * model.rank // full_rank
+        return np.divide(2 * (loss - training.loss), model.dispersion), df, ""
 
 
 def require_likelihood(model: "GLM") -> int:
@@ -142,7 +176,3 @@ def tested(chi_squared: float, df: int, df_residual: float) -> HypothesisTest:
     if math.isinf(df_residual):
         return HypothesisTest(float(chi_squared), df, df_residual, float(chdtrc(df, chi_squared)))
     return HypothesisTest(float(chi_squared / df), df, df_residual, float(fdtrc(df, df_residual, chi_squared / df)))
-
-
-def _estimates_theta(model: "GLM") -> bool:
-    return require_likelihood(model) > model.rank + model.family.estimates_dispersion

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,14 @@ from jaxglm.inference.covariance import Covariance, squared_norms
 from jaxglm.inputs.problem import Rows
 from jaxglm.objectives.layout import moves_along
 from jaxglm.postfit.absorbed import refuse_absorbed
-from jaxglm.postfit.cautions import why_no_error
 from jaxglm.postfit.predictions import Predictor, linear, mean_of
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
-_NODES = 31  # of the quadrature over the predictor's uncertainty
+# Of the quadrature over the predictor's uncertainty. The few give ten digits where that is small beside the scatter.
+_FEW_NODES, _MANY_NODES = 5, 31
+Parameters = Callable[[Array, Array], tuple[Array, ...]]
 
 
 def mean_intervals(
@@ -61,24 +62,34 @@ def prediction_intervals(
     """
     from scipy.special import stdtrit
 
-    # Few clusters leave the mean's error in doubt, but not the scatter.
     of_mean = model.critical_value(level, for_means=True)
+    # Few clusters leave the mean's error in doubt, but not the scatter.
     critical = stdtrit(model.df_residual if model.family.estimates_dispersion else math.inf, (1 + level) / 2)
-    if trials is None and "trials" in model.row_options and (trials := model.row_options["trials"]) is None:
-        raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
+    if trials is None and "trials" in model.row_options:
+        trials = model.row_options["trials"]
+        if trials is None:
+            raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
     encoded = model.encode(new, offset, exposure, unseen, trials=trials, weights=weights)
-    distribution = _distribution(model, encoded)
-    eta, error = _with_errors(model, _predictor_and_error, encoded).T
+    distribution, parameters = _distribution(model)
+    eta, error = _with_errors(model, _predictor_and_error, encoded).T[..., None]  # as columns
     error = error * of_mean / critical
+    # Besides its mean, a row's distribution needs its trials or its weight.
+    size = np.asarray(encoded.columns.get("trials" if model.family.is_binomial else "weights", 1.0))
+    size = np.broadcast_to(size.reshape(-1, 1), eta.shape)
     if model.family.is_least_squares:
-        spread = np.hypot(error, distribution(eta[:, None]).std()[:, 0])
-        return encoded.spread(eta[:, None] + spread[:, None] * [-critical, critical])
+        return encoded.spread(eta + np.sqrt(error**2 + model.dispersion / size) * [-critical, critical])
 
-    nodes, masses = np.polynomial.hermite_e.hermegauss(_NODES)
-    mixture = distribution(_means(model.family, eta[:, None] + error[:, None] * nodes))
     # Widening the level as t does allows for the dispersion being an estimate.
-    tail = math.erfc(critical / math.sqrt(2)) / 2
-    return encoded.spread(np.column_stack([_quantile(mixture, masses / masses.sum(), q) for q in (tail, 1 - tail)]))
+    tail, ends = math.erfc(critical / math.sqrt(2)) / 2, np.empty((len(eta), 2))
+    with np.errstate(all="ignore"):
+        likely = _means(model.family, eta + error * [0, -3, 3])
+        is_sharp = np.ptp(likely, axis=1) < 0.5 * distribution.std(*parameters(likely[:, 0], size[:, 0]))
+        for some, count in ((is_sharp, _FEW_NODES), (~is_sharp, _MANY_NODES)):
+            nodes, masses = np.polynomial.hermite_e.hermegauss(count)
+            means = _means(model.family, eta[some] + error[some] * nodes)
+            mixture = _Mixture(distribution, parameters, means, size[some], masses / masses.sum())
+            ends[some] = np.column_stack([mixture.quantile(tail), mixture.quantile(1 - tail)])
+    return encoded.spread(ends)
 
 
 def _with_errors(model: "GLM", function: Callable[..., Array], encoded: Rows, **shared: Any) -> np.ndarray:
@@ -86,11 +97,11 @@ def _with_errors(model: "GLM", function: Callable[..., Array], encoded: Rows, **
     refuse_absorbed(model, "An interval for a row", "Use predict")
     covariance = model.require_inference(for_means=True)
     values = model.over_rows(function, encoded, covariance=covariance, **shared)
-    if (covariance.blind is not None or covariance.deficit is not None) and np.isnan(values).any():
+    if covariance.has_gaps and np.isnan(values).any():
         eta = np.asarray(model.design_of(encoded).map(linear, None, predictor=model.predictor))
         lost = np.isnan(values[..., 1]).reshape(len(eta), -1).any(axis=1)
         if count := (lost & np.isfinite(eta).reshape(len(eta), -1).all(axis=1)).sum():
-            warn(f"{count:,} of {len(lost):,} rows have no interval. {why_no_error(model)}")
+            warn(f"{count:,} of {len(lost):,} rows have no interval. {model.why_no_error()}")
     return values
 
 
@@ -151,31 +162,47 @@ def _unbounded_mean(family: Family, eta: Array) -> tuple[Array, ...]:
     return unbounded(eta), jax.jacfwd(unbounded)(eta)
 
 
-def _distribution(model: "GLM", encoded: Rows) -> Any:
-    """SciPy's distribution of the response, as a function of rows × nodes of means."""
+def _distribution(model: "GLM") -> tuple[Any, Parameters]:
+    """SciPy's distribution of the response, and its parameters from a row's mean and its trials or weight."""
     from scipy import stats
 
-    weights, trials = (np.asarray(encoded.columns.get(name, 1.0)).reshape(-1, 1) for name in ("weights", "trials"))
-    phi, theta = (model.dispersion or 0.0) / weights, model.theta or math.nan
-    distributions = {
-        "gaussian": lambda mu: stats.norm(mu, np.sqrt(phi + 1e-300)),
-        "binomial": lambda mu: stats.binom(trials, mu),
-        "poisson": stats.poisson,
-        "negative_binomial": lambda mu: stats.nbinom(theta, theta / (theta + mu)),
-        "gamma": lambda mu: stats.gamma(1 / phi, scale=mu * phi),
-        "inverse_gaussian": lambda mu: stats.invgauss(mu * phi, scale=1 / phi),
+    phi, theta = model.dispersion or 0.0, model.theta or math.nan
+    known: dict[str, tuple[Any, Parameters]] = {
+        "gaussian": (stats.norm, lambda mean, weight: (mean, np.sqrt(phi / weight + 1e-300))),
+        "binomial": (stats.binom, lambda mean, trials: (trials, mean)),
+        "poisson": (stats.poisson, lambda mean, _: (mean,)),
+        "negative_binomial": (stats.nbinom, lambda mean, _: (theta, theta / (theta + mean))),
+        "gamma": (stats.gamma, lambda mean, weight: (weight / phi, 0, mean * phi / weight)),
+        "inverse_gaussian": (stats.invgauss, lambda mean, weight: (mean * phi / weight, 0, weight / phi)),
     }
-    if model.family.name not in distributions or model.family.normaliser is None:
+    if model.family.name not in known or model.family.normaliser is None:
         raise InputError(f"The {model.family.name} family does not say how a response scatters. Use mean_intervals.")
-    return distributions[model.family.name]
+    return known[model.family.name]
 
 
-def _quantile(mixture: Any, masses: np.ndarray, q: float) -> np.ndarray:
-    """Of the mixture along each row, by bisection between its components' own quantiles."""
-    quantiles = mixture.ppf(q)
-    low, high = np.arcsinh(quantiles.min(axis=1)), np.arcsinh(quantiles.max(axis=1))  # they may span many decades
-    for _ in range(60):
-        middle = (low + high) / 2
-        short = mixture.cdf(np.sinh(middle)[:, None]) @ masses < q
-        low, high = np.where(short, middle, low), np.where(short, high, middle)
-    return np.sinh(high).round() if hasattr(mixture.dist, "pmf") else np.sinh(high)
+class _Mixture(NamedTuple):
+    """For each row, the response's distribution mixed over the means that the row may have."""
+
+    distribution: Any
+    parameters: Parameters
+    means: np.ndarray  # rows × nodes
+    size: np.ndarray  # rows × 1
+    masses: np.ndarray  # of the nodes
+
+    def quantile(self, share: float) -> np.ndarray:
+        """It lies between those for the least and the greatest mean, which for small counts are often equal."""
+        from scipy.optimize.elementwise import find_root
+
+        def excess(value: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            below = self.distribution.cdf(value[:, None], *self.parameters(self.means[rows], self.size[rows]))
+            return below @ self.masses - share
+
+        extremes = np.column_stack([self.means.min(axis=1), self.means.max(axis=1)])
+        low, high = self.distribution.ppf(share, *self.parameters(extremes, self.size)).T
+        rows = np.flatnonzero(high - low > 1e-10 * abs(low))
+        if len(rows) and hasattr(self.distribution, "pmf"):  # the root is a jump, at a whole number
+            found = find_root(excess, (low[rows] - 0.25, high[rows]), args=(rows,), tolerances={"xatol": 0.9})
+            high[rows] = np.floor(found.bracket[1])
+        elif len(rows):
+            high[rows] = find_root(excess, (low[rows], high[rows]), args=(rows,), tolerances={"xrtol": 1e-10}).x
+        return high

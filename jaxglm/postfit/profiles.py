@@ -52,7 +52,7 @@ def profile_intervals(
     intervals = np.full((chosen.size, 2), np.nan)
     with jax.enable_x64(True), np.errstate(all="ignore"), progress("Profiling", chosen.size) as advance:
         for interval, index in zip(intervals, chosen.ravel().tolist(), strict=True):
-            if model.estimated.flat[index] or not np.isfinite(model.coef.flat[index]):
+            if not model.is_held.flat[index]:
                 interval[:] = [_end(model, training, index, side, critical) for side in (-1, 1)]
             advance(1)
     return intervals.reshape(*chosen.shape, 2)
@@ -107,7 +107,7 @@ def _profile(
     if model.intercept and index < model.coef[0].size:  # on shifted columns the intercept means something else
         setup = replace(setup, f=replace(setup.f, design=WithIntercept(setup.problem.design)), shift=0 * setup.shift)
     f, held = setup.f, np.arange(len(best)) == index
-    free = (model.estimated | ~np.isfinite(model.coef)).ravel() & ~held
+    free = ~model.is_held.ravel() & ~held
     column = f.design.map(dot, w=1.0 * held.reshape(setup.shape))
     search, solved = Search(setup.shape, setup.shift, False, 200), {best[index]: setup.from_user(best)}
     path = setup.from_user(path)

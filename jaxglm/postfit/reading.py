@@ -1,5 +1,6 @@
 """A model holds no rows, so its methods take data again. They all read them here, as the fit did."""
 
+import math
 import zlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxglm.arrays import Array, namespace
+from jaxglm.arrays import Array, namespace, times_weights
 from jaxglm.design.base import Design, transpose_dot
 from jaxglm.design.dense import Dense
 from jaxglm.errors import InputError, OptionError, unknown
@@ -15,7 +16,7 @@ from jaxglm.estimation.setup import Setup, prepare
 from jaxglm.families import rows
 from jaxglm.families.base import CLASSES
 from jaxglm.inputs.intake import intake
-from jaxglm.inputs.problem import Problem, Rows
+from jaxglm.inputs.problem import Rows
 from jaxglm.inputs.term_lookup import innermost
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit.predictions import Predictor, linear, mean_of
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _NEUTRAL = {"weights": 1, "offset": 0, "exposure": 1, "trials": 1, "cluster": None}
 _EXPONENT = 200.0  # as good as infinite, and its exponential can still be squared
+_ENDLESS = 1e200  # a loss beyond this has a separated row on the wrong side
 
 
 class Observed(NamedTuple):
@@ -33,11 +35,7 @@ class Observed(NamedTuple):
     setup: Setup
     f: Objective  # the setup's, on the columns as they were given
     loss: float  # of the model, summed
-
-    @property
-    def rows(self) -> Rows:
-        problem = self.setup.problem
-        return Rows(problem.design, problem.columns, problem.complete)
+    rounding: float  # how far that may be off, even if the fit is exact
 
 
 class Fitted(NamedTuple):
@@ -46,7 +44,7 @@ class Fitted(NamedTuple):
     eta: Array
     loss: Array  # wℓ
     slope: Array  # wℓ′
-    information: Array | None = None  # w·E[ℓ″], for one predictor
+    curvature: Array = None  # unless another kind was asked for, w·E[ℓ″] of a single predictor
 
 
 def fingerprint(setup: Setup) -> int:
@@ -56,8 +54,12 @@ def fingerprint(setup: Setup) -> int:
     return 2**32 + zlib.crc32(totals.tobytes() + np.array(null.checksums).tobytes())
 
 
-def are_other_rows(first: int, second: int) -> bool:
-    """Whether two fingerprints say so. The earliest saved models have one of another kind, which is below 2³²."""
+def have_same_rows(first: "GLM", second: "GLM") -> bool:
+    return first.n_rows == second.n_rows and not _differ(first.fingerprint, second.fingerprint)
+
+
+def _differ(first: int, second: int) -> bool:
+    """The earliest saved models have a fingerprint of another kind, below 2³², which says nothing against these."""
     return first != second and first >> 32 == second >> 32
 
 
@@ -82,33 +84,37 @@ def row_options(model: "GLM", given: dict[str, Any]) -> dict[str, Any]:
 
 def observed_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str = "error") -> Observed:
     """Any rows with a response: `(X, y)` as for `fit`, or only the table. They need no clusters."""
-    options = row_options(model, options) | {"cluster": None}
-    observed = _observed(model, _problem(model, X, y, options, unseen))
-    if observed.loss != observed.loss:
-        model.predictor_of(observed.rows)  # says why
+    observed = _read(model, X, y, row_options(model, options) | {"cluster": None}, unseen)
+    if math.isnan(observed.loss):
+        problem = observed.setup.problem
+        model.over_rows(linear, Rows(problem.design, problem.columns))  # says why
     return observed
 
 
 def training_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any]) -> Observed:
     """The same, if they are the rows that the model was fitted on."""
-    observed = _observed(model, _problem(model, X, y, row_options(model, options), "error"), must_fit=True)
-    if are_other_rows(fingerprint(observed.setup), model.fingerprint):
-        raise _other_data()
+    observed, loss = _read(model, X, y, row_options(model, options), "error"), model.statistics.loss
+    has_same_loss = loss is None or abs(observed.loss - loss) <= observed.rounding < _ENDLESS
+    if not has_same_loss or _differ(fingerprint(observed.setup), model.fingerprint):
+        raise InputError(
+            "These are not the data that the model was fitted on. Pass the same rows, columns and row options, "
+            "in the same order; use predict or score for new rows."
+        )
     return observed
 
 
-def fitted(f: Objective, predictor: Predictor) -> Fitted:
+def fitted(f: Objective, predictor: Predictor, order: rows.RowFunction | None = None) -> Fitted:
     eta = linear(f.design, f.offset, predictor)
     xp, family = namespace(eta), f.family
     weights = xp.ones(len(eta)) if f.weights is None else f.weights
     if eta.ndim == 1 and predictor.limit is not None:  # a separated row costs nothing, if it is on its own side
         weights = weights * ~(xp.isinf(eta) & (f.y == mean_of(family, eta) if family.mean else True))
-    order = rows.information(family) if eta.ndim == 1 else rows.slope
+    order = order or (rows.information(family) if eta.ndim == 1 else rows.slope)
     finite = xp.where(xp.isinf(eta), xp.sign(eta) * (_EXPONENT if family.predictors else 1e300), eta)
     return Fitted(eta, *rows.over_rows(order, family, finite, f.y, weights))
 
 
-def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str) -> Problem:
+def _read(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str) -> Observed:
     encoder = innermost(model.encoder)
     if y is None:
         if getattr(encoder, "response", None) is None:
@@ -122,31 +128,19 @@ def _problem(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str)
             f"fitted on {len(encoder.terms)}. Pass the same columns in the same order."
         )
     intercept = problem.intercept and not model.family.has_layout  # a layout has its own, as columns
-    return replace(problem, design=model.encoder.recode(problem), encoder=model.encoder, intercept=intercept)
-
-
-def _observed(model: "GLM", problem: Problem, must_fit: bool = False) -> Observed:
+    problem = replace(problem, design=model.encoder.recode(problem), encoder=model.encoder, intercept=intercept)
     with jax.enable_x64(True):
         setup = prepare(problem, model.family, classes=model.classes)
     f = replace(setup.f, design=model.design_of(Rows(problem.design, {})))
     loss, rounding = f.reduce(_loss, predictor=model.predictor, width=model.predictor.coef[0].size)
-    if must_fit and model.statistics.loss is not None and not abs(loss - model.statistics.loss) <= rounding < 1e200:
-        raise _other_data()
-    return Observed(setup, f, np.inf if loss > 1e200 else float(loss))
+    return Observed(setup, f, math.inf if loss > _ENDLESS else float(loss), float(rounding))
 
 
 def _loss(f: Objective, predictor: Predictor) -> tuple[Array, Array]:
-    """The summed loss, and how far rounding can move it, even if the fit is exact."""
+    """And its rounding."""
     eta, loss, *_ = fitted(f, predictor)
     xp = namespace(eta)
-    squares = xp.where(xp.isfinite(eta), eta, 0).T ** 2 * (1 if f.weights is None else f.weights)
+    squares = times_weights(xp.where(xp.isfinite(eta), eta, 0) ** 2, f.weights)
     # Some losses have no value at an infinite predictor on the wrong side.
     loss = xp.where(xp.isnan(loss) & xp.isinf(eta).reshape(len(eta), -1).any(axis=1), np.inf, loss)
     return loss.sum(), 1e-6 * abs(loss).sum() + 1e-18 * squares.sum()
-
-
-def _other_data() -> InputError:
-    return InputError(
-        "These are not the data that the model was fitted on. Pass the same rows, columns and row options, "
-        "in the same order; use predict or score for new rows."
-    )

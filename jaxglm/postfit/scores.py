@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxglm.arrays import Array, namespace
+from jaxglm.design.vectors import over_vectors
 from jaxglm.families.base import REAL
 from jaxglm.objectives.objective import Objective
 from jaxglm.postfit import predictions
@@ -48,8 +49,10 @@ def score(model: "GLM", X: Any, y: Any = None, *, unseen: str = "error", **optio
         else:
             found["rmse"] = total**0.5
         if family.is_binomial or (family.support != REAL and family.is_builtin and model.classes is None):
-            ordered = _concordance(*f.map(_ranked, predictor=model.predictor)) + 0 * total
-            found |= {"auc": ordered} if family.is_binomial else {}
+            ordered = over_vectors(_concordance, *f.map(_ranked, predictor=model.predictor))
+            ordered = math.nan if np.isnan(total) else ordered  # sorting would hide a row without a prediction
+            if family.is_binomial:
+                found["auc"] = ordered
             found["gini"] = 2 * ordered - 1
         return {"n_rows": null.n_rows} | {name: float(value) for name, value in found.items()}
 
@@ -61,8 +64,10 @@ def _total(values: Array, weights: Array | None) -> Array:
 def _hits(f: Objective, predictor: Predictor) -> Array:
     best = predictions.likeliest(f.design, f.offset, predictor)
     if f.y.ndim == 2:  # soft labels
-        return _total((f.y * (best[:, None] == np.arange(f.y.shape[1]))).sum(axis=1) + 0 * best, f.weights)
-    return _total(1 - abs(best - f.y) if f.family.is_binomial else (best == f.y) + 0 * best, f.weights)
+        hits = (f.y * (best[:, None] == np.arange(f.y.shape[1]))).sum(axis=1)
+    else:
+        hits = 1 - abs(best - f.y) if f.family.is_binomial else best == f.y
+    return _total(namespace(best).where(best == best, hits, np.nan), f.weights)
 
 
 def _squares(f: Objective, predictor: Predictor) -> Array:
@@ -84,15 +89,8 @@ def _concordance(values: Array, first: Array, second: Array) -> Array:
 
     A tie counts half. Twice this, less 1, is twice the area between the diagonal and the Lorenz curve.
     """
-    return (_ordered_share if namespace(values) is np else _compiled_share)(values, first, second)
-
-
-def _ordered_share(values: Array, first: Array, second: Array) -> Array:
     xp = namespace(values)
     order = xp.argsort(values)
     values, below = values[order], xp.concatenate([xp.zeros(1), second[order].cumsum()])
     lower, upper = xp.searchsorted(values, values * (1 - _TIE)), xp.searchsorted(values, values * (1 + _TIE), "right")
     return (first[order] * (below[lower] + below[upper])).sum() / (2 * first.sum() * below[-1])
-
-
-_compiled_share = jax.jit(_ordered_share)

@@ -1,4 +1,4 @@
-"""The coefficient table, as columns, as text and as HTML."""
+"""What a model shows of itself: its coefficient table and the cautions, as a data frame, as text and as HTML."""
 
 import html
 from itertools import pairwise
@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxglm.arrays import per_row
-from jaxglm.errors import InputError, warn
+from jaxglm.errors import InputError, listing, warn
+from jaxglm.families.builtin import FIRTH_FAMILIES
 from jaxglm.families.lookup import parameter_option
-from jaxglm.inputs.term_lookup import baselines
-from jaxglm.postfit.reading import are_other_rows
+from jaxglm.inputs.term_lookup import baselines, whole_terms
+from jaxglm.postfit.reading import have_same_rows
 from jaxglm.text import printable
 
 if TYPE_CHECKING:
@@ -49,21 +50,24 @@ def compare(*models: "GLM", exponentiate: bool = False, **named: "GLM") -> "pd.D
     given = {f"model {number}": model for number, model in enumerate(models, 1)} | named
     if not given or not all(hasattr(model, "statistics") for model in given.values()):
         raise InputError("compare takes models that fit returned, each as an argument: compare(first, second).")
-    if any(a.n_rows != b.n_rows or are_other_rows(a.fingerprint, b.fingerprint) for a, b in pairwise(given.values())):
+    if not all(have_same_rows(*pair) for pair in pairwise(given.values())):
         warn("The models were fitted on different rows, responses or weights, so their AIC cannot be compared.")
-    terms, figures = dict[str, dict[tuple[str, str], float]](), dict[str, dict[tuple[str, str], float]]()
     spellings = dict[tuple[str, ...], str]()  # a:b and b:a share a row
-    for name, model in given.items():
+
+    def of_terms(model: "GLM") -> dict[tuple[str, str], float]:
         table = columns(model, exponentiate=exponentiate)
         labels = [spellings.setdefault(tuple(sorted(term.split(":"))), term) for term in table["term"]]
-        labels = labels if "class" not in table else list(map("{}: {}".format, table["class"], labels))
+        if "class" in table:
+            labels = [f"{name}: {label}" for name, label in zip(table["class"], labels, strict=True)]
         shown = [figure for figure in ("coef", "std_error", "p_value") if figure in table]
-        terms[name] = {(label, figure): table[figure][row] for row, label in enumerate(labels) for figure in shown}
-        found = {"rows": model.n_rows, **_fit_figures(model)[0], **_fit_figures(model)[1]}
-        figures[name] = {(figure, ""): value for figure, value in found.items() if value is not None}
-    keys = list(dict.fromkeys(key for part in (terms, figures) for own in part.values() for key in own))
-    cells = {name: [terms[name].get(key, figures[name].get(key, np.nan)) for key in keys] for name in given}
-    return pd.DataFrame(cells, pd.MultiIndex.from_tuples(keys, names=["term", "figure"]))
+        return {(label, figure): table[figure][row] for row, label in enumerate(labels) for figure in shown}
+
+    def of_fit(model: "GLM") -> dict[tuple[str, str], float]:
+        figures = {"rows": model.n_rows} | _deviances(model) | _likelihoods(model)
+        return {(name, ""): float(value) for name, value in figures.items() if value is not None}
+
+    parts = [pd.DataFrame({name: part(model) for name, model in given.items()}) for part in (of_terms, of_fit)]
+    return pd.concat(part for part in parts if len(part)).rename_axis(["term", "figure"])
 
 
 def columns(model: "GLM", level: float = 0.95, exponentiate: bool = False) -> dict[str, np.ndarray]:
@@ -142,7 +146,7 @@ def _cells(model: "GLM", most_rows: int | None) -> tuple[list[list[str]], int]:
     table = columns(model)
     remarks = dict.fromkeys(model.aliased, "aliased") | dict.fromkeys(model.separated, "separated")
     if model.on_bound is not None:
-        remarks |= dict.fromkeys(model.terms[model.on_bound.reshape(len(model.terms), -1).any(axis=1)], "on a bound")
+        remarks |= dict.fromkeys(model.terms_with(model.on_bound), "on a bound")
     titles = {"std_error": "std error", "p_value": "p", "lower": "2.5%", "upper": "97.5%"}
     formats = {"z": ".2f", "t": ".2f", "p_value": ".3g"}
 
@@ -165,8 +169,10 @@ def _heading(model: "GLM") -> list[str]:
         error = "" if model.parameter_error is None else f" (std error {model.parameter_error:.6g})"
         details.append(f"{option} = {family.parameter:.6g}{error}")
     details += [f"{name} = {value:g}" for name, value in model.penalties.items() if value]
-    details += [f"chosen by {model.l2_criterion}"] * bool(model.l2_criterion)
-    details += ["Firth's bias reduction"] * model.firth
+    if model.l2_criterion:
+        details.append(f"chosen by {model.l2_criterion}")
+    if model.firth:
+        details.append("Firth's bias reduction")
     lines = [", ".join([f"{model.method or family.name} model of {model.response_name}", *details])]
     if model.classes is not None and family.is_binomial:
         lines.append(f"positive class: {model.classes[1]}")
@@ -186,20 +192,58 @@ def _heading(model: "GLM") -> list[str]:
     return [*lines, f"{model.n_rows:,} rows{dropped}{errors}"]
 
 
-def _fit_figures(model: "GLM") -> list[dict[str, float | None]]:
-    return [
-        {
-            "deviance": model.deviance,
-            "null deviance": model.null_deviance,
-            "dispersion": model.dispersion if model.family.estimates_dispersion else None,
-            "R²": model.r_squared,
-        },
-        {"log-likelihood": model.log_likelihood, "AIC": model.aic, "BIC": model.bic},
-    ]
+def _deviances(model: "GLM") -> dict[str, float | None]:
+    dispersion = model.dispersion if model.family.estimates_dispersion else None
+    deviances = {"deviance": model.deviance, "null deviance": model.null_deviance}
+    return deviances | {"dispersion": dispersion, "R²": model.r_squared}
+
+
+def _likelihoods(model: "GLM") -> dict[str, float | None]:
+    return {"log-likelihood": model.log_likelihood, "AIC": model.aic, "BIC": model.bic}
 
 
 def _footer(model: "GLM", hidden: int) -> list[str]:
-    groups = _fit_figures(model)
-    lines = [", ".join(f"{name} {value:.6g}" for name, value in g.items() if value is not None) for g in groups]
-    more = [f"{hidden:,} more rows: see .to_frame()"] if hidden else []
-    return [*more, *filter(None, lines), *model.cautions()]
+    lines = [f"{hidden:,} more rows: see .to_frame()"] if hidden else []
+    for figures in (_deviances(model), _likelihoods(model)):
+        lines.append(", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None))
+    return [*filter(None, lines), *cautions(model)]
+
+
+def cautions(model: "GLM") -> list[str]:
+    """Which terms are aliased, separated or without a standard error, and why."""
+    notes = []
+    if model.aliased:
+        notes.append(
+            f"Aliased: {listing(model.aliased)}. Each is {_why_aliased(model)}, so it is not estimated, and the other "
+            "coefficients are those of the model without it. Remove it, or the terms that it repeats."
+        )
+    if model.separated and model.family.predictors:
+        notes.append(
+            f"On the boundary: the likelihood is greatest with no finite value for {listing(model.separated)}. "
+            "The other terms are those of that limit. For finite values, merge rare levels or give that predictor "
+            "fewer terms."
+        )
+    elif model.separated:
+        firth = " or firth=True" if model.family.name in FIRTH_FAMILIES else ""
+        remedy = "merge rare levels" if model.absorbed else f"merge rare levels, or pass l2={firth}"
+        notes.append(
+            f"Partial separation: {listing(model.separated)} can predict some rows perfectly and have no finite "
+            f"estimate. The other terms are unaffected. For finite values {remedy}."
+        )
+    if model.absorbed:
+        notes += model.absorbed.cautions(model.family.is_binomial)
+    if (parts := model.covariance_parts) and parts.has_gaps:
+        missing = model.terms_with(model.estimated & np.isnan(np.asarray(model.std_errors)))
+        if missing:
+            notes.append(f"No standard error for {listing(missing)}. {model.why_no_error()}")
+    return notes
+
+
+def _why_aliased(model: "GLM") -> str:
+    if model.null_space is None:
+        return "redundant"
+    involved, terms = model.null_space.any(axis=1) & ~model.is_aliased, whole_terms(model.encoder, model.intercept)
+    constants = np.setdiff1d(np.flatnonzero(involved), [place for places in terms.values() for place in places])
+    partners = [*model.terms[constants], *(name for name, places in terms.items() if involved[places].any())]
+    partners += list(model.absorbed.n_levels if model.absorbed else ())
+    return f"a combination of {listing(partners, 50)}" if partners else "0 in every row"

@@ -1,5 +1,7 @@
 """Tests of terms, contrasts, averages and scores, against R 4 with car, marginaleffects, sandwich, pscl and nnet."""
 
+import warnings
+
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -310,7 +312,8 @@ def test_a_model_without_tests_has_marginal_effects_without_errors(births, optio
         np.mean(mean * (1 - mean) * (coef["lwt"] + 2 * data.lwt * coef[model.terms[3]])),
         np.mean(model.predict(data.assign(race=3)) - model.predict(data.assign(race=1))),
     ]
-    effects = model.marginal_effects(data)
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        effects = model.marginal_effects(data)
     assert effects.columns.tolist() == ["effect", "kind"]
     assert_allclose(effects.effect[["ftv", "lwt", "race[T.3]"]], expected, atol=1e-9)
     assert np.isnan(effects.effect["ptl"]) == (model.coef[-1] != 0)  # a jump, unless the lasso has dropped it

@@ -288,12 +288,14 @@ def test_marginal_effects_of_skewed_stepped_and_boolean_columns():
     data = pd.DataFrame({"x": np.exp(3 * rng.normal(size=200)), "k": rng.integers(0, 5, 200), "y": rng.poisson(3, 200)})
     data = data.assign(b=data.y > rng.poisson(3, 200), z=np.floor(data.x[::-1].values), u=rng.normal(size=200))
     model = jaxglm.fit("y ~ np.log(x) + np.log(z + 1) + b + I(k > 2) + I(u > 0)", data, family="poisson")
-    effects, mean = model.marginal_effects(data).effect, model.predict(data)
+    with pytest.warns(jaxglm.FitWarning, match="'k', 'u' cannot be estimated. The prediction jumps"):
+        effects, first = (model.marginal_effects(rows).effect for rows in (data, data[:1]))
+    mean = model.predict(data)
     contrast = model.predict(data.assign(b=True)) - model.predict(data.assign(b=False))
     expected = [model.coef[1] * mean / data.x, model.coef[2] * mean / (data.z + 1), contrast]
     assert_allclose(effects[["x", "z", "b"]], np.mean(expected, axis=1), rtol=1e-4)
     assert effects[["k", "u"]].isna().all()
-    assert_allclose(model.marginal_effects(data[:1]).effect["x"], expected[0][0], rtol=1e-7)
+    assert_allclose(first["x"], expected[0][0], rtol=1e-7)
     with pytest.raises(jaxglm.InputError, match="Did you mean 'weights'"):
         model.marginal_effects(data, wieghts="x")
 
@@ -344,3 +346,20 @@ def test_profiles_beside_a_separated_baseline(family):
     for column, end in [(1, level[0]), (4, slope[0]), (4, slope[1])]:
         held = sm.GLM(y * 1.0, np.delete(A, column, 1), PEERS[family], offset=offset + end * A[:, column]).fit()
         assert_allclose(held.deviance - model.deviance, stats.chi2.ppf(0.95, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gamma", "poisson"])
+def test_a_prediction_interval_ends_at_the_quantiles_of_the_mixture(family, rng):
+    x = rng.normal(size=400)
+    model = jaxglm.fit(x, 1 + rng.poisson(30 * np.exp(x / 3)), family=family)
+    new, shape = np.array([0.0, 2, 12]), 1 / model.dispersion  # far out, the mean's error rivals the scatter
+    errors = np.sqrt(np.diag(sm.add_constant(new) @ model.covariance @ sm.add_constant(new).T))
+    tail = stats.norm.sf(model.critical_value(0.95))
+    for eta, error, ends in zip(model.linear_predictor(new), errors, model.prediction_intervals(new), strict=True):
+        z = np.linspace(-8, 8, 401)
+        means, masses = np.exp(eta + error * z)[:, None], stats.norm.pdf(z) * (z[1] - z[0])
+        if family == "gamma":
+            assert_allclose(masses @ stats.gamma.cdf(ends, shape, scale=means / shape), [tail, 1 - tail], rtol=1e-7)
+        else:
+            before, at = (masses @ stats.poisson.cdf(ends - step, means) for step in (1, 0))
+            assert (before < [tail, 1 - tail]).all() and (at >= [tail, 1 - tail]).all()

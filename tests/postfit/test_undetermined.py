@@ -288,3 +288,11 @@ def test_sandwiches_beside_a_wide_factor(way, rng):
         expected = sandwich_errors(X, part["y"] - model.predict(part), groups[rows])
         unseen = np.arange(len(expected)) != 1 if way in ("level", "nested") else np.arange(len(expected)) == 301
         assert_allclose(model.std_errors, np.where(unseen, np.nan, expected), rtol=1e-7)
+
+
+def test_what_rests_on_a_bound_has_no_error(rng):
+    X = rng.normal(size=(60, 2))
+    model = jaxglm.fit(X, rng.poisson(np.exp(X @ [-1, 1])), family="poisson", bounds=(0, None))
+    with pytest.warns(FitWarning, match="lies on a bound"):
+        effects, contrast = model.marginal_effects(X), model.contrast("x0")
+    assert_array_equal(np.isnan([*effects.std_error, contrast.std_error]), [True, False, True])
