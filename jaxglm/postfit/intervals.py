@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -24,8 +25,9 @@ from jaxglm.postfit.predictions import Predictor, linear, mean_of
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
-# Of the quadrature over the predictor's uncertainty. The few give ten digits where that is small beside the scatter.
-_FEW_NODES, _MANY_NODES = 5, 31
+# The more a row's mean is in doubt, the finer the quadrature over it must be. The doubt is the mean's range over
+# ±3 standard errors, in standard deviations of the response.
+_DOUBTS, _NODES = (0.5, 5), (5, 31, 1001)
 Parameters = Callable[[Array, Array], tuple[Array, ...]]
 
 
@@ -83,11 +85,12 @@ def prediction_intervals(
     tail, ends = math.erfc(critical / math.sqrt(2)) / 2, np.empty((len(eta), 2))
     with np.errstate(all="ignore"):
         likely = _means(model.family, eta + error * [0, -3, 3])
-        is_sharp = np.ptp(likely, axis=1) < 0.5 * distribution.std(*parameters(likely[:, 0], size[:, 0]))
-        for some, count in ((is_sharp, _FEW_NODES), (~is_sharp, _MANY_NODES)):
-            nodes, masses = np.polynomial.hermite_e.hermegauss(count)
+        doubt = np.ptp(likely, axis=1) / distribution.std(*parameters(likely[:, 0], size[:, 0]))
+        counts = np.take(_NODES, np.digitize(doubt, _DOUBTS))
+        for count in np.unique(counts):
+            some, (nodes, masses) = counts == count, _quadrature(count)
             means = _means(model.family, eta[some] + error[some] * nodes)
-            mixture = _Mixture(distribution, parameters, means, size[some], masses / masses.sum())
+            mixture = _Mixture(distribution, parameters, means, size[some], masses)
             ends[some] = np.column_stack([mixture.quantile(tail), mixture.quantile(1 - tail)])
     return encoded.spread(ends)
 
@@ -178,6 +181,15 @@ def _distribution(model: "GLM") -> tuple[Any, Parameters]:
     if model.family.name not in known or model.family.normaliser is None:
         raise InputError(f"The {model.family.name} family does not say how a response scatters. Use mean_intervals.")
     return known[model.family.name]
+
+
+@cache
+def _quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss's nodes and masses for a standard normal variable, less those too far out to matter."""
+    from scipy.special import roots_hermitenorm
+
+    nodes, masses = roots_hermitenorm(count)
+    return nodes[abs(nodes) < 7], masses[abs(nodes) < 7] / masses.sum()
 
 
 class _Mixture(NamedTuple):
