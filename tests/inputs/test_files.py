@@ -190,6 +190,11 @@ def test_a_total_of_few_rows_or_among_many_summaries(write, rows, row):
         jaxglm.read_table(write("shop,x\n" + rows))
 
 
+def test_a_row_of_units_is_named_though_only_an_expression_reads_its_column(data, write):
+    with pytest.raises(InputError, match="'income' has 'EUR' at row 2 "):
+        jaxglm.fit("y ~ log(income)", write(csv(data).replace("\n", "\n,,EUR,\n", 1)), family="gaussian")
+
+
 def test_a_firm_named_total_is_data(write):
     assert jaxglm.read_table(write("firm,x\nShell,9\nBP,8\nTotal,17\nEni,5")).x.tolist() == [9, 8, 17, 5]
 

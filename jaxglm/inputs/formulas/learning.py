@@ -186,7 +186,7 @@ def _learn(
 
 def _name_dropped_words(frame: Frame, variables: Sequence[Variable], rows: Selection) -> None:
     """The word that made a column of numbers text may be in a dropped row, such as a row of units."""
-    for name in columns_of([variable for variable in variables if variable.is_column]):
+    for name in columns_of(v for v in variables if v.is_column or (v.is_computed and not v.handles_text)):
         column = rows.data[name]
         if column.is_text and not column.declared and len(column.used_levels) < len(column.levels or ()):
             alone = Selection(frame, [name], {})

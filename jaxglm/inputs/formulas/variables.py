@@ -51,6 +51,10 @@ class Variable:
     def is_computed(self) -> bool:
         return not isinstance(self.expression.body, ast.Name)
 
+    @property
+    def handles_text(self) -> bool:
+        return any(map(_handles_text, self.expression.nodes()))
+
     def column_labels(self, reduced: bool) -> Sequence[str]:
         return self.labels if self.levels is None else self.levels.labels(reduced)
 
@@ -92,7 +96,7 @@ class Variable:
 
     def require_numbers(self, data: Mapping[str, Column], places: Places) -> None:
         """Name the cell that made a column of numbers text, before arithmetic on it fails less clearly."""
-        if not any(map(_handles_text, self.expression.nodes())):
+        if not self.handles_text:
             for name in self.columns:
                 require_categories(data[name], places, warns=False)
 
