@@ -32,6 +32,7 @@ def split_rows(rows: slice | np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
     return [part - start for part, start in zip(parts, edges, strict=False)]
 
 
+@functools.lru_cache(maxsize=8)
 def symmetric_index(size: int) -> np.ndarray:
     """The place of each entry of a symmetric matrix among those of `np.tril_indices`."""
     high, low = (pick.outer(np.arange(size), np.arange(size)) for pick in (np.maximum, np.minimum))
@@ -124,6 +125,11 @@ class Design(ABC):
         return not self.on_host
 
     @property
+    def is_small(self) -> bool:
+        """Whether it is a few rows of NumPy's float64, which compiled code can take whole."""
+        return False
+
+    @property
     def is_sharded(self) -> bool:
         """Whether the rows are tied to their devices."""
         return False
@@ -176,12 +182,12 @@ class Design(ABC):
         (n, p), m = self.shape, h.shape[1]
         if m <= p:
             return np.array(list(map(self.gram, h.T))) if namespace(h) is np else jax.lax.map(self.gram, h.T)
-        x, (first, second) = self.to_array(), np.tril_indices(p)
+        x = self.to_array()
         if namespace(h) is np:
             x = np.asfortranarray(x)
             products = np.concatenate([matmul((x[:, : i + 1] * x[:, i, None]).T, h) for i in range(p)])
         else:
-            pairs, at_once = jnp.array([first, second]).T, max(1, 16 * devices.block_entries() // max(1, n))
+            pairs, at_once = jnp.array(np.tril_indices(p)).T, max(1, 16 * devices.block_entries() // max(1, n))
             products = jax.lax.map(lambda ij: matmul(x[:, ij[0]] * x[:, ij[1]], h), pairs, batch_size=at_once)
         return products[symmetric_index(p)].transpose(2, 0, 1)
 

@@ -104,8 +104,7 @@ def sum_in_place(
 
 @functools.cache
 def _window_program() -> Callable[..., PyTree]:
-    quickly = {"xla_backend_optimization_level": 1}  # the loop is bound by memory, and runs no slower
-    return jax.jit(_sum_window, static_argnums=6, out_shardings=devices.host(), compiler_options=quickly)
+    return devices.jit_for_host(_sum_window, static_argnums=6)
 
 
 def _sum_window(

@@ -21,6 +21,7 @@ _BLOCK_ENTRIES = 2**20
 _GRAM_ENTRIES = 2**16
 # Fewer entries than this are not worth handing to another thread.
 _SHARED_ENTRIES = 2**19
+_FEW_ROWS = 2**15
 # An accelerator keeps more of its cores busy on a batch of such products than on one tall one.
 _BATCH_ROWS, _MOST_PARTIAL_SUMS = 8192, 2**24
 # A mean this many times the spread costs the Gram matrix two of its sixteen digits.
@@ -45,9 +46,8 @@ class Dense(Design):
         return isinstance(self.values, np.ndarray)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether `values` is X itself, as one small block of NumPy's float64."""
-        return self.on_host and self.shift is None and self.values.dtype == np.float64 and self.values.size <= 2**17
+    def is_small(self) -> bool:
+        return self.on_host and len(self.values) <= _FEW_ROWS and self.values.dtype == np.float64
 
     @property
     def block_rows(self) -> int:

@@ -1,6 +1,8 @@
 """Where arrays are: the one place that tells the CPU from an accelerator."""
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +11,11 @@ from jaxglm.arrays import Array
 
 _CACHED_ENTRIES = 2**17  # a block this size stays in a core's own cache
 _ACCELERATOR_ENTRIES = 2**27  # an accelerator wants large blocks, but each makes a weighted copy of itself
+# These loops compile sooner at a lower level, and run as fast.
+_HOST_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 13):  # the versions that are known to take the option
+    # Otherwise a library takes the sums as well as the products, and over a few classes it is four times slower.
+    _HOST_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 
 def has_accelerator() -> bool:
@@ -30,6 +37,11 @@ def host() -> jax.sharding.Sharding | None:
         return None
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.zeros((), np.float32), device).sharding
+
+
+def jit_for_host(function: Callable[..., Any], static_argnums: int | tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jax.jit` for work on NumPy data."""
+    return jax.jit(function, static_argnums=static_argnums, out_shardings=host(), compiler_options=_HOST_OPTIONS)
 
 
 def is_on_accelerator(array: object) -> bool:

@@ -71,6 +71,10 @@ class WithIntercept(View):
         return WithIntercept(block)
 
     @property
+    def is_small(self) -> bool:
+        return self.inner.is_small
+
+    @property
     def diagonal_block(self) -> np.ndarray | None:
         block = self.inner.diagonal_block
         return None if block is None else np.append(False, block)

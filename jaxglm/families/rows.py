@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, even_slices, namespace
-from jaxglm.design.devices import has_accelerator, host
+from jaxglm.design.devices import has_accelerator, jit_for_host
 from jaxglm.families.base import Family
 from jaxglm.forks import claim_runtime
 
@@ -159,7 +159,7 @@ def _padded(array: np.ndarray, length: int) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def _wide_kernel(function: RowFunction, structure: Any) -> Callable[..., tuple[Array, ...]]:
-    @partial(jax.jit, out_shardings=host())
+    @jit_for_host
     def kernel(leaves: list[Array], *arrays: Array) -> tuple[Array, ...]:
         return jax.vmap(partial(function, jax.tree.unflatten(structure, leaves)))(*arrays)
 
@@ -171,7 +171,7 @@ def _packed_kernel(function: RowFunction, structure: Any) -> tuple[Callable[...,
     """The compiled form of `function` on packed rows of one predictor, and the shapes of its outputs for one row."""
     shapes: list[tuple[int, ...]] = []  # known once the kernel is traced
 
-    @partial(jax.jit, out_shardings=host())
+    @jit_for_host
     def kernel(packed: Array, *leaves: Array) -> Array:
         family = jax.tree.unflatten(structure, leaves)
 

@@ -42,6 +42,10 @@ class Layout(View):
         return self.inner.shape[0], len(self.columns)
 
     @property
+    def is_small(self) -> bool:
+        return self.inner.is_small
+
+    @property
     def n_predictors(self) -> int:
         return len(self.varies) - self.cuts
 

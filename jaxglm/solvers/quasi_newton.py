@@ -168,6 +168,11 @@ def has_free_hessian(f: Objective, n_parameters: int) -> bool:
     return f.design.shape[0] * n_parameters**2 < _FREE_HESSIAN
 
 
+def is_small_fit(f: Objective, n_parameters: int) -> bool:
+    """Whether the interpreter takes most of each step, so that a sample saves nothing."""
+    return f.design.is_small and has_free_hessian(f, n_parameters)
+
+
 def largest_move(block: Design, *, w: Array) -> Array:
     return abs(block.dot(w)).max(initial=0)
 
@@ -202,6 +207,8 @@ def warm_start(provider: QuasiNewton, start: np.ndarray) -> tuple[QuasiNewton, P
     A result proves that the free columns are independent.
     """
     f = provider.f
+    if is_small_fit(f, len(start)):
+        return None
     is_wide = f.design.gram_cost > _DEAR_HESSIAN and not (
         f.design.compiles_each_shape or has_free_hessian(f, len(start))
     )

@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.arrays import Array, matmul
-from jaxglm.design.dense import Dense
-from jaxglm.design.devices import host
+from jaxglm.design.devices import jit_for_host
 from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.objectives.hessians import Formed
-from jaxglm.objectives.objective import Derivatives, Objective, Sizes
+from jaxglm.objectives.objective import Derivatives, Sizes
 from jaxglm.solvers.iteration import ARMIJO, Probe
-from jaxglm.solvers.quasi_newton import QuasiNewton, has_free_hessian
+from jaxglm.solvers.quasi_newton import QuasiNewton, is_small_fit
 
 _EAGER_FITS = 20  # of one shape and family, before a third of a second is spent on compiling
-_MOST_STEPS = 12
+_MOST_STEPS = 15
 
 
 class _Iterate(NamedTuple):
@@ -38,17 +37,14 @@ class _Iterate(NamedTuple):
 def compiled_start(provider: QuasiNewton, start: np.ndarray) -> tuple[Probe, int] | None:
     """A probe at the optimum and the steps to it, if this fit has come often and full steps lead there."""
     f, p = provider.f, len(start)
-    if not (isinstance(f.design, Dense) and has_free_hessian(f, p) and f.design.is_plain and provider.free.all()):
+    if not is_small_fit(f, p):
         return None
-    if f.family.is_vector:
-        return None
-    leaves, structure = jax.tree.flatten(f.family)
-    fits, program = _program(structure, f.design.shape, f.weights is None, f.offset is None, f.has_ridge)
+    leaves, structure = jax.tree.flatten(f)
+    fits, program = _program(structure, provider.shape, *(getattr(leaf, "shape", ()) for leaf in leaves))
     if next(fits) < _EAGER_FITS:
         return None
     with jax.enable_x64(True):
-        ridge = f.ridge(start) if f.has_ridge else None
-        packed = np.asarray(program(start, f.design.values.T, f.y, f.weights, f.offset, ridge, leaves))
+        packed = np.asarray(program(start, provider.free, leaves))
     is_sound, steps, value, *sizes = packed[:8]
     w, gradient, hessian = packed[8 : 8 + p], packed[8 + p : 8 + 2 * p], packed[8 + 2 * p :].reshape(p, p)
     first = provider.opening(w, Derivatives(value, gradient, Formed(hessian), Sizes(*sizes))) if is_sound else None
@@ -56,22 +52,23 @@ def compiled_start(provider: QuasiNewton, start: np.ndarray) -> tuple[Probe, int
 
 
 @lru_cache(maxsize=64)
-def _program(structure: Any, *_: object) -> tuple[Iterator[int], Callable[..., Array]]:
+def _program(structure: Any, shape: tuple[int, ...], *_: object) -> tuple[Iterator[int], Callable[..., Array]]:
     """For each kind of fit, a count of them and the loop."""
-    return itertools.count(), jax.jit(partial(_full_steps, structure), out_shardings=host())
+    return itertools.count(), jit_for_host(partial(_full_steps, structure, shape))
 
 
-def _full_steps(
-    structure: Any, start: Array, columns: Array, y: Array, weights: Array, offset: Array, ridge: Array, leaves: Any
-) -> Array:
+def _full_steps(structure: Any, shape: tuple[int, ...], start: Array, free: Array, leaves: list[Array]) -> Array:
     """The result is one array, because each further one costs as much as a step."""
-    family = jax.tree.unflatten(structure, leaves)
-    f = Objective(Dense(columns.T), y, family, weights, offset, 0.0 if ridge is None else ridge, reduction="sum")
+    f = jax.tree.unflatten(structure, leaves)
+
+    def derivatives_at(w: Array) -> Derivatives:
+        return f.derivatives(w.reshape(shape))
 
     def advance(last: _Iterate) -> _Iterate:
         w = last.w + last.direction
-        value, gradient, hessian, sizes = derivatives = f.derivatives(w)
-        direction = -cholesky_solve(cholesky(hessian), gradient)
+        value, gradient, hessian, sizes = derivatives = derivatives_at(w)
+        factor = cholesky(jnp.where(free & free[:, None], hessian, jnp.eye(len(w))))
+        direction = -cholesky_solve(factor, gradient * free)
         ceiling = last.derivatives.value - ARMIJO * last.decrement + 1e-12 * sizes.loss
         is_descending = (last.steps < 0) | (value <= ceiling)
         return _Iterate(w, derivatives, direction, -matmul(gradient, direction), last.steps + 1, is_descending)
@@ -83,7 +80,7 @@ def _full_steps(
     def goes_on(at: _Iterate) -> Array:
         return at.is_descending & ~has_settled(at) & (at.steps < _MOST_STEPS)
 
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(f.derivatives, start))
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(derivatives_at, start))
     end = jax.lax.while_loop(goes_on, advance, _Iterate(start, nothing, 0 * start, 0.0, -1, True))
     value, gradient, hessian, sizes = end.derivatives
     is_sound = has_settled(end) & end.is_descending

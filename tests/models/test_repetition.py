@@ -68,6 +68,20 @@ def test_compiled_steps_agree_with_statsmodels(family, peer, compiled_at_once, r
     np.testing.assert_allclose(model.std_errors, expected.bse, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("multinomial", {}), ("multinomial", {"l2": 0.1, "covariance": "HC0"}), ("ordinal", {})]
+)
+def test_compiled_steps_serve_several_predictors(family, options, compiled_at_once, monkeypatch, rng):
+    X = rng.normal(size=(120, 2))
+    y = np.digitize(X[:, 0] + rng.logistic(size=120), [-1, 1])
+    compiled = jaxglm.fit(X, y, family=family, **options)
+    monkeypatch.setattr(repeated, "_EAGER_FITS", 100)
+    eager = jaxglm.fit(X, y, family=family, **options)
+    assert compiled_at_once == [True, False]
+    np.testing.assert_allclose(compiled.coef, eager.coef, rtol=1e-10)
+    np.testing.assert_allclose(compiled.std_errors, eager.std_errors, rtol=1e-7)
+
+
 def test_compiled_steps_see_a_new_penalty_and_a_new_constant(compiled_at_once):
     X, y = problem("gaussian", 50, 2)
     for scale, l2 in [(1.5, 0.1), (2.5, 0.7)]:
