@@ -15,6 +15,7 @@ Times = Callable[[Array], Array]  # the product with each row of a matrix
 _CYCLE = 32  # steps of `top_vector` between restarts
 _MOST_CYCLES = 10
 _BASIS_ENTRIES = 2**26
+_CHECK_EVERY = 4  # steps of `extremes` between looks at the eigenvalues
 
 
 class Eigenpairs(NamedTuple):
@@ -30,26 +31,30 @@ def extremes(times: Times, noise: Array, products: int) -> Eigenpairs | None:
     are too close to tell apart, as they usually are here. None if a product is not finite.
     """
     (k, size), tolerance = noise.shape, float(jnp.finfo(noise.dtype).eps) ** (2 / 3)
-    most = k * max(8, min(_BASIS_ENTRIES // size, max(160, 16 * k), products + k, size) // k)
+    wanted = min(max(160, 16 * k), products + k, size, _BASIS_ENTRIES // size)
+    most, steps = k * max(8, wanted // k), max(products // k, 2)
     basis, block, _ = _extend(jnp.zeros((most, size), noise.dtype), noise, noise, 0)
-    projected, used = np.zeros((most, most)), k
-    for spent in range(k, max(products, 2 * k) + 1, k):
+    projected, used = np.zeros((most, most)), 0
+    for step in range(1, steps + 1):
+        used += k
         basis, block, column = _extend(basis, times(block), noise, used)
         column = np.asarray(column, np.float64)
         if not np.isfinite(column).all():
             return None
         projected[:used, used - k : used] = column[:used]
+        is_full = used + 2 * k > most
+        if step % _CHECK_EVERY and step < steps and not is_full:
+            continue
         values, mixes = scipy.linalg.eigh(projected[:used, :used], lower=False)
         ends = np.r_[:k, used - k : used]
         errors = np.linalg.norm(column[used : used + k] @ mixes[-k:, ends], axis=0)
-        if spent + k > max(products, 2 * k) or (used > k and errors.max() <= tolerance * abs(values).max()):
+        if step == steps or errors.max() <= tolerance * abs(values).max():
             break
-        used += k
-        if used + k > most:
-            kept = np.r_[: most // 5, len(values) - most // 5 : len(values)]
+        if is_full:  # start again from the best vectors at each end, and the newest block
+            kept = np.r_[: most // 5, used - most // 5 : used]
             rotation = scipy.linalg.block_diag(mixes[:, kept].T, np.eye(k))
             basis = _rotate(_padded(rotation, most, most), basis)
-            projected, used = _padded(np.diag(values[kept]), most, most), len(rotation)
+            projected, used = _padded(np.diag(values[kept]), most, most), len(kept)
     return Eigenpairs(values[ends], _rotate(_padded(mixes[:, ends].T, 2 * k, most), basis), errors)
 
 
@@ -65,14 +70,23 @@ def _rotate(rotation: Array, basis: Array) -> Array:
 @partial(jax.jit, donate_argnums=0)
 def _extend(basis: Array, images: Array, noise: Array, used: Array) -> tuple[Array, Array, Array]:
     """The basis with what is new in `images` from row `used` on, those new rows, and the images' coordinates."""
-    coordinates = matmul(basis, images.T)
+    write = partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+    # But for rounding and restarts, the images involve only the last two blocks. So the rest are read just once.
+    first = jnp.maximum(used - 2 * len(images), 0)
+    recent = jax.lax.dynamic_slice_in_dim(basis, first, 2 * len(images))
+    along_recent = matmul(recent, images.T)
+    rest, size = images - matmul(along_recent.T, recent), abs(images).max()
     # Where the images hold nothing new, noise of the size of their rounding supplies a direction.
-    size = abs(images).max()
-    block = (images - matmul(coordinates.T, basis)) / jnp.where(size > 0, size, 1)
-    block = jnp.linalg.qr((block + jnp.finfo(block.dtype).eps * jnp.roll(noise, used, axis=1)).T)[0].T
-    block = jnp.linalg.qr((block - matmul(matmul(block, basis.T), basis)).T)[0].T  # once is not enough
-    write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=used, axis=0)
-    return write(basis, block), block, write(coordinates, matmul(block, images.T))
+    rounding = jnp.finfo(rest.dtype).eps * jnp.roll(noise, used, axis=1)
+    block = _orthonormal(rest / jnp.where(size > 0, size, 1) + rounding)
+    overlaps = matmul(basis, block.T)
+    coordinates = write(jnp.zeros_like(overlaps), along_recent, first) + matmul(overlaps, matmul(block, rest.T))
+    block = _orthonormal(block - matmul(overlaps.T, basis))
+    return write(basis, block, used), block, write(coordinates, matmul(block, images.T), used)
+
+
+def _orthonormal(rows: Array) -> Array:
+    return jnp.linalg.qr(rows.T)[0].T
 
 
 def quadrature(times: Times, probes: Array, known: Array, steps: int) -> tuple[np.ndarray, ...]:

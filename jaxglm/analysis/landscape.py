@@ -24,6 +24,7 @@ from jaxglm.families.base import CLASSES
 from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function, prepared, starting_point
+from jaxglm.solvers.losses import on_device, traced_number
 from jaxglm.tracing import jitted, traced
 
 MOST_DENSE = 1024  # up to this many parameters a Hessian is formed; beyond, only its products with vectors
@@ -45,8 +46,6 @@ def precision(f: Callable[..., Array], w0: PyTree) -> Iterator[None]:
 
 def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "Landscape":
     """Of f as it computes now."""
-    if not callable(f):
-        raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
     if isinstance(f, Objective):
         w0 = np.asarray(w0, np.float64)
         columns, classes = f.design.shape[1], f.family.support is CLASSES
@@ -56,14 +55,9 @@ def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "L
                 "a row for each column of X, after one for the intercept if there is one."
             )
         return ObjectiveLandscape(prepared(f, w0, data), w0)
-    w0, data = starting_point(f, w0), jax.tree.map(jnp.asarray, data)
-    try:
-        result = jax.eval_shape(lambda *arguments: f(*arguments), *((w0,) if data is None else (w0, data)))
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
-    if getattr(result, "shape", None) != ():
-        raise InputError(f"f must return one number, not {result}. Sum or average the losses.")
-    return Landscape(prepared(f, w0, data), w0, result.dtype)
+    w0, data = starting_point(f, w0), on_device(data)
+    function = traced_number(f, w0, data)
+    return Landscape(prepared(function, w0, data), w0, function.results.dtype)
 
 
 class Landscape:
@@ -127,28 +121,30 @@ class Landscape:
 
     def hessian_times(self, point: np.ndarray, vectors: Array) -> Array:
         """The Hessian's product with each row. Both stay on the device."""
-        program = self._program(_hessian_products, batch=min(len(vectors), self._batch))
-        return program(point.astype(self._flat_dtype), vectors)
+        return self._program(_hessian_products, batch=self._product_batch)(point.astype(self._flat_dtype), vectors)
 
     def derivatives(self, point: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """The value, gradient and Hessian, and the size of the terms that were summed for the value."""
-        groups = -(-self.size // self._batch)
-        axes = np.resize(np.eye(self.size), (groups, -(-self.size // groups), self.size))
-        value, gradient, hessian = self._run(_derivatives, point, axes)
+        found = self._program(_derivatives, batch=self._product_batch)(point.astype(self._flat_dtype))
+        value, gradient, hessian = (np.asarray(part, np.float64) for part in found)
         return value[()], gradient, hessian, abs(value)
 
     @property
     def _batch(self) -> int:
         return min(max(1, max(2**22, devices.block_entries()) // self.width), _MOST_POINTS)
 
+    @property
+    def _product_batch(self) -> int:
+        """A product with the Hessian makes several arrays for each of f's own, and all should stay in the cache."""
+        return min(max(5, 4 * devices.block_entries() // self.width), self._batch)
+
     def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], points: np.ndarray) -> np.ndarray:
         size = 1 if len(points) == 1 else self._batch  # so that two shapes are compiled
         batches = np.resize(points, (math.ceil(len(points) / size), size, self.size))
         return np.concatenate([function(batch) for batch in batches])[: len(points)]
 
-    def _run(self, function: Callable[..., PyTree], *arrays: np.ndarray) -> PyTree:
-        result = self._program(function)(*(array.astype(self._flat_dtype) for array in arrays))
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
+    def _run(self, function: Callable[..., Array], *arrays: np.ndarray) -> np.ndarray:
+        return np.asarray(self._program(function)(*(array.astype(self._flat_dtype) for array in arrays)), np.float64)
 
 
 class ObjectiveLandscape(Landscape):
@@ -211,8 +207,17 @@ def _gradient(f: Function, point: Array) -> Array:
             ) from error
 
 
-def hessian_times(f: Function, point: Array, vector: Array) -> Array:
-    return jax.jvp(partial(_gradient, f), (point,), (vector.astype(point.dtype),))[1].astype(vector.dtype)
+def hessian_at(f: Function, point: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """The gradient, and the Hessian's product with a vector. What all products share is computed once."""
+    gradient, times = jax.linearize(partial(_gradient, f), point)
+    return gradient, lambda vector: times(vector.astype(point.dtype)).astype(vector.dtype)
+
+
+def over_rows(times: Callable[[Array], Array], vectors: Array, batch: int) -> Array:
+    """In batches of one size, so that `times` is compiled once."""
+    count = math.ceil(len(vectors) / batch)
+    batches = jnp.resize(vectors, (count, math.ceil(len(vectors) / count), vectors.shape[1]))
+    return jax.lax.map(jax.vmap(times), batches).reshape(-1, vectors.shape[1])[: len(vectors)]
 
 
 def _values(f: Function, points: Array) -> Array:
@@ -228,13 +233,12 @@ def _gradients(f: Function, points: Array) -> Array:
 
 
 def _hessian_products(f: Function, point: Array, vectors: Array, *, batch: int) -> Array:
-    return jax.lax.map(partial(hessian_times, f, point), vectors, batch_size=batch)
+    return over_rows(hessian_at(f, point)[1], vectors, batch)
 
 
-def _derivatives(f: Function, point: Array, axes: Array) -> tuple[Array, ...]:
-    """`axes` holds the unit vectors, in groups that fit in memory."""
-    gradient, times = jax.linearize(partial(_gradient, f), point)
-    return f(point), gradient, jax.lax.map(jax.vmap(times), axes).reshape(-1, point.size)[: point.size]
+def _derivatives(f: Function, point: Array, *, batch: int) -> tuple[Array, Array, Array]:
+    gradient, times = hessian_at(f, point)
+    return f(point), gradient, over_rows(times, jnp.eye(point.size, dtype=point.dtype), batch)
 
 
 def _largest_array(program: Any) -> int:

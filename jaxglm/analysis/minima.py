@@ -1,5 +1,6 @@
 """The minimum that an instrument measures against."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ class Minimum(NamedTuple):
     size: float  # of the terms that were summed for the value
     newton_losses: np.ndarray | None = None  # None where the Hessian is too large to form
     recedes: bool = False  # whether f goes on falling towards infinity
+    is_flat: bool = False  # whether the curvature fades to nothing there, as that of w⁴ does
 
 
 def find_minimum(landscape: Landscape, start: np.ndarray, evaluations: float = np.inf) -> Minimum:
@@ -30,19 +32,21 @@ def find_minimum(landscape: Landscape, start: np.ndarray, evaluations: float = n
         return found._replace(attained=found.attained and not recedes, recedes=recedes)
     # The provider takes its tolerances from this dtype.
     rounded = start.astype(np.float64 if landscape.eps < jnp.finfo(np.float32).eps else np.float32)
-    sizes = []
+    sizes, curvatures = [], []
 
     def evaluate(point: np.ndarray) -> tuple[Any, ...]:
-        *derivatives, size = landscape.derivatives(point)
+        value, gradient, hessian, size = landscape.derivatives(point)
         sizes.append(size)
-        return *derivatives, size
+        curvatures.append(hessian.trace())
+        return value, gradient, hessian, size
 
     provider = exact_provider(evaluate, rounded)
     last = iteration.run(provider, provider(start, None), 100, record=lambda s: [*s.log, s.at], log=[])
     losses, attained = np.array([at.value for at in last.log]), bool(last.status == Status.CONVERGED)
     found = Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
     if attained:
-        return found
+        fading = [later < 0.8 * earlier for earlier, later in pairwise(curvatures[-4:])]
+        return found._replace(is_flat=sum(fading) == 3)
     before = next((at.params for at in last.log[::-1] if (at.params != found.point).any()), start)
     is_stride = np.linalg.norm(found.point - before) > 1e-3 * np.linalg.norm(found.point - start)
     return found._replace(recedes=bool(is_stride) and _falls_beyond(landscape, found, 8 * (found.point - before)))

@@ -11,12 +11,14 @@ from jax.flatten_util import ravel_pytree
 
 from jaxglm import plots
 from jaxglm.analysis import lanczos
-from jaxglm.analysis.landscape import MOST_DENSE, Landscape, hessian_times, landscape_of, precision
+from jaxglm.analysis.landscape import MOST_DENSE, Landscape, hessian_at, landscape_of, over_rows, precision
 from jaxglm.arrays import Array, PyTree, matmul
 from jaxglm.errors import InputError
+from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
 from jaxglm.plots.axes import Axes
 from jaxglm.solvers.functions import Function, prepared, starting_point
+from jaxglm.solvers.losses import traced_number
 from jaxglm.tracing import jitted
 
 _QUADRATURE_STEPS = 48
@@ -164,17 +166,17 @@ def sharpness(f: Callable[..., Array], w: PyTree, *, data: PyTree = None) -> Arr
     >>> float(sharpness(lambda w: w[0] ** 2 - 5 * w[1] ** 2, jnp.zeros(2)))
     2.0
     """
-    return jitted(_sharpness, prepared(f, w, data))(starting_point(f, w))
+    w = starting_point(f, w)
+    return jitted(_sharpness, prepared(f if isinstance(f, Objective) else traced_number(f, w, data), w, data))(w)
 
 
 def _sharpness(f: Function, w: PyTree) -> Array:
     point, unravel = ravel_pytree(w)
-    point = point.astype(jnp.float32) if point.dtype.itemsize < 4 else point  # LAPACK has no half precision
-    dtype = ravel_pytree(w)[0].dtype
-    times = partial(hessian_times, lambda point: f(unravel(point.astype(dtype))), point)
+    dtype = point.dtype
+    point = point.astype(jnp.float32) if dtype.itemsize < 4 else point  # LAPACK has no half precision
+    times = hessian_at(lambda point: f(unravel(point.astype(dtype))), point)[1]
     if point.size <= _MOST_TRACED_DENSE:
-        hessian = jax.lax.map(times, jnp.eye(point.size, dtype=point.dtype), batch_size=8)
-        return jnp.linalg.eigvalsh(hessian)[-1]
+        return jnp.linalg.eigvalsh(over_rows(times, jnp.eye(point.size, dtype=point.dtype), batch=8))[-1]
     # At an eigenvector, the eigenvalue's derivative does not depend on the vector's.
     start = jax.random.normal(jax.random.key(0x9E3779B9), point.shape, point.dtype)
     vector = jax.lax.stop_gradient(lanczos.top_vector(times, start))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 
 from jaxglm.errors import InputError
@@ -27,6 +26,7 @@ def decision_boundary(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['even', 'odd', 'boundary']
     """
+    import narwhals as nw
     from matplotlib import colormaps
 
     if getattr(model, "classes", None) is None:

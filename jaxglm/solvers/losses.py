@@ -14,12 +14,11 @@ from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import prepared
 from jaxglm.solvers.minibatches import batch_rows, checked_batch_size, on_rows, row_count
-from jaxglm.tracing import traced
+from jaxglm.tracing import Traced, traced
 
 # (data, key, keyword options, params) -> (value, aux)
 Evaluation: TypeAlias = Callable[[PyTree, Array, Mapping[str, Array], PyTree], tuple[Array, PyTree]]
 
-UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _NOISE = 2**31 - 1  # the user's own splits of the seed's key will not come this far
 
 
@@ -64,25 +63,31 @@ def loss_of(
             raise InputError("An objective returns only its value. Remove has_aux=True.")
         f = prepared(f, w0, data)
         return Loss(Partial(_of_objective), Partial(_of_objective), f, checked_batch_size(batch_size, f))
+    _require_function(f)
     data, options = on_device(data), dict(options or {})
-    batch_size, key_name = checked_batch_size(batch_size, data), key_parameter(f, data is not None, options)
+    batch_size, key_name = checked_batch_size(batch_size, data), _key_parameter(f, data is not None, options)
 
     def evaluate(data: PyTree, key: Array, options: dict[str, Array], params: PyTree) -> tuple[Array, PyTree]:
-        result = f(params, *[data] * (data is not None), **options, **({key_name: key} if key_name else {}))
+        keywords = options | {key_name: key} if key_name else options
+        result = f(params, **keywords) if data is None else f(params, data, **keywords)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InputError("With has_aux=True, f must return a pair: the loss, and anything else.")
         value, aux = result if has_aux else (result, None)
-        return one_number(value, "f", "Sum or average the losses, and pass has_aux=True if it returns more."), aux
+        return _one_number(value, "f", "Sum or average the losses, and pass has_aux=True if it returns more."), aux
 
     key = jax.eval_shape(jax.random.key, 0) if key_name else None
-    try:
-        on_all = on_batch = traced(evaluate, data, key, options, w0, orders=orders)
-        if batch_size is not None:
-            batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), leaf.dtype), data)
-            on_batch = traced(evaluate, batch, key, options, w0, orders=orders)
-    except UNTRACEABLE as error:
-        raise InputError("JAX cannot trace f. Write it with jax.numpy, and jnp.where in place of `if`.") from error
+    on_all = on_batch = _traced(evaluate, "f", (data, key, options, w0), orders)
+    if batch_size is not None:
+        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), leaf.dtype), data)
+        on_batch = _traced(evaluate, "f", (batch, key, options, w0), orders)
     return Loss(on_all, on_batch, data, batch_size, key_name is not None)
+
+
+def traced_number(f: Callable[..., Array], w0: PyTree, data: PyTree = None, name: str = "f", orders: int = 2) -> Traced:
+    """f(w), or f(w, data), as it computes now. It must give one number."""
+    _require_function(f)
+    examples = (w0,) if data is None else (w0, on_device(data))
+    return _traced(lambda *given: _one_number(f(*given), name, "Take a sum or a mean."), name, examples, orders)
 
 
 def on_device(data: PyTree) -> PyTree:
@@ -92,7 +97,21 @@ def on_device(data: PyTree) -> PyTree:
         raise InputError("data= must be dense arrays of numbers, or a tuple or dictionary of them.") from error
 
 
-def one_number(value: Any, name: str, remedy: str) -> Array:
+def _require_function(f: object) -> None:
+    if not callable(f):
+        raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
+
+
+def _traced(function: Callable[..., PyTree], name: str, examples: tuple[PyTree, ...], orders: int) -> Traced:
+    try:
+        return traced(function, *examples, orders=orders)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InputError(
+            f"JAX cannot trace {name}. Write it with jax.numpy, and jnp.where in place of `if`."
+        ) from error
+
+
+def _one_number(value: Any, name: str, remedy: str) -> Array:
     if isinstance(value, tuple | list | dict | None) or jnp.ndim(value):
         raise InputError(f"{name} must return one number, not {jax.tree.map(jax.typeof, value)}. {remedy}")
     return as_float(value)
@@ -105,18 +124,15 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         return []
 
 
-def key_parameter(f: Callable[..., Any], has_data: bool, options: Mapping[str, Any]) -> str | None:
+def _key_parameter(f: Callable[..., Any], has_data: bool, options: Mapping[str, Any]) -> str | None:
     """The name by which f asks for a random key, if it does."""
-    if not callable(f):
-        raise InputError(f"f is a {type(f).__name__}. Pass a function of the parameters, or a jaxglm.objective.")
     for parameter in parameters_of(f)[1 + has_data :]:
         name = parameter.name
         if name in options or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         is_required = parameter.default is parameter.empty
-        if (name.endswith(("key", "rng")) and (is_required or parameter.default is None)) or (
-            name == "k" and is_required
-        ):
+        is_named_so = name.endswith(("key", "rng")) or (name == "k" and is_required)
+        if is_named_so and (is_required or parameter.default is None):
             return name
         if is_required:
             raise InputError(

@@ -61,11 +61,14 @@ def proof(as_objective: bool, data: Any, _: None) -> Callable[[], bool]:
 WORKLOADS = [
     Workload(
         "spectrum of a network of 10,200 weights",
-        "none: ours also estimates the trace and the density",
+        "1×, though ours also estimates the trace and the density",
         network_problem,
         lambda problem: scipy_extremes(problem, 1e-12)(),
         lambda _, found, exact: float(abs(found - exact).max() / abs(exact).max()),
-        {"jaxglm": Contender(our_extremes, (500, 1000, 2000, 4000)), "SciPy": Contender(scipy_extremes, (1e-3, 1e-6))},
+        {
+            "jaxglm": Contender(our_extremes, (500, 600, 700, 850, 1000, 2000, 4000)),
+            "SciPy": Contender(scipy_extremes, (1e-3, 3e-4, 1e-4, 1e-5, 1e-6)),
+        },
     ),
     *(
         Workload(

@@ -139,6 +139,67 @@ def workload(name: str, target: str, data: Callable[[int], Problem]) -> Workload
     return Workload(name, target, data, reference, error, contenders)
 
 
+def with_adam(batch_size: int, problem: Problem, _: None) -> Call:
+    import optax
+
+    from jaxglm import sweep
+
+    loss, (X, y, w0, sizes, steps, _) = loss_of(None), problem
+    options = {"steps": steps, "data": (X, y), "batch_size": batch_size, "optimizer": optax.adam}
+    return lambda: sweep(loss, w0, sizes / 30, **options).params
+
+
+def with_adam_by_hand(batch_size: int, problem: Problem, _: None) -> Call:
+    """It draws rows with replacement, and logs only their losses."""
+    import jax
+    import optax
+
+    loss, (X, y, w0, sizes, steps, _) = loss_of(None), problem
+
+    def run(step_size: Any, w0: Any, data: Any) -> Any:
+        optimizer = optax.adam(step_size)
+
+        def step(carry: Any, rows: Any) -> Any:
+            w, state = carry
+            value, gradient = jax.value_and_grad(loss)(w, (data[0][rows], data[1][rows]))
+            moves, state = optimizer.update(gradient, state)
+            return (optax.apply_updates(w, moves), state), value
+
+        batches = jax.random.randint(jax.random.key(0), (steps, batch_size), 0, len(y))
+        (w, _), losses = jax.lax.scan(step, (w0, optimizer.init(w0)), batches)
+        return w, losses
+
+    compiled = jax.jit(jax.vmap(run, (0, None, None)))
+    return lambda: jax.device_get(compiled(sizes / 30, w0, (X, y)))[0]
+
+
+def mean_losses(problem: Problem, params: Any) -> np.ndarray:
+    """Of each run, on all the rows, in NumPy."""
+    from scipy.special import log_softmax
+
+    hidden = problem.X
+    for matrix, bias in params:
+        logits = hidden @ matrix + bias[..., None, :]
+        hidden = np.maximum(logits, 0)
+    return -log_softmax(logits, axis=-1)[..., np.arange(len(problem.y)), problem.y].mean(axis=-1)
+
+
+def of_minibatches(n: int, widths: tuple[int, ...], runs: int, steps: int, batch_size: int) -> Workload:
+    """The contenders see other batches, so a sweep counts as accurate if its best run halves the loss."""
+    return Workload(
+        f"sweep Adam on batches of {batch_size}, {'-'.join(map(str, widths))} on {n:,} rows, "
+        f"{runs} step sizes × {steps} steps",
+        "1×",
+        partial(network, n, widths, runs, steps),
+        lambda problem: mean_losses(problem, problem.w0),
+        lambda problem, params, start: float(mean_losses(problem, params).min() > start / 2),
+        {
+            "jaxglm": Contender(partial(with_adam, batch_size)),
+            PEER: Contender(partial(with_adam_by_hand, batch_size)),
+        },
+    )
+
+
 def of_objective(
     title: str, target: str, n: int, p: int, runs: int, steps: int, family: str = "binomial", dtype: str = "float64"
 ) -> Workload:
@@ -157,9 +218,13 @@ WORKLOADS = [
     of_objective("sweep least squares", "30×", 20_000, 50, 64, 200, "gaussian"),
     of_objective("sweep small logistic", "none", 500, 30, 32, 500),
     of_objective("sweep tall logistic", "none", 200_000, 10, 20, 100),
+    of_network("sweep tiny network", "1×", 150, (4, 8, 3), 8, 500),
     of_network("sweep small network", "1×", 150, (4, 8, 3), 32, 200),
     of_network("sweep medium network", "1×", 1000, (20, 32, 32, 3), 16, 200),
     of_network("sweep large network", "1×", 1000, (64, 256, 128, 10), 8, 100),
+    of_minibatches(1797, (64, 32, 10), 8, 500, 32),
+    of_minibatches(20_000, (64, 32, 10), 8, 500, 32),
+    of_minibatches(20_000, (64, 32, 10), 16, 2000, 64),
     of_objective("device sweep large", "0.88 s on an H100", *LARGE),
     of_objective("device sweep large", "0.3 s on an H100", *LARGE, dtype="float32"),
     of_objective("device sweep small", "0.014 s on an H100", 20_000, 50, 64, 200),

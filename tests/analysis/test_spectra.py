@@ -115,3 +115,10 @@ def test_sharpness_is_the_largest_and_not_the_largest_in_size():
 def test_refusals(options, message):
     with pytest.raises(jaxglm.InputError, match=message):
         spectrum(**{"f": jnp.sum, "w": jnp.zeros(2)} | options)
+
+
+@pytest.mark.parametrize(("f", "message"), [(jnp.square, "one number"), (np.exp, "jax.numpy"), (3, "Pass a function")])
+@pytest.mark.parametrize("instrument", [spectrum, sharpness])
+def test_what_is_no_loss_is_refused(instrument, f, message):
+    with pytest.raises(jaxglm.InputError, match=message):
+        instrument(f, jnp.ones(2))

@@ -117,6 +117,12 @@ def test_a_minimum_of_zero_is_not_reached_by_coming_down_a_steep_wall():
     assert bowl.steps_to_converge[0] == pytest.approx(np.log(1e-6) / np.log(0.25))
 
 
+@pytest.mark.parametrize("lowest", [0, 1])
+def test_a_flat_minimum_has_no_edge_of_stability(lowest):
+    s = jaxglm.sweep(lambda w: w**4 + lowest, np.array(1.0), [0.1], steps=10)
+    assert (s.has_minimum, s.local_threshold) == (True, None)
+
+
 def test_soft_labels_bound_the_curvature_by_their_sums(rng):
     X, counts = rng.normal(size=(20, 2)), rng.multinomial(5, [0.5, 0.5], 20)
     s = jaxglm.sweep(jaxglm.objective(X, counts, family="multinomial"), np.zeros((2, 2)), [0.1], steps=10)

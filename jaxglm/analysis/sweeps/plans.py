@@ -21,10 +21,10 @@ from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import penalty_for, starting_point
 from jaxglm.solvers.gradient_descent import Descent, draws_a_start, rules_on
-from jaxglm.solvers.losses import UNTRACEABLE, Loss, loss_of, on_device, one_number
+from jaxglm.solvers.losses import Loss, loss_of, on_device, traced_number
 from jaxglm.solvers.minibatches import checked_batch_size
 from jaxglm.solvers.optimizers import Rule, Setting, needs_values, value_dtype
-from jaxglm.tracing import Traced, traced
+from jaxglm.tracing import Traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,13 +179,7 @@ class Study:
         return [start(self.w0(jax.random.key(seed), **dict(options))) for seed in self.seeds.tolist()]
 
     def _metrics(self, w0: PyTree) -> dict[str, Traced]:
-        def one(name: str, metric: Callable[[PyTree], Array]) -> Traced:
-            try:
-                return traced(lambda w: one_number(metric(w), f"The metric {name!r}", "Take a mean."), w0, orders=0)
-            except UNTRACEABLE as error:
-                raise InputError(f"JAX cannot trace the metric {name!r}. Write it with jax.numpy.") from error
-
-        return {name: one(name, metric) for name, metric in self.metrics.items()}
+        return {name: traced_number(f, w0, name=f"metrics[{name!r}]", orders=0) for name, f in self.metrics.items()}
 
     def _penalty(self, w0: PyTree, options: Options) -> Penalty | None:
         """The call's own and the grid's, with an entry for each flat parameter."""

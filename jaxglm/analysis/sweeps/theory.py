@@ -120,7 +120,8 @@ class Theory:
         return self._edge_at(self.minimum)
 
     def _edge_at(self, minimum: Minimum) -> float | None:
-        return _edge(self.landscape, minimum.point) if minimum.attained and self.penalty is None else None
+        has_edge = minimum.attained and not minimum.is_flat and self.penalty is None
+        return _edge(self.landscape, minimum.point) if has_edge else None
 
     @cached_property
     def global_threshold(self) -> float | None:

@@ -53,11 +53,13 @@ def variants_of(f: Callable[..., Any], w0: Any, optimizer: Any, grid: Any, batch
     for name in penalties:
         columns[name] = [require_size(name, value, zero=True) for value in columns[name]]
     others = [name for name in columns if name not in (*_OWN, *of_loss, *of_start)]
-    variants = []
-    for name, factory in _named(optimizer).items():
+    variants, named = [], _named(optimizer)
+    for name, factory in named.items():
         known, takes_any = _options(factory), any(p.kind is p.VAR_KEYWORD for p in parameters_of(factory))
         for option in columns:
             if option in others and option not in known and not takes_any:
+                if any(option in _options(other) for other in named.values()):
+                    raise InputError(f"{name} has no option {option!r}. Give it a sweep of its own.")
                 raise unknown("grid option", option, [*_OWN, *known, *of_loss, *of_start])
             if option in known and option in of_loss + of_start:
                 raise InputError(f"Both the optimizer and your function take {option!r}. Rename your parameter.")
