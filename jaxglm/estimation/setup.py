@@ -126,6 +126,6 @@ def with_intercept(design: Design) -> tuple[Design, np.ndarray]:
     shift = np.concatenate([[0.0], shift])
     if not (isinstance(design, Dense) and design.on_host and n * p <= _SMALL_DESIGN):
         return WithIntercept(centred), shift
-    values = np.ones((n, p + 1), order="F")
-    values[:, 1:] = centred.block(slice(None)).to_array()
+    values = np.empty((n, p + 1), order="F")
+    values[:, 0], values[:, 1:] = 1, centred.block(slice(None)).to_array()
     return Dense(values, stored_as=design.values.dtype), shift

@@ -20,6 +20,8 @@ from jaxglm.solvers.iteration import run
 from jaxglm.solvers.quasi_newton import QuasiNewton
 from jaxglm.solvers.solution import Status
 
+_CUBES = np.arange(1, 2**15, 2, dtype=np.uint64) ** 3  # what a checksum weighs its values by
+
 
 class Statistics(NamedTuple):
     """None where the loss does not define the figure."""
@@ -192,8 +194,8 @@ def _totals(
 
 def _checksum(values: Array) -> Array:
     """Of evenly spaced values, which dropping or moving a row shifts. Integers add alike on every device."""
-    bits = values[:: 1 + len(values) // 16384].astype(np.float32).view(np.uint32).astype(np.uint64)
-    return (bits * namespace(bits).arange(1, 2 * len(bits), 2, dtype=np.uint64) ** 3).sum()
+    bits = values[:: 1 + len(values) // len(_CUBES)].astype(np.float32).view(np.uint32).astype(np.uint64)
+    return (bits * _CUBES[: len(bits)]).sum()
 
 
 def _offset_range(offset: Array, weights: Array | None, *, is_log: bool) -> tuple[Array, Array, Array]:

@@ -242,19 +242,28 @@ def _differentiable_losses(family: Family, eta: Array, y: Array, weights: Array 
 def _derivatives(
     f: Objective, *, w: Array, order: rows.RowFunction | None, block: Array | None, in_single: bool
 ) -> tuple[Array, ...]:
+    if f.family.is_least_squares and f.weights is None and block is None:
+        return _of_plain_squares(f, w, with_hessian=order is not None)
     loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
     xp, steepness = namespace(loss), abs(slope)
     bend = steepness if slope.ndim > 1 else abs(rest[0])
-    has_pearson = order and f.family.estimates_dispersion
-    pearson = (slope**2 / (bend + (slope == 0))).sum() if has_pearson else 0
+    pearson = (slope**2 / (bend + (slope == 0))).sum() if order and f.family.estimates_dispersion else 0
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
     if block is not None:
         hessian = f.design.squares(rest[0]), f.design.border(rest[0], block)
     elif order is not None:
-        curvature = rest[0].astype(np.float32) if in_single else rest[0]
-        hessian = _grams(f.design, None if f.family.is_least_squares and f.weights is None else curvature)
+        hessian = _grams(f.design, rest[0].astype(np.float32) if in_single else rest[0])
     return loss.sum(), f.design.transpose_dot(slope).ravel(), hessian, sizes
+
+
+def _of_plain_squares(f: Objective, w: Array, with_hessian: bool) -> tuple[Array, ...]:
+    """The normal equations. They need no row kernel, so an ordinary least-squares fit compiles nothing."""
+    eta = f.predictor(w)
+    residuals = eta - f.y.astype(eta.dtype, copy=False)
+    squares = matmul(residuals, residuals)
+    sizes = namespace(eta).asarray([squares / 2, abs(residuals).sum(), len(eta), np.inf, squares], eta.dtype)
+    return squares / 2, f.design.transpose_dot(residuals), f.design.gram(None) if with_hessian else None, sizes
 
 
 def predictors_at(f: Objective, points: Array) -> Array:

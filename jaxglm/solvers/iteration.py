@@ -53,7 +53,8 @@ ARMIJO = 0.1
 
 def init(at: Probe) -> State:
     status = choose(_is_finite(at), choose(at.stopping.is_met(at.decrement), _CONVERGED, _RUNNING), _NON_FINITE)
-    return State(at, at.value**0, 0, 0, 0, status)
+    whole_step = at.value**0  # 1, in the value's precision
+    return State(at, whole_step, 0, 0, 0, status)
 
 
 def step(provider: Provider, state: State) -> State:
