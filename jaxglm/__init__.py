@@ -33,9 +33,9 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from jaxglm.models.glm import GLM as GLM
     from jaxglm.models.many import fit_many as fit_many
     from jaxglm.models.paths import fit_path as fit_path
+    from jaxglm.objectives.building import log_likelihood as log_likelihood
+    from jaxglm.objectives.building import objective as objective
     from jaxglm.objectives.objective import Objective as Objective
-    from jaxglm.objectives.objective import log_likelihood as log_likelihood
-    from jaxglm.objectives.objective import objective as objective
     from jaxglm.postfit.nesting import likelihood_ratio_test as likelihood_ratio_test
     from jaxglm.postfit.summary import compare as compare
     from jaxglm.solvers.gradient_descent import gradient_descent as gradient_descent
@@ -50,7 +50,8 @@ __version__ = "0.2.0"
 _EXPORTS = {
     "errors": ["ConvergenceError", "Error", "FitWarning", "InputError", "SeparationError"],
     "families.base": ["Family"],
-    "objectives.objective": ["Objective", "log_likelihood", "objective"],
+    "objectives.objective": ["Objective"],
+    "objectives.building": ["log_likelihood", "objective"],
     "solvers.solution": ["Solution", "Status"],
     "solvers.gradient_descent": ["gradient_descent"],
     "solvers.newton": ["newton"],

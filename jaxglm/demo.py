@@ -10,7 +10,8 @@ from jaxglm import margins
 from jaxglm.analysis.convexity import check_convexity
 from jaxglm.analysis.sweeps import sweep
 from jaxglm.models.fitting import fit
-from jaxglm.objectives.objective import Objective, objective
+from jaxglm.objectives.building import objective
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.gradient_descent import gradient_descent
 from jaxglm.solvers.newton import newton
 

@@ -17,7 +17,8 @@ from jaxglm.inputs.intake import intake
 from jaxglm.inputs.problem import Problem, require_finite
 from jaxglm.inputs.responses import response_for
 from jaxglm.inputs.tables.frames import Frame
-from jaxglm.objectives.objective import Objective, objective
+from jaxglm.objectives.building import objective
+from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_size
 from jaxglm.storage.atomic import replacing
 

@@ -11,7 +11,8 @@ import numpy as np
 from jaxglm.arrays import Array, branch, loop, matmul, namespace
 from jaxglm.design.moments import triangular_factor
 from jaxglm.linalg import cholesky, diagonal_scale, triangular_inverse
-from jaxglm.objectives.objective import Objective, objective
+from jaxglm.objectives.building import objective
+from jaxglm.objectives.objective import Objective
 from jaxglm.solvers import implicit
 from jaxglm.solvers.functions import on_host, widest_dtype
 from jaxglm.solvers.refinement import add_exactly, exact_descent

@@ -1,10 +1,14 @@
 """Each module here lists its `WORKLOADS`. Contenders import their library only when they run."""
 
+import compileall
 import importlib.util
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +38,14 @@ class Workload:
     reference: Callable[[Any], Any]  # the right answer for the data, from code other than jaxglm's
     error: Callable[[Any, Any, Any], float]  # (data, result, reference); at most 1e-6 counts as accurate
     contenders: dict[str, Contender]  # "jaxglm" and its peers
+
+
+def folder_with_package() -> tempfile.TemporaryDirectory[str]:
+    """Where to start a new process. It finds a copy of jaxglm there, byte-compiled as an install and the peers are."""
+    folder = tempfile.TemporaryDirectory()
+    package = shutil.copytree(Path(importlib.util.find_spec("jaxglm").origin).parent, f"{folder.name}/jaxglm")
+    compileall.compile_dir(package, quiet=1)
+    return folder
 
 
 def table(seed: int, n: int, p: int, family: str, correlated: bool = True) -> tuple[np.ndarray, np.ndarray]:

@@ -1,13 +1,9 @@
 """The command line against short scripts: a new process, from a CSV file to its output in a file."""
 
-import compileall
-import importlib.util
 import json
 import pickle
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import Contender, Workload
+from benchmarks import Contender, Workload, folder_with_package
 
 Call = Callable[[], Any]
 
@@ -68,12 +64,9 @@ def reference(frame: Any) -> tuple[Any, np.ndarray, np.ndarray]:
 def process(arguments: list[str], frame: Any, _: None, before: Callable[[Any, Path], None] | None = None) -> Call:
     import pyarrow.csv
 
-    folder = tempfile.TemporaryDirectory()
+    folder = folder_with_package()
     options = pyarrow.csv.WriteOptions(quoting_style="none")
     pyarrow.csv.write_csv(pyarrow.table(frame), f"{folder.name}/data.csv", options)
-    # As an install would, and as the peers are. `python -m` takes the copy in the folder where it runs.
-    package = shutil.copytree(Path(importlib.util.find_spec("jaxglm").origin).parent, f"{folder.name}/jaxglm")
-    compileall.compile_dir(package, quiet=1)
     if before is not None:
         before(frame, Path(folder.name))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import TOLERANCES, Contender, Workload, coefficient_error, table
+from benchmarks import TOLERANCES, Contender, Workload, coefficient_error, folder_with_package, table
 
 Call = Callable[[], Any]
 
@@ -99,10 +99,12 @@ def fitting(
 
 def new_process(imports: str, coef: str) -> Contender:
     def prepare(data: Any, _: None) -> Call:
-        read = "rows = np.frombuffer(sys.stdin.buffer.read()).reshape(1000, -1); X, y = rows[:, 1:], rows[:, 0]"
+        folder = folder_with_package()
+        np.save(f"{folder.name}/X.npy", data[0])
+        np.save(f"{folder.name}/y.npy", data[1])
+        read = "X, y = np.load('X.npy'), np.load('y.npy')"
         program = f"import sys, numpy as np; {imports}; {read}; sys.stdout.buffer.write({coef}.tobytes())"
-        rows = np.column_stack([data[1], data[0]]).tobytes()
-        return lambda: np.frombuffer(subprocess.check_output([sys.executable, "-c", program], input=rows))
+        return lambda: np.frombuffer(subprocess.check_output([sys.executable, "-c", program], cwd=folder.name))
 
     return Contender(prepare)
 
@@ -112,6 +114,13 @@ def logistic(name: str, target: str, n: int, p: int, contenders: dict[str, Conte
     return Workload(name, target, data, partial(reference, "binomial"), coefficient_error, contenders)
 
 
+NEW_PROCESSES = {
+    "jaxglm": new_process("import jaxglm", "jaxglm.fit(X, y, family='binomial').coef"),
+    "scikit-learn": new_process(
+        "from sklearn.linear_model import LogisticRegression as L; m = L(C=np.inf, solver='newton-cholesky', tol=1e-7)",
+        "np.append(m.fit(X, y).intercept_, m.coef_)",
+    ),
+}
 WORKLOADS = [
     fitting("logistic 1M × 50", "5×", "binomial", 1_000_000, 50),
     fitting("poisson 1M × 50", "4×", "poisson", 1_000_000, 50),
@@ -129,18 +138,6 @@ WORKLOADS = [
     fitting("logistic 100k × 500", "3×", "binomial", 100_000, 500),
     fitting("least squares 1M × 50", "3× scikit-learn", "gaussian", 1_000_000, 50),
     fitting("small logistic 1,000 × 10", "2×", "binomial", 1000, 10),
-    logistic(
-        "new process, 1,000 × 10",
-        "1×",
-        1000,
-        10,
-        {
-            "jaxglm": new_process("import jaxglm", "jaxglm.fit(X, y, family='binomial').coef"),
-            "scikit-learn": new_process(
-                "from sklearn.linear_model import LogisticRegression as L; "
-                "m = L(C=np.inf, solver='newton-cholesky', tol=1e-7)",
-                "np.append(m.fit(X, y).intercept_, m.coef_)",
-            ),
-        },
-    ),
+    logistic("new process, 1,000 × 10", "1×", 1000, 10, NEW_PROCESSES),
+    logistic("new process, 1M × 50", "1.3×", 1_000_000, 50, NEW_PROCESSES),
 ]
