@@ -1,6 +1,6 @@
 """Interval arithmetic on NumPy arrays. Bounds are rounded outwards, but never across zero, so signs stay exact."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,9 @@ class Interval:
     low: Array
     high: Array
 
-    def __iter__(self) -> Iterator[Array]:
-        return iter((self.low, self.high))
+    @property
+    def ends(self) -> tuple[Array, Array]:
+        return self.low, self.high
 
     def __getitem__(self, index: Array) -> "Interval":
         return Interval(self.low[index], self.high[index])
@@ -49,10 +50,12 @@ class Interval:
 
     def monotone(self, function: Callable[[Array], Array], exact: tuple[int, ...] = (), ulps: int = 2) -> "Interval":
         """The image under a function that errs by at most `ulps`, and not at all at the `exact` arguments."""
-        ends = np.array(np.broadcast_arrays(self.low, self.high), float)
+        ends = np.array(np.broadcast_arrays(*self.ends), float)
         values = function(ends)
-        slack = np.where(sum(ends == point for point in exact), 0, ulps * EPS * np.minimum(abs(values), _HUGE) + _TINY)
-        bounds = np.copysign([np.clip(abs(values) - slack, 0, _HUGE), abs(values) + slack], values)
+        error = ulps * EPS * np.minimum(abs(values), _HUGE) + _TINY
+        slack = np.where(sum(ends == point for point in exact), 0, error)
+        smaller, larger = np.clip(abs(values) - slack, 0, _HUGE), abs(values) + slack
+        bounds = np.copysign([smaller, larger], values)  # `fmax` and `fmin` then turn NaN into no bound
         return Interval(np.fmax(bounds.min(axis=(0, 1)), -np.inf), np.fmin(bounds.max(axis=(0, 1)), np.inf))
 
     def sine(self) -> "Interval":
@@ -64,7 +67,7 @@ class Interval:
         slack = EPS * np.prod([self.low.shape[axis] for axis in axes])
 
         def part(clip: np.ufunc) -> Interval:  # within one sign nothing cancels
-            sums = Interval(*(clip(end, 0).sum(axes, keepdims=True) for end in self))
+            sums = Interval(*(clip(end, 0).sum(axes, keepdims=True) for end in self.ends))
             return sums * Interval(1 - slack, 1 + slack)
 
         return part(np.maximum) + part(np.minimum)

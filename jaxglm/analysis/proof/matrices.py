@@ -128,7 +128,7 @@ class Terms:
             return Bounds(lower, upper)
         known = self.known[node].broadcast(node.shape)
         signs = scale * Interval(where(known.is_convex, 0, -inf), where(known.is_concave, 0, inf))
-        sides = [None if end.any() else self._zero for end in signs]
+        sides = [None if end.any() else self._zero for end in signs.ends]
         if (found := self.bend(node)) and (argument := self._jacobian(found[0], node)):
             bend = scale * found[1]
             for side, end in enumerate([np.maximum(bend.low, signs.low), np.minimum(bend.high, signs.high)]):
@@ -214,7 +214,7 @@ class Terms:
         is_stored = node.operation == "constant" and not isinstance(node.detail, Interval)
         if is_stored and not (is_on_accelerator(node.detail) and node.size > self._columns**2):
             return np.asarray(node.detail, float).reshape(node.shape)
-        low, high = self.known[node].range
+        low, high = self.known[node].range.ends
         return np.broadcast_to(where(high - low <= 8 * EPS * abs(low), low / 2 + high / 2, np.nan), node.shape)
 
 

@@ -20,22 +20,27 @@ from jaxglm.objectives.objective import Objective
 @np.errstate(all="ignore")
 def prove_objective(f: Objective, w0: np.ndarray, reach: np.ndarray) -> Proof:
     """Over w0 ± reach. Call it with 64-bit types enabled."""
-    ridge, is_small = np.asarray(f.ridge(w0)).ravel(), w0.size <= MOST_DENSE and not f.family.has_layout
+    ridge = np.asarray(f.ridge(w0)).ravel()
+    is_small = w0.size <= MOST_DENSE and not f.family.has_layout
     moves = np.diag(reach) if is_small and not f.family.is_vector else None
-    bounds, is_faulty = f.reduce(_extents, w=w0, moves=moves, combine=larger, width=len(w0) if is_small else 1)
+    highs, negated_lows, is_faulty = f.reduce(
+        _extents, w=w0, moves=moves, combine=larger, width=len(w0) if is_small else 1
+    )
     if is_faulty or not (f.divisor > 0 and (ridge >= 0).all() and np.isfinite(f.at_points(w0[None]).value).all()):
         return Proof(False, ["a weight or l2 is negative, or a row's data or its loss at w0 are not finite"])
-    top, negated = bounds[:, :, bounds[0, 0] > -np.inf]
-    y, eta = map(Interval, -negated, top)
+    bounds, occurs = Interval(-negated_lows, highs), highs[0] > -np.inf
+    y, eta = bounds[0, occurs], bounds[1, occurs]
     row = _prove_classes(f, y, w0, reach) if f.family.has_classes else _prove_row(f.family, eta, y)
     if not row.proved:
         return row
     lines = [*row.lines, "the linear predictors are affine in w, and no weight or penalty is negative"]
-    least, most = row.strong_convexity or 0, np.inf if row.smoothness is None else row.smoothness
+    free = reach > 0
     if not is_small:
-        return Proof(True, lines, float(ridge[reach > 0].min()) or None)
-    gram, free = np.kron(f.reduce(_gram) / f.divisor, np.eye(w0.size // len(w0))), np.ix_(reach > 0, reach > 0)
-    lower, upper = ((scale * gram + np.diag(ridge))[free] for scale in (least, most))
+        return Proof(True, lines, float(ridge[free].min()) or None)
+    # The Hessian is Xᵀdiag(ℓ″)X plus the ridge, so bounds on ℓ″ are bounds on it.
+    gram = np.kron(f.reduce(_gram) / f.divisor, np.eye(w0.size // len(w0)))[np.ix_(free, free)]
+    lower = (row.strong_convexity or 0) * gram + np.diag(ridge[free])
+    upper = None if row.smoothness is None else row.smoothness * gram + np.diag(ridge[free])
     return Proof(True, lines, *constants(lower, upper, np.trace(lower)))
 
 
@@ -49,7 +54,8 @@ def _prove_row(family: Family, eta: Interval, y: Interval) -> Proof:
     if not prover.succeeded:
         return Proof(False, [f"in one row's loss, {prover.lines()[0]}"])
     bend = prover.bend(loss, argument)
-    most = min(np.max(bend.high), (arguments_of(family) and family.curvature_bound) or np.inf)
+    stated = family.curvature_bound if arguments_of(family) else None  # only a built-in family's is trusted
+    most = min(np.max(bend.high), stated or np.inf)
     heading = f"one row's loss is convex for linear predictors {wording.span(eta)}:"
     return Proof(True, [heading, *(f"  {line}" for line in prover.lines())], max(np.min(bend.low), 0), most)
 
@@ -67,8 +73,8 @@ def _prove_classes(f: Objective, y: Interval, w0: np.ndarray, reach: np.ndarray)
     return Proof(True, ["one row's loss is logsumexp(η) − η[y], which is convex"], None, most)
 
 
-def _extents(f: Objective, *, w: Array, moves: Array | None) -> tuple[Array, Array]:
-    """The largest of ±y and ±η among the rows of each kind of response, and whether any row that counts is faulty."""
+def _extents(f: Objective, *, w: Array, moves: Array | None) -> tuple[Array, Array, Array]:
+    """The largest (y, η) and (−y, −η) for each kind of response, and whether any row that counts is faulty."""
     xp, y = f.design.namespace, (f.y.sum(axis=1) if f.y.ndim > 1 else f.y).astype(float)
     weights = xp.ones(len(y)) if f.weights is None else f.weights
     sums = f.design.dot(xp.ones(len(w)))
@@ -80,7 +86,7 @@ def _extents(f: Objective, *, w: Array, moves: Array | None) -> tuple[Array, Arr
     kinds = xp.stack([y < 0, y == 0, (y > 0) & (y < 1), y == 1, y > 1]) & is_valid
     ends = xp.stack([y, centre + spread, -y, spread - centre])[:, None]
     bounds = xp.where(kinds, ends, -np.inf).max(axis=2, initial=-np.inf)
-    return bounds.reshape(2, 2, -1), (~is_valid & (weights != 0)).any()
+    return bounds[:2], bounds[2:], (~is_valid & (weights != 0)).any()
 
 
 def _gram(f: Objective) -> Array:

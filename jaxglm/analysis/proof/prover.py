@@ -18,6 +18,7 @@ from jaxglm.analysis.proof.rules import Facts, infer
 from jaxglm.arrays import Array, PyTree
 
 _MOST_ATTEMPTS = 200  # at the costlier methods
+_LONGEST_CHAIN = 64
 
 
 class Proof(NamedTuple):
@@ -92,8 +93,10 @@ class Prover:
 
     def _chain(self, node: Node) -> list[Node]:
         """The nodes of which this one is an elementwise function, nearest first."""
-        chains = [[each, *self._chains[each]] for each in node.operands if each.varies and node.is_elementwise]
-        return [each for each in chains[0] if all(each in chain for chain in chains[1:])][:64] if chains else []
+        if not (node.varies and node.is_elementwise):
+            return []
+        first, *others = ([each, *self._chains[each]] for each in node.operands if each.varies)
+        return [each for each in first if all(each in chain for chain in others)][:_LONGEST_CHAIN]
 
     def _affine_argument(self, node: Node) -> Node | None:
         return next((each for each in self._chains[node] if self.known[each].is_affine.all()), None)

@@ -137,23 +137,23 @@ def _elementwise(node: Node, x: Facts, *others: Facts) -> Facts:
             return _power(x, node.detail)
         case "exp":
             convex, concave = where(x.is_convex, 0, inf), where(x.is_concave, 0, -inf)
-            return Facts(*x.range.monotone(np.exp, exact=(0,)), convex, concave, positive=True)
+            return Facts(*x.range.monotone(np.exp, exact=(0,)).ends, convex, concave, positive=True)
         case "log":
             convex, concave = where(x.convex <= 0, 1, inf), where(x.concave >= 0, 1, -inf)
-            return Facts(*x.range.monotone(np.log, exact=(1,)), convex, concave, defined=x.positive)
+            return Facts(*x.range.monotone(np.log, exact=(1,)).ends, convex, concave, defined=x.positive)
         case "softplus":
             values = x.range.monotone(lambda x: np.logaddexp(x, 0), ulps=4)
-            return Facts(*values, convex=where(x.is_convex, 1, inf), positive=True)
+            return Facts(*values.ends, convex=where(x.is_convex, 1, inf), positive=True)
         case "log_cdf":  # of a log-concave density
             return Facts(high=0.0, concave=where(x.is_concave, 1, -inf))
         case "log_gamma":
             return Facts(low=-0.13, convex=where(x.is_affine, 1, inf), defined=x.positive)
         case "sin":
-            return Facts(*x.range.sine())
+            return Facts(*x.range.sine().ends)
         case "maximum":
             return _maximum(x, *others)
         case "step":  # the detail says whether it is strict
-            return Facts(*(1.0 * (end > 0 if node.detail else end >= 0) for end in x.range))
+            return Facts(*(1.0 * (end > 0 if node.detail else end >= 0) for end in x.range.ends))
         case "select":
             return _select(x, *others)
         case "entropy":
@@ -170,7 +170,7 @@ def _summed(terms: Facts, range: Interval, any_positive: Array) -> Facts:
     signed = terms.low < 0
     convex = where(terms.is_convex, where(signed, 1, terms.convex), inf)
     concave = where(terms.is_concave, where(signed, 1, terms.concave), -inf)
-    return Facts(*range, convex, concave, any_positive & ~signed, terms.defined)
+    return Facts(*range.ends, convex, concave, any_positive & ~signed, terms.defined)
 
 
 def _multiply(a: Facts, b: Facts) -> Facts:
@@ -186,11 +186,11 @@ def _multiply(a: Facts, b: Facts) -> Facts:
         as_convex = where(keeps, x.convex, where(x.is_concave & (flips | x.is_convex), 1, inf))
         as_concave = where(keeps, x.concave, where(x.is_convex & (flips | x.is_concave), 1, -inf))
         convex, concave = where(scale.is_constant, as_convex, convex), where(scale.is_constant, as_concave, concave)
-    return Facts(*(a.range * b.range), convex, concave, a.positive & b.positive)
+    return Facts(*(a.range * b.range).ends, convex, concave, a.positive & b.positive)
 
 
 def _absolute(x: Facts) -> Facts:
-    folded = Facts(*abs(x.range), convex=where(x.is_affine, 1.0, inf))
+    folded = Facts(*abs(x.range).ends, convex=where(x.is_affine, 1.0, inf))
     return _pick(x.low >= 0, x, _pick(x.high <= 0, -x, folded))
 
 
@@ -198,10 +198,11 @@ def _power(x: Facts, exponent: float) -> Facts:
     size = _absolute(x) if exponent % 1 == 0 else x
     convex, concave = (size.convex, size.concave) if exponent > 0 else (size.concave, size.convex)
     defined = size.positive if exponent < 0 else size.low >= 0
-    result = Facts(*size.range**exponent, convex / exponent, concave / exponent, size.positive, defined)
+    result = Facts(*(size.range**exponent).ends, convex / exponent, concave / exponent, size.positive, defined)
     if exponent % 2 != 1:
         return result
-    return _pick(x.low >= 0, result, _pick(x.high <= 0, -result, Facts(*x.range**exponent, defined=defined)))
+    either_sign = Facts(*(x.range**exponent).ends, defined=defined)
+    return _pick(x.low >= 0, result, _pick(x.high <= 0, -result, either_sign))
 
 
 def _maximum(a: Facts, b: Facts) -> Facts:
@@ -220,13 +221,14 @@ def _entropy(written: Facts, x: Facts, y: Facts, *, includes_zero: bool) -> Fact
     """x·log(x/y), which is convex in both, and falls with y."""
     defined = (x.positive | (includes_zero & (x.low >= 0))) & y.positive
     range = either(written.defined, written.range, WHOLE)
-    return _pick(defined & x.is_affine & y.is_concave, Facts(*range, convex=1.0), written)
+    return _pick(defined & x.is_affine & y.is_concave, Facts(*range.ends, convex=1.0), written)
 
 
 def _whole_array(node: Node, *operands: Facts) -> Facts:
     match node.operation:
         case "parameters":
-            return Facts(*node.detail.box, convex=1.0, concave=1.0).settled()
+            box = node.detail.box
+            return Facts(box.low, box.high, convex=1.0, concave=1.0).settled()
         case "constant":
             return _constant(node.detail)
         case "view":
@@ -238,13 +240,13 @@ def _whole_array(node: Node, *operands: Facts) -> Facts:
         case "sorted":
             x = operands[0].hull()
             range = {"entries": x.range, "eigh": WHOLE, "svd": Interval(0.0, inf)}[node.detail.kind]
-            return Facts(*range, defined=x.defined).settled()
+            return Facts(*range.ends, defined=x.defined).settled()
     return Facts(defined=False).settled()
 
 
 def _constant(value: Array | Interval) -> Facts:
     """A large array is summed up where it lies, and only its bounds are fetched."""
-    low, high = value if isinstance(value, Interval) else (value, value)
+    low, high = value.ends if isinstance(value, Interval) else (value, value)
     while is_large(low):
         axis = int(np.argmax(low.shape))
         low, high = low.min(axis, keepdims=True), high.max(axis, keepdims=True)

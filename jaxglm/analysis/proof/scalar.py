@@ -120,7 +120,7 @@ def _grouped(node: Node, argument: Node, known: dict[Node, Facts]) -> tuple[_Fun
     inputs = coarse([known[each] for each in (argument, *fixed)])
     shape = np.broadcast_shapes(*(each.low.shape for each in inputs))
     inputs = [each.broadcast(shape).map(np.ravel) for each in inputs]
-    ends = [end for each in inputs for end in each.range]
+    ends = [end for each in inputs for end in each.range.ends]
     for told_apart in (ends, ends[2:], []):  # by everything, by the constants alone, or not at all
         members = np.zeros(len(ends[0]), int)
         for end in filter(np.ptp, told_apart):

@@ -22,17 +22,21 @@ def reasons(
     output: Node, known: dict[Node, Facts], arguments: dict[Node, Node], definite: dict[Node, bool]
 ) -> list[str]:
     """A line for each function that bends, innermost first."""
-    lines, waiting, seen = {}, [(output, output)], {output}
-    for node, outermost in waiting:  # of the nodes that one call made
-        (name, line), below = _origin(node), node.operands
-        outermost = outermost if _origin(outermost) == (name, line) and name not in _REWRITTEN else node
+    lines: dict[int, str] = {}  # by the age of the node
+    waiting, seen = [(output, output)], {output}
+    for node, outermost in waiting:  # one call may make many nodes, and the outermost speaks for them
+        name, line = _origin(node)
+        if _origin(outermost) != (name, line) or name in _REWRITTEN:
+            outermost = node
+        below = node.operands
         if node in definite:
+            below = ()
             why = "a quadratic form with" if definite[node] else "a sum whose Hessian is bounded by"
             sign = "positive" if known[node].is_convex else "negative"
-            lines[node.age], below = f"{name} gives {why} a {sign} semidefinite matrix{line}", ()
+            lines[node.age] = f"{name} gives {why} a {sign} semidefinite matrix{line}"
         elif node in arguments:
             below = (arguments[node],)
-            why = f"by interval bounds on its derivatives, for an argument {span(known[below[0]])}"
+            why = f"by interval bounds on its derivatives, for an argument {span(known[arguments[node]])}"
             lines[node.age] = f"{name} gives a {_kind(known[node])} function, {why}{line}"
         elif node.operation == "given":
             below = below[:1]
