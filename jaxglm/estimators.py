@@ -95,9 +95,10 @@ class _Estimator(BaseEstimator):
             with _as_input_error():
                 return validate_data(self, X, y, **_X_RULES, **rules)
         self.n_features_in_ = values.shape[1]
-        vars(self).pop("feature_names_in_", None)
         if names:
             self.feature_names_in_ = np.array(names, object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return values, response
 
     def _model_and_rows(self, X: Any) -> tuple[GLM, Any]:
@@ -235,7 +236,7 @@ class GLMClassifier(ClassifierMixin, _Estimator):
             return np.log(self.predict_proba(X))
 
 
-def _plain(X: Any) -> tuple[np.ndarray | None, list[str]]:
+def _plain(X: Any) -> tuple[Any, list[str]]:
     """X's values and its columns' names, or None if it needs scikit-learn's checks, which outlast a small fit."""
     names = []
     if type(X) is pd.DataFrame and X.size <= 2**20:  # a large one may have sparse columns, which must stay sparse

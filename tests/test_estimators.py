@@ -214,3 +214,22 @@ def test_balanced_classes_count_their_rows_by_weight():
     balanced = weights * weights.sum() / (2 * np.bincount(y.astype(int), weights)[y.astype(int)])
     classifier = GLMClassifier(class_weight="balanced").fit(X, y, sample_weight=weights)
     assert_allclose([classifier.model_.coef, classifier.model_.std_errors], irls(X, y, "binomial", balanced), rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"fit_intercept": False}, {"link": "probit"}])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_few_rows_get_the_probabilities_that_many_do(rng, options, dtype):
+    X = rng.normal(size=(400, 3)).astype(dtype)
+    classifier = GLMClassifier(**options).fit(X, X[:, 0] + rng.normal(size=400) > 1)
+    X[0] *= 20  # far enough out that 1 − p would lose the smaller one
+    assert_allclose(classifier.predict_proba(X[:3]), classifier.predict_proba(X)[:3], rtol=1e-12)
+
+
+@pytest.mark.parametrize("unnamed", [np.asarray, pd.DataFrame])
+def test_a_refit_forgets_the_names_of_an_earlier_frame(rng, unnamed):
+    X, y = rng.normal(size=(50, 2)), rng.integers(2, size=50)
+    classifier = GLMClassifier().fit(pd.DataFrame(X, columns=["a", "y"]), y)
+    assert classifier.feature_names_in_.tolist() == ["a", "y"]
+    with pytest.raises(jaxglm.InputError, match="same order"):
+        classifier.predict(pd.DataFrame(X, columns=["y", "a"]))
+    assert not hasattr(classifier.fit(unnamed(X), y), "feature_names_in_")

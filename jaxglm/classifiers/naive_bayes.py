@@ -163,8 +163,8 @@ def naive_bayes(
             moments = Moments(moments.means * plain, moments.variances * plain)
             means, variances = _floored(moments, problem, labels, sizes, smoothing, pooled=event_model != "gaussian")
             if event_model == "gaussian":
-                fields = description(problem, labels.classes) | {"levels": levels if categories else None}
-                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances)
+                fields, evidence = description(problem, labels.classes), levels if categories else None
+                return GaussianNaiveBayes(**fields, priors=priors, means=means, variances=variances, levels=evidence)
             own = event_models.pooled_gaussian(means[:, plain], variances[0, plain])
     levels.slopes[:, plain] = own.slopes
     return _as_glm(Linear(levels.bias + own.bias, levels.slopes), priors, problem, labels)

@@ -174,3 +174,12 @@ def test_the_pure_core_is_differentiable_in_the_smoothing(rng, x64):
 
     derivative = jax.jit(jax.jacobian(lambda alpha: event_models.multinomial(totals, alpha).slopes))(2.0)
     assert_allclose(derivative, (slopes(2.001) - slopes(1.999)) / 0.002, rtol=1e-5)
+
+
+def test_classes_that_are_narrow_and_far_apart_keep_their_digits(rng):
+    y = rng.integers(3, size=300)
+    X = rng.normal(size=(300, 2)) + np.column_stack([1e7 * (y > 0), y]) + 1e9
+    X[y == 0, 0] = 1e9 + 0.1 * rng.normal(size=(y == 0).sum())
+    model = jaxglm.naive_bayes(X, y, smoothing=0)
+    scores = norm.logpdf(X[:, None], model.means, model.variances**0.5).sum(axis=2) + np.log(model.priors)
+    assert_allclose(model.predict_proba(X), softmax(scores, axis=1), rtol=1e-10)

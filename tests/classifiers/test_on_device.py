@@ -111,3 +111,13 @@ def test_rows_on_several_devices(data):
     X, y = data[0][:101], data[1][:101]
     for fit in (jaxglm.naive_bayes, partial(jaxglm.fit, family="gaussian", l2=0.1, features=kernel(landmarks=9))):
         assert_allclose(fit(*jaxglm.shard(X, y)).predict(X), fit(X, y).predict(X), rtol=1e-8)
+
+
+@pytest.mark.parametrize("event_model", ["gaussian", "multinomial"])
+def test_many_classes_need_no_table_of_memberships(data, event_model):
+    X, y, weights = data[0], np.arange(N) % 200, data[2]
+    with watched() as record:
+        model = jaxglm.naive_bayes(*put(X, y), event_model=event_model, weights=put(weights))
+    assert record.scratch < N * 200
+    expected = jaxglm.naive_bayes(X, y, event_model=event_model, weights=weights)
+    assert_allclose(model.predict_proba(X[:NEW]), expected.predict_proba(X[:NEW]), rtol=1e-9)

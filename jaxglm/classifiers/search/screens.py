@@ -47,7 +47,8 @@ class DenseScreen(Index):
 
     def _pack(self, rows: slice) -> bool:
         centred = self.points[rows] - self.centre
-        self.packed[rows, :-1], self.packed[rows, -1] = centred, (norms := self.shrinkage * squared_norms(centred))
+        norms = self.shrinkage * squared_norms(centred)
+        self.packed[rows, :-1], self.packed[rows, -1] = centred, norms
         return norms.max() < self.largest_norm
 
     @cached_property
@@ -66,10 +67,9 @@ class DenseScreen(Index):
         factors[:, :p] = -2 * centred
         best = self._best_of_groups(factors).T
         indices = smallest(best, count)
-        last = taken(best, indices).max(axis=1)
+        last = taken(best, indices).max(axis=1)  # no row that is left out scores less
         if self.group > 1:
-            tile, first = np.divmod(indices[..., None], self.groups_per_tile)  # a group's rows are evenly spaced
-            members = (first + (tile * self.group + np.arange(self.group)) * self.groups_per_tile).reshape(m, -1)
+            members = self._members(indices)
             parts = even_slices(m, 1 + CACHED_ENTRIES // (members.shape[1] * p))
             scores = np.vstack([self.packed.take(members[part], 0) @ factors[part, :, None] for part in parts])[..., 0]
             chosen = smallest(scores, count)
@@ -77,6 +77,11 @@ class DenseScreen(Index):
         norms = self.shrinkage * squared_norms(centred)
         beyond = np.where(norms < self.largest_norm, last + norms - (p + 8) * np.finfo(self.dtype).tiny, 0)
         return ranked(queries, self.points, indices, beyond, power=2)
+
+    def _members(self, groups: np.ndarray) -> np.ndarray:
+        """The rows of each query's groups. A group's rows are evenly spaced through its tile."""
+        tile, first = np.divmod(groups[..., None], self.groups_per_tile)
+        return (first + (tile * self.group + np.arange(self.group)) * self.groups_per_tile).reshape(len(groups), -1)
 
     def _best_of_groups(self, factors: np.ndarray) -> np.ndarray:
         """Groups × queries."""

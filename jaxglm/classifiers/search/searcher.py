@@ -121,9 +121,10 @@ def _index(points: Matrix, metric: str | PairFunction) -> Index:
 def _distinct(queries: Matrix, kinds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice]:
     """The queries to search, and the one that stands for each query. Data with many ties has many copies."""
     m = queries.shape[0]
-    is_tried = m >= _SMALLEST_BATCH and namespace(queries) is np
-    if not is_tried or len(np.unique(sample := row_hashes(queries[:: 1 + m // 512]))) > 0.99 * len(sample):
+    sample = row_hashes(queries[:: 1 + m // 512]).tolist() if m >= _SMALLEST_BATCH and namespace(queries) is np else []
+    if len(set(sample)) >= 0.99 * len(sample):
         return np.arange(m), slice(None)
     keys = np.concatenate([row_hashes(queries[rows]) for rows in even_slices(m, 4096)])
-    _, first, copies = np.unique(keys if kinds is None else keys + kinds.astype(np.uint64), True, True)
+    keys = keys if kinds is None else keys + kinds.astype(np.uint64)
+    _, first, copies = np.unique(keys, return_index=True, return_inverse=True)
     return first, first[copies]
