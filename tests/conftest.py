@@ -3,6 +3,8 @@ import matplotlib
 import numpy as np
 import pytest
 
+from jaxglm.solvers import repeated
+
 matplotlib.use("Agg")
 jax.config.update("jax_num_cpu_devices", 2)  # the second stands in for an accelerator
 
@@ -16,6 +18,12 @@ def x64():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_fits():
+    """Or whether a small fit is compiled would depend on which tests came before."""
+    repeated._program.cache_clear()
 
 
 @pytest.fixture(autouse=True, scope="module")
