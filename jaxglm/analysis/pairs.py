@@ -49,19 +49,18 @@ def tabulate(function: PairFunction, A: Matrix, B: Matrix, role: str = "kernel")
     if namespace(A, B) is not np:
         return pairwise(function, A, B)
 
-    def tile(rows: Matrix, start: int, size: int) -> Array:
-        values = dense(rows[np.minimum(np.arange(start, start + size), rows.shape[0] - 1)])
-        return jax.device_put(values, devices.host())
+    def tile(rows: Matrix, start: int, size: int) -> np.ndarray:
+        return dense(rows[np.minimum(np.arange(start, start + size), rows.shape[0] - 1)])
 
     compiled, table = jitted(pairwise, function), np.empty((A.shape[0], B.shape[0]))
     side = min(512, max(8, int((_TILE_ENTRIES / A.shape[1]) ** 0.5)))
     height = 8 if len(table) < side // 4 else side
     with jax.enable_x64(True):
-        for j in range(0, B.shape[0], side):
-            right = tile(B, j, side)
-            for i in range(0, len(table), height):
+        for i in range(0, len(table), height):
+            left = jax.device_put(tile(A, i, height), devices.host())  # which keeps the work off any GPU
+            for j in range(0, B.shape[0], side):
                 part = table[i : i + height, j : j + side]
-                part[:] = np.asarray(compiled(tile(A, i, height), right))[: len(part), : part.shape[1]]
+                part[:] = np.asarray(compiled(left, tile(B, j, side)))[: len(part), : part.shape[1]]
     if not np.isfinite(table).all():
         raise InputError(f"The {role} gave NaN or infinity for some rows. Make it finite for every pair.")
     return table
