@@ -77,5 +77,8 @@ def as_float(array: Any) -> jax.Array:
 
 def even_slices(n: int, most: int) -> list[slice]:
     """The fewest slices of at most `most` rows that cover n rows, all of nearly the same length."""
-    count = max(1, -(-n // most))
+    return equal_slices(n, max(1, -(-n // most)))
+
+
+def equal_slices(n: int, count: int) -> list[slice]:
     return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]

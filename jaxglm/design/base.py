@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.arrays import Array, PyTree, even_slices, matmul, namespace, times_weights
+from jaxglm.arrays import Array, PyTree, equal_slices, even_slices, matmul, namespace, times_weights
 from jaxglm.design import devices
 from jaxglm.design.passes import Pass, add
 from jaxglm.design.threads import WORKERS, in_parallel
@@ -94,7 +94,7 @@ class Design(ABC):
             return functools.reduce(task.merge, (task(self.block(b), *rows_of(row_arrays, b)) for b in blocks[group]))
 
         # Several runs of blocks for each worker, so that a slow core does not hold the others up.
-        groups = even_slices(len(blocks), -(-len(blocks) // (4 * WORKERS)))
+        groups = equal_slices(len(blocks), min(len(blocks), 4 * WORKERS))
         return functools.reduce(task.merge, in_parallel(run, groups))
 
     def trace(self, task: Pass, row_arrays: Sequence[Array]) -> PyTree:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import jax
@@ -19,8 +21,6 @@ from jaxglm.design.threads import WORKERS
 _BLOCK_ENTRIES = 2**20
 # The weighted copy that `gram` makes should stay in a core's own cache.
 _GRAM_ENTRIES = 2**16
-# Fewer entries than this are not worth handing to another thread.
-_SHARED_ENTRIES = 2**19
 _FEW_ROWS = 2**15
 # An accelerator keeps more of its cores busy on a batch of such products than on one tall one.
 _BATCH_ROWS, _MOST_PARTIAL_SUMS = 8192, 2**24
@@ -54,8 +54,10 @@ class Dense(Design):
         if not self.on_host:
             return max(1, self.shape[0])
         n, p = self.shape[0], max(1, self.shape[1])
-        fitting = min(65536, max(1024, 1 << (_BLOCK_ENTRIES // p).bit_length() >> 1))
-        return min(fitting, max(-(-n // WORKERS), _SHARED_ENTRIES // p))
+        cached = 1 << (_BLOCK_ENTRIES // p).bit_length() >> 1
+        # A wide Gram matrix is dear to add up, so its blocks are taller, as far as memory and idle workers allow.
+        tall = min(max(1024, min(2 * p, 8 * _BLOCK_ENTRIES // p)), -(-n // WORKERS))
+        return min(65536, max(cached, tall, 1))
 
     @property
     def rounding(self) -> float:
@@ -127,11 +129,14 @@ class Dense(Design):
         # NumPy calls the symmetric product, at half the work, when both factors are the same array.
         sign = 1 if h.min(initial=0) >= 0 else -1 if h.max() <= 0 else 0
         factor = np.sqrt(abs(h)) if sign else h
+        precision = np.float32 if h.dtype == np.float32 else np.float64
+
+        def product(rows: slice) -> np.ndarray:
+            scaled = np.multiply(x[rows], factor[rows, None], dtype=precision)
+            return matmul(scaled.T, scaled if sign else x[rows]).astype(np.float64, copy=False)
+
         p = x.shape[1]
-        total = np.zeros((p, p))
-        for rows in even_slices(len(x), max(1024, 4 * p, _GRAM_ENTRIES // max(1, p))):
-            scaled = np.multiply(x[rows], factor[rows, None], dtype=np.float32 if h.dtype == np.float32 else None)
-            total += matmul(scaled.T, scaled if sign else x[rows])
+        total = reduce(iadd, map(product, even_slices(len(x), max(1024, 2 * p, _GRAM_ENTRIES // p))))
         return -total if sign < 0 else total
 
     def to_array(self) -> Array:

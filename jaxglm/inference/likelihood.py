@@ -155,7 +155,7 @@ class NullModel:
         def part(rows: slice) -> float:
             values, amounts = y[rows], None if weights is None else weights[rows]
             may_be_counts = values.ndim == 1 and len(values) > 4096 and values[0] % 1 == 0
-            if may_be_counts and values.min() >= 0 and values.max() < 1024:
+            if may_be_counts and values.min() >= 0 and values.max() < len(values):
                 whole = values.astype(np.intp)
                 if (whole == values).all():  # counts repeat, and a logarithm costs more than a tally
                     amounts = np.bincount(whole, amounts)
