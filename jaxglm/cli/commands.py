@@ -47,7 +47,7 @@ def flags() -> set[str]:
 def _source(options: dict[str, Any], output: Path | None, *models: Path) -> Source:
     """Take out the options that are about the data's file, and check where the result is to go."""
     require_output(output, *models, options["data"])
-    return Source(*map(options.pop, ("data", "decimal", "encoding", "text")), output)
+    return Source(options.pop("data"), options.pop("decimal"), options.pop("encoding"), options.pop("text"), output)
 
 
 def _finish(model: Any, save: Path | None, *, json: bool, **more: Any) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxglm.errors import InputError
-from jaxglm.inputs.tables.frames import Frame, from_arrow, index_names
+from jaxglm.inputs.tables.frames import Frame, from_arrow, index_columns
 
 
 def as_frame(data: Any, text: Mapping[str, Collection[str]] | None = None) -> Frame:
@@ -64,5 +64,7 @@ def _from_other_library(data: Any) -> Frame:
             "Pass a pandas or polars data frame, a dict of columns or the path of a file."
         )
     names = tuple(table.columns)
-    labels = index_names(names, data.schema if isinstance(data, pa.Table) else None)
-    return Frame(names, len(table), lambda i: from_arrow(table[names[i]].to_arrow()), index_names=labels)
+    listed = index_columns(data.schema if isinstance(data, pa.Table) else None)
+    # Other libraries keep only the default names of an index.
+    labelling = [i for i, name in enumerate(names) if name in listed or name.startswith("__index_level_")]
+    return Frame(names, len(table), lambda i: from_arrow(table[names[i]].to_arrow()), labelling=labelling)

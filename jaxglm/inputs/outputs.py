@@ -68,12 +68,16 @@ def _from_formula(formula: str, data: Any) -> tuple[str, Any, Outputs]:
     names = [name.strip().strip("`") for name in re.findall(r"(?:`[^`]*`|[^+])+", left)]
     frame = as_frame(data).spelled_as(names)
     outputs = _from_frame(frame, names)
-    kept = [index for index, name in enumerate(frame.names) if name not in names]  # so that a dot leaves them out
+    kept = [position for position, name in enumerate(frame.names) if name not in names]  # so that no term uses one
 
     def fetch(index: int) -> pd.Series:
         return frame.fetch(kept[index]) if index < len(kept) else pd.Series(np.arange(frame.n_rows), frame.index)
 
-    return f"`{_ROW}` ~{right}", replace(frame, names=(*(frame.names[i] for i in kept), _ROW), fetch=fetch), outputs
+    labelling = [index for index, position in enumerate(kept) if position in frame.labelling]
+    rest = replace(frame, names=(*(frame.names[position] for position in kept), _ROW), fetch=fetch, labelling=labelling)
+    if read := frame.batches:
+        rest = replace(rest, batches=lambda indices, most_rows: read([kept[index] for index in indices], most_rows))
+    return f"`{_ROW}` ~{right}", rest, outputs
 
 
 def _from_frame(frame: "Frame", names: list[str]) -> Outputs:
@@ -99,4 +103,5 @@ def _from_frame(frame: "Frame", names: list[str]) -> Outputs:
         values = column.among(rows).to_array()
         return replace(common, response=values, response_name=column.name, declared_classes=declared, columns=options)
 
-    return Outputs(names, problem)
+    is_plain = not incomplete and all(column.is_numeric for column in columns)
+    return Outputs(names, problem, np.array([column.values for column in columns]).T if is_plain else None)

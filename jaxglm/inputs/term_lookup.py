@@ -1,13 +1,14 @@
 """A model's whole terms, and finding one by the name that a person types."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jaxglm.errors import InputError, listing, unknown
 from jaxglm.inputs.problem import INTERCEPT, Encoder
 
 
-def innermost(encoder: Encoder) -> Any:
+def innermost(encoder: Any) -> Any:
     """The encoder that reads the user's data, inside any feature maps."""
     while hasattr(encoder, "inner"):
         encoder = encoder.inner
@@ -42,18 +43,12 @@ def term_positions(encoder: Encoder, intercept: bool, name: str, *, or_baseline:
     known |= dict.fromkeys(baselines(encoder, intercept) if or_baseline else (), range(0))
     if name in known:
         return known[name]
-    typed, variables = _bare(str(name)), getattr(encoder, "variables", ())
-    plain = {variable.name for variable in variables if variable.is_column}
-    spellings: dict[str, str] = {}  # each variable's name in the terms, and the one that `name` has for it
-    for variable in variables:
-        own = [_bare(spelling) for spelling in (variable.name, variable.short_name) if spelling]
-        is_alone = len(variable.columns) == 1 and variable.columns[0] not in plain
-        column = _bare(variable.columns[0]) if is_alone else own[0]
-        spellings |= dict.fromkeys(own, next((spelling for spelling in own if spelling in typed), column))
-    pattern = re.compile("(?<![^:])(" + "|".join(map(re.escape, spellings)) + r")(?![^:\[])")
+    typed = _bare(str(name))
+    spellings = _spellings(getattr(encoder, "variables", ()), typed)
+    whole_name = re.compile("(?<![^:])(" + "|".join(map(re.escape, spellings)) + r")(?![^:\[])")
 
     def is_meant(term: str) -> bool:
-        respelled = pattern.sub(lambda match: spellings.get(match[0], ""), _bare(term))
+        respelled = whole_name.sub(lambda match: spellings.get(match[0], ""), _bare(term))
         return sorted(respelled.split(":")) == sorted(typed.split(":"))
 
     found = {place: term for term, place in known.items() if is_meant(term)}
@@ -62,6 +57,17 @@ def term_positions(encoder: Encoder, intercept: bool, name: str, *, or_baseline:
     if not found:
         raise unknown("term", name, known)
     return next(iter(found))
+
+
+def _spellings(variables: Sequence[Any], typed: str) -> dict[str, str]:
+    """From each variable's names in the terms to the one that `typed` uses, or else to its only column's."""
+    plain, found = {variable.name for variable in variables if variable.is_column}, dict[str, str]()
+    for variable in variables:
+        own = [_bare(spelling) for spelling in (variable.name, variable.short_name) if spelling]
+        is_alone = len(variable.columns) == 1 and variable.columns[0] not in plain
+        otherwise = _bare(variable.columns[0]) if is_alone else own[0]
+        found |= dict.fromkeys(own, next((spelling for spelling in own if spelling in typed), otherwise))
+    return found
 
 
 def _bare(name: str) -> str:

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxglm
 from jaxglm.design.streamed import Streamed
 from jaxglm.errors import InputError
-from jaxglm.inputs.formulas import batches, states
+from jaxglm.inputs.formulas import batches, transforms
 from jaxglm.inputs.intake import intake
 
 N = 2400
@@ -25,7 +25,7 @@ N = 2400
 def streaming(monkeypatch):
     monkeypatch.setattr(batches, "MOST_VALUES_HELD", 0)
     monkeypatch.setattr(batches, "_MOST_BATCH_ROWS", 500)
-    monkeypatch.setattr(states, "_PIECE", 700)
+    monkeypatch.setattr(transforms, "_PIECE", 700)
 
 
 @pytest.fixture(params=["in memory", "streamed"])
@@ -111,7 +111,7 @@ def test_a_streamed_fit_equals_the_fit_in_memory(streaming, data, path, formula,
 def test_states_learnt_in_pieces_are_formulaics(streaming, rng, name, arguments, options):
     transform, x, expected, state = formulaic.transforms.TRANSFORMS[name], rng.normal(size=N), {}, {}
     transform(x, *arguments, **options, _state=expected)
-    states.learn_state(transform, state, x, *arguments, **options)
+    transforms.learn_state(transform, state, x, *arguments, **options)
     assert state.keys() == expected.keys()
     for key, value in expected.items():
         assert_allclose(state[key], [value[k] for k in sorted(value)] if isinstance(value, dict) else value, atol=1e-12)
@@ -291,3 +291,13 @@ def test_a_partitions_declared_order_is_kept_where_the_writer_stores_it(either_w
     data.to_parquet(tmp_path / "pandas", partition_cols=["o"])
     with pytest.warns(jaxglm.FitWarning, match="does not store the order of the partition column 'o'"):
         assert jaxglm.fit("y ~ o", tmp_path / "pandas", family="gaussian").terms[1] == "o[T.low]"
+
+
+def test_many_responses_are_streamed_beside_a_stored_index(streaming, rng, tmp_path):
+    data = pd.DataFrame(rng.normal(size=(40, 5)), columns=["u", "A", "v", "b", "id"]).set_index("id")
+    data.to_parquet(path := tmp_path / "data.parquet")
+    expected = np.linalg.lstsq(np.c_[np.ones(40), data[["A", "b"]]], data[["u", "v"]])[0].T
+    for terms in (".", "a + b"):
+        assert_allclose(jaxglm.fit_many(f"u + v ~ {terms}", path, family="gaussian").coefs, expected)
+    with pytest.raises(InputError, match="Unknown column 'v'"):
+        jaxglm.fit_many("u + v ~ a + v", path, family="gaussian")

@@ -16,7 +16,7 @@ from pyarrow.types import is_dictionary
 
 from jaxglm.errors import InputError, warn
 from jaxglm.inputs.places import Places
-from jaxglm.inputs.tables.frames import Frame, from_arrow, index_names
+from jaxglm.inputs.tables.frames import Frame, from_arrow, index_columns
 
 _BUFFER_BYTES = 2**20  # without a buffer, the reader loads a whole row group's column, however large
 _CHUNK_ROWS = 2**20
@@ -26,31 +26,28 @@ def open_parquet(path: Path) -> Frame:
     """Only the files' footers are read here."""
     files = _files_in(path) if path.is_dir() else [_File(path, {}, {})]
     starts = [0, *itertools.accumulate(file.metadata.num_rows for file in files)]
-    names = files[0].names if len(files) == 1 else dict.fromkeys(name for file in files for name in file.names)
+    names = tuple(files[0].names if len(files) == 1 else dict.fromkeys(name for file in files for name in file.names))
 
     def place(row: int) -> str:
         index = bisect.bisect_right(starts, row) - 1
         return f"row {row - starts[index]} of {files[index].path}"
 
     def fetch(position: int) -> pd.Series:
-        column = _Column(whole.names[position], files)
+        column = _Column(names[position], files)
         chunks = (chunk for file in files for _, (chunk,) in file.batches([column], _CHUNK_ROWS))
         series = column.to_series(pa.chunked_array(chunks, column.type))
         pa.default_memory_pool().release_unused()  # Arrow keeps what the chunks took, and NumPy cannot use it
         return series
 
-    def batches(wanted: Sequence[str], most_rows: int) -> Iterator[Frame]:
-        columns = [_Column(name, files) for name in wanted]
-        start = 0
-        for file in files:
-            for n_rows, arrays in file.batches(columns, most_rows):
-                series = [column.to_series(array) for column, array in zip(columns, arrays, strict=True)]
-                yield Frame(tuple(wanted), n_rows, series.__getitem__, places=whole.places.after(start))
-                start += n_rows
+    def batches(positions: Sequence[int], most_rows: int) -> Iterator[Frame]:
+        columns, start = [_Column(names[position], files) for position in positions], 0
+        for n_rows, arrays in (batch for file in files for batch in file.batches(columns, most_rows)):
+            series = [column.to_series(array) for column, array in zip(columns, arrays, strict=True)]
+            yield Frame(tuple(c.name for c in columns), n_rows, series.__getitem__, places=Places(place).after(start))
+            start += n_rows
 
-    labels = frozenset().union(*(file.index_names for file in files))
-    whole = Frame(tuple(names), starts[-1], fetch, places=Places(place), batches=batches, index_names=labels)
-    return whole
+    labelling = [i for i, name in enumerate(names) if any(name in file.index_columns for file in files)]
+    return Frame(names, starts[-1], fetch, places=Places(place), batches=batches, labelling=labelling)
 
 
 def _files_in(folder: Path) -> list["_File"]:
@@ -116,7 +113,7 @@ class _File:
             }
         self.types = {field.name: field.type for field in schema} | {n: c.type for n, c in self.constants.items()}
         self.names = [name for name in (*schema.names, *self.constants) if not name.startswith("__index_level_")]
-        self.index_names = index_names(self.names, schema)
+        self.index_columns = index_columns(schema)
 
     def batches(self, columns: Sequence["_Column"], most_rows: int) -> Iterator[tuple[int, list[pa.Array]]]:
         stored = [column for column in columns if column.name not in self.constants]

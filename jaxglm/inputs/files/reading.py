@@ -36,9 +36,9 @@ def read_table(
     frame = frame.spelled_as([*kept, *_listed(columns or ())])
     for name in kept:
         frame.position(name)
-    names = frame.names if columns is None else _listed(columns)
+    names = frame.names if columns is None else tuple(_listed(columns))
     table = pd.DataFrame({name: frame.series(name) for name in names}, copy=False)
-    return table.set_index([n for n in names if n in frame.index_names]) if frame.index_names and not columns else table
+    return table.set_index([names[i] for i in frame.labelling]) if frame.labelling and columns is None else table
 
 
 def _listed(names: Collection[str]) -> Collection[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow
@@ -27,17 +28,16 @@ class Batches:
     """Some columns of a table, for the rows that `rows` keeps. That holds the few columns that are needed whole."""
 
     def __init__(self, frame: Frame, names: Sequence[str], rows: Selection) -> None:
-        for name in names:
-            frame.position(name)
-        self.frame, self.names, self.rows = frame, names, rows
+        self.frame, self.names, self.rows = frame, tuple(names), rows
+        self.positions = [frame.position(name) for name in names]
         self.sizes: list[int] = []  # how many rows each batch kept in the last `drop_missing`
 
     def __iter__(self) -> Iterator[Selection]:
         assert self.frame.batches is not None
         start, complete = 0, self.rows.complete
-        for batch in self.frame.batches(self.names, min(_MOST_BATCH_ROWS, _BATCH_VALUES // len(self.names) + 1)):
+        for batch in self.frame.batches(self.positions, min(_MOST_BATCH_ROWS, _BATCH_VALUES // len(self.names) + 1)):
             allowed = None if complete is None else complete[start : start + batch.n_rows]
-            yield Selection(batch, self.names, {}, allowed)
+            yield Selection(replace(batch, names=self.names), self.names, {}, allowed)
             start += batch.n_rows
 
     def first(self) -> Selection:

@@ -150,9 +150,7 @@ def _counted(value: Any) -> Any:
 
 @cache
 def _vocabulary() -> dict[str, Any]:
-    from formulaic.transforms import TRANSFORMS
-
-    from jaxglm.inputs.formulas.transforms import cut, ns
+    from jaxglm.inputs.formulas.transforms import TRANSFORMS, cut, ns
 
     known = {**TRANSFORMS, "ns": ns, "cut": cut}
     transforms = {name: known[name] for name in (*_TRANSFORMS, *_CONTRASTS, "contr")}
@@ -222,7 +220,7 @@ def evaluate(
         if not state and any(function is _vocabulary()[name] for name in ("poly", "cut", *_SPLINES)):
             _require_narrow(text, [*arguments[1:2], *map(options.get, ("df", "degree", "knots", "breaks"))])
         if only_learn and number == 0:
-            from jaxglm.inputs.formulas.states import learn_state
+            from jaxglm.inputs.formulas.transforms import learn_state
 
             return learn_state(function, state, *arguments, **options)
         return function(*arguments, **options, _state=state)

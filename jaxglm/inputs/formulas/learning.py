@@ -29,7 +29,7 @@ def table_problem(
 ) -> Problem:
     """From `(formula, data)` or `(table, y)`, where y is values or a column's name."""
     sources = {option: name for option, name in options.items() if isinstance(name, str)}
-    has_formula, encoder = isinstance(X, str) or are_formulas(X), fitted and innermost(fitted)
+    has_formula, encoder = isinstance(X, str) or are_formulas(X), innermost(fitted)
     is_fitted = isinstance(encoder, TableEncoder) and (encoder.response is not None or not has_formula)
     if isinstance(X, str) and "~" not in X:  # a path given first is refused as a formula, before anything is opened
         from jaxglm.inputs.formulas.parsing import parse

@@ -19,6 +19,7 @@ from jaxglm.inputs.formulas.terms import Factor, Formula
 
 _MOST_TERMS = 50_000
 _EXAMPLE = "Write the response, a tilde and the terms, as in 'y ~ x + log(z) + `a name with spaces`'."
+_FACTORS = (Token.Kind.NAME, Token.Kind.PYTHON)
 _HIDDEN = re.compile(r"_quoted_([0-9a-f]+)_")
 
 
@@ -32,6 +33,12 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
     right, beyond = right if isinstance(right, tuple) and len(right) == 2 else (right, None)
     if not (isinstance(left, formulaic.SimpleFormula) and isinstance(right, formulaic.SimpleFormula)):
         raise InputError(f"The formula {text!r} needs one tilde, and at most one bar after it. {_EXAMPLE}")
+    for base, operator in itertools.pairwise(_tokens(text)):
+        if operator.token in ("**", "^") and base.kind in _FACTORS:  # x crossed with itself is just x
+            raise InputError(
+                f"In a formula, {operator.token} crosses terms, so it leaves {base.token} as it is. "
+                f"For a power, write I({base.token} ** 2) or poly({base.token}, 2)."
+            )
     responses, terms, absorbed = _terms(left), _terms(right), _terms(beyond or ())
     if len(left) != 1 or list(map(len, responses)) != [1]:
         raise InputError(f"The formula {text!r} must have one response. For a sum or a product, write I(a + b) ~ x.")
@@ -47,20 +54,18 @@ def parse(text: str, available: tuple[str, ...]) -> Formula:
 @lru_cache(maxsize=256)
 def mentions(text: str) -> list[tuple[Factor, bool]]:
     """Every factor that it spells out, even to remove it, and whether that is between the tilde and any bar."""
-    with _reading(text):
-        tokens = _PARSER.get_tokens_from_formula(_hidden(text), context={})
     found, side = [], 0
-    for token, after in itertools.pairwise([*tokens, Token()]):
+    for token in _tokens(text):
         if token.kind is Token.Kind.OPERATOR:
             side += "~" in token.token or "|" in token.token
-        elif token.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
+        elif token.kind in _FACTORS:
             found.append((_factor(token.to_factor()), side == 1))
-            if after.token in ("**", "^"):  # x crossed with itself is just x
-                raise InputError(
-                    f"In a formula, {after.token} crosses terms, so it leaves {token.token} as it is. "
-                    f"For a power, write I({token.token} ** 2) or poly({token.token}, 2)."
-                )
     return found
+
+
+def _tokens(text: str) -> list[Token]:
+    with _reading(text):
+        return _PARSER.get_tokens_from_formula(_hidden(text), context={})
 
 
 @contextmanager

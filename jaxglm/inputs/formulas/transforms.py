@@ -1,13 +1,20 @@
-"""R's `ns` and `cut`, which formulaic lacks. Each keeps in `_state` what it learns from the fitted rows."""
+"""The transforms that learn from the fitted rows: formulaic's, and R's `ns` and `cut`, which it lacks."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_transform
+
+from jaxglm.arrays import even_slices
+
+State = dict[str, Any]
+_PIECE = 2**16
 
 
 @stateful_transform
@@ -85,3 +92,63 @@ def cut(
         ends = ["[]" if include_lowest and i == closed else "(]" if right else "[)" for i in range(len(edges) - 1)]
         labels = [f"{end[0]}{a},{b}{end[1]}" for end, (a, b) in zip(ends, pairs, strict=True)]
     return pd.Categorical.from_codes(np.where(codes < len(labels), codes, -1), labels)
+
+
+def learn_state(transform: Callable[..., Any], state: State, /, *arguments: Any, **options: Any) -> None:
+    """Leave in `state` what `transform(*arguments, **options)` would, without forming a basis for every row."""
+    if transform is TRANSFORMS["poly"]:
+        _polynomial(state, *arguments, **options)
+    elif transform in (ns, *(TRANSFORMS[name] for name in ("bs", "cr", "cs", "cc"))):
+        _spline(transform, state, *arguments, **options)
+    else:
+        transform(*arguments, **options, _state=state)
+
+
+class _Learnt(Exception):
+    pass
+
+
+class _UntilKnots(dict[str, Any]):
+    """Splines store their knots last, just before they form the basis."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key == "knots":
+            raise _Learnt
+
+
+def _spline(transform: Callable[..., Any], state: State, x: Any, df: Any = None, *rest: Any, **options: Any) -> None:
+    centred = isinstance(options.get("constraints"), str) and options["constraints"] == "center"
+    if centred:  # the constraint takes one column from a basis that has one more
+        df, options = df and df + 1, options | {"constraints": None}
+    x, learnt = np.asarray(x), _UntilKnots()
+    with suppress(_Learnt):
+        transform(x, df, *rest, **options, _state=learnt)
+    state.update(learnt)
+    if centred:
+        if options.get("extrapolation") == "zero":  # formulaic zeroes those rows only after it has centred
+            options["extrapolation"] = "extend"
+        bases = (transform(x[rows], df, *rest, **options, _state=state) for rows in even_slices(len(x), _PIECE))
+        state["constraints"] = sum(np.array([[part.sum() for part in basis.values()]]) for basis in bases) / len(x)
+
+
+def _polynomial(state: State, x: Any, degree: int = 1, raw: bool = False) -> None:
+    """The coefficients of the three-term recurrence of the polynomials that are orthogonal over x."""
+    if raw:
+        return
+    x = np.asarray(x, np.float64)
+    alpha: list[float] = []
+    norms: list[float] = []
+
+    def moments(piece: np.ndarray) -> np.ndarray:
+        piece = piece[~np.isnan(piece)]
+        before, current = np.zeros(len(piece)), np.ones(len(piece))
+        for k in range(len(alpha)):
+            before, current = current, (piece - alpha[k]) * current - norms[k] / norms[k - 1] * before
+        return np.array([current @ current, (piece * current) @ current])
+
+    for _ in range(degree + 1):
+        norm, moment = np.sum([moments(x[rows]) for rows in even_slices(len(x), _PIECE)], axis=0)
+        alpha.append(moment / norm)
+        norms.append(norm)
+    state.update(alpha=tuple(alpha[:degree]), norms2=tuple(norms))

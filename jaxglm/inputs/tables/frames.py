@@ -1,7 +1,8 @@
 """A table as named pandas series that are fetched when they are needed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,34 +21,28 @@ class Frame:
     fetch: Callable[[int], pd.Series]  # by position
     index: pd.Index | None = None  # the labels of a pandas frame's rows
     places: Places = IN_ORDER
-    # Where the table need not be read whole: these columns, at most so many rows at a time.
-    batches: Callable[[Sequence[str], int], Iterator["Frame"]] | None = None
-    index_names: frozenset[str] = frozenset()  # columns that label the rows, and are only read when named
+    # Where the table need not be read whole: the columns at these positions, at most so many rows at a time.
+    batches: Callable[[Sequence[int], int], Iterator["Frame"]] | None = None
+    labelling: Collection[int] = ()  # the positions of columns that label the rows, and are only read when named
 
     @property
     def data_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.names if name not in self.index_names)
+        return tuple(name for position, name in enumerate(self.names) if position not in self.labelling)
 
     def spelled_as(self, wanted: Iterable[str]) -> "Frame":
         """With the columns renamed that are wanted in another letter case."""
-        names, read = respelled(self.names, wanted), self.batches
-        if names == self.names:
-            return self
-        own = dict(zip(names, self.names, strict=True))
-
-        def batches(chosen: Sequence[str], most_rows: int) -> Iterator[Frame]:
-            assert read is not None
-            return (replace(batch, names=tuple(chosen)) for batch in read([own[name] for name in chosen], most_rows))
-
-        labels = frozenset(name for name in names if own[name] in self.index_names)
-        return replace(self, names=names, batches=read and batches, index_names=labels)
+        return replace(self, names=respelled(self.names, wanted))
 
     def position(self, name: str) -> int:
-        if (count := self.names.count(name)) != 1:
-            if count == 0:
-                raise unknown("column", name, self.names)
+        if name not in self._positions:
+            raise unknown("column", name, self.names)
+        if len(self._positions) < len(self.names) and (count := self.names.count(name)) > 1:
             raise InputError(f"The data have {count} columns named {name!r}. Rename or remove all but one.")
-        return self.names.index(name)
+        return self._positions[name]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
 
     def column(self, name: str) -> Column:
         return column_of(self.fetch(self.position(name)), name, self.places)
@@ -87,10 +82,9 @@ def respelled(names: Sequence[str], wanted: Iterable[str]) -> tuple[str, ...]:
     return tuple(result)
 
 
-def index_names(names: Sequence[str], schema: Any) -> frozenset[str]:
-    """The columns in which pandas stored a frame's index. Other libraries keep only their default names."""
-    listed = (getattr(schema, "pandas_metadata", None) or {}).get("index_columns", ())
-    return frozenset(name for name in names if name in listed or name.startswith("__index_level_"))
+def index_columns(schema: pa.Schema | None) -> list[str]:
+    """The columns in which pandas stored a frame's index."""
+    return (getattr(schema, "pandas_metadata", None) or {}).get("index_columns", [])
 
 
 def as_series(values: Any, name: str) -> pd.Series:

@@ -47,29 +47,26 @@ def require_categories(column: Column, places: Places, warns: bool = True) -> No
     def matching(pattern: re.Pattern[str]) -> np.ndarray:
         return np.array([pattern.fullmatch(level) is not None for level in column.levels or ()], bool) & (counts > 0)
 
-    formatted, with_unit = matching(_FORMATTED), matching(_WITH_UNIT)
-    numeric = formatted | with_unit if with_unit.sum() > FEW_LEVELS else formatted
-    n_numeric, n_levels, n_rows = counts[numeric].sum(), numeric.sum(), len(column.values)
-    varied = n_levels > FEW_LEVELS or 2 * n_levels > n_numeric
-    mostly_numbers = 2 * n_levels > np.count_nonzero(counts)
-    dominant = 2 * n_numeric > n_rows or (mostly_numbers and n_levels > FEW_LEVELS)
-    if not (dominant or mostly_numbers):
+    with_unit = matching(_WITH_UNIT)
+    numeric = matching(_FORMATTED) | (with_unit if with_unit.sum() > FEW_LEVELS else False)
+    n_levels, n_numbers, n_words = numeric.sum(), counts[numeric].sum(), counts[~numeric].sum()
+    most_levels, most_rows = 2 * n_levels > np.count_nonzero(counts), n_numbers > n_words
+    if not (most_levels or most_rows):
         return
-    plain, whole, n_words = matching(_PLAIN), matching(_WHOLE), n_rows - n_numeric
     quoted = column.name if column.name.isidentifier() else f"`{column.name}`"
     otherwise = f" If its values are categories, write C({quoted}) in a formula, or give it a categorical type."
-    if n_words and (varied or (dominant and n_words <= max(1, n_rows // 10))):
+    is_varied = n_levels > FEW_LEVELS or 2 * n_levels > n_numbers  # as a quantity is, and categories are not
+    if n_words and (is_varied or (most_rows and n_words <= max(1, len(column.values) // 10))):
         raise _not_a_number(column, ~numeric, places, otherwise)
-    if (numeric & ~plain).any() and (varied or not n_words):
-        raise _not_a_number(column, numeric & ~plain, places, otherwise)
-    row = int(numeric[column.values].argmax())
+    if (decorated := numeric & ~matching(_PLAIN)).any() and (is_varied or not n_words):
+        raise _not_a_number(column, decorated, places, otherwise)
+    row, are_whole = int(numeric[column.values].argmax()), matching(_WHOLE)[numeric].all()
     example = f"{column.value(row)!r} at {places.of(row)}"
     fact = f"Column {column.name!r} holds {n_levels:,} different numbers as text, such as {example}"
-    codes = not (numeric & ~whole).any()
-    if varied and (n_rows < _ROWS_PER_CODE * n_levels or not codes):
+    if is_varied and not (are_whole and len(column.values) >= _ROWS_PER_CODE * n_levels):
         raise InputError(f"{fact}. Convert it to numbers.{otherwise}")
     # A few whole numbers that the user stored as text are meant as levels.
-    if warns and (varied or n_words or not (codes and places.is_typed)):
+    if warns and (is_varied or n_words or not (are_whole and places.is_typed)):
         warn(f"{fact}, and each is fitted as a category. If it is a quantity, convert it to numbers.{otherwise}")
 
 
