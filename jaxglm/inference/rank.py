@@ -50,7 +50,7 @@ def column_basis(
     if exact and variance_inflation(cholesky(gram[np.ix_(kept, kept)]), gram.diagonal()[kept]) < 1e8:
         return Basis(kept, None)
     n_rows = design.shape[0] * (design.n_predictors if isinstance(design, Layout) else 1)
-    return orthogonal_basis(triangular_factor(design, weights)[:n_rows], allowed, tolerance * lengths)
+    return Basis(*orthogonal_basis(triangular_factor(design, weights)[:n_rows], allowed, tolerance * lengths))
 
 
 def whitened(design: Design, basis: Basis) -> Design:
@@ -98,7 +98,7 @@ def _squared_lengths(block: Design, weights: Array | None, *, vectors: Array) ->
     return squares.sum(axis=0) if weights is None else matmul(weights, squares)
 
 
-def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> Basis:
+def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gram–Schmidt over R's columns, in order, passing over those whose remainder is within their noise."""
     kept = np.zeros(len(allowed), bool)
     orthonormal = np.zeros((len(triangle), len(triangle)), order="F")
@@ -116,4 +116,4 @@ def orthogonal_basis(triangle: np.ndarray, allowed: np.ndarray, noise: np.ndarra
             orthonormal[:, rank], whitener[:, rank] = remainder / length, combination / length
             kept[column] = True
             rank += 1
-    return Basis(kept, whitener[:, :rank])
+    return kept, whitener[:, :rank]

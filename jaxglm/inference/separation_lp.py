@@ -56,7 +56,7 @@ def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.nda
 def spanning_rays(a: scipy.sparse.csr_array) -> tuple[np.ndarray, bool]:
     """Columns whose non-negative sums include the whole cone, and whether they are its edges and so give no more.
 
-    Some u must have Au = 1. The rays are about as long as that u.
+    Some u must make every row positive. It is best if Au = 1, and the rays are then about as long as that u.
     """
     blocks, is_exact = [], True
     for columns, part in _independent_parts(a):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxglm.errors import InputError, warn
-from jaxglm.postfit.predictions import Limit
+from jaxglm.estimation.limits import Limit
 
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
@@ -17,7 +17,7 @@ class Absorbed(NamedTuple):
     """Vectors run over the terms and then the levels. The first three are a `Predictor`'s."""
 
     coef: np.ndarray
-    null: np.ndarray
+    null: np.ndarray | None
     limit: Limit | None
     effects: np.ndarray  # as they are shown
     n_levels: dict[str, int]  # of each factor, among the rows that count
@@ -56,9 +56,7 @@ def absorbed_effects(model: "GLM") -> dict[str, Any]:
         values = model.absorbed.effects[part].reshape(levels.levshape[::-1]).T.flatten()
         found[name] = pd.Series(values, levels if len(variables) > 1 else levels.get_level_values(0), name="effect")
     if count := sum(effects.isna().sum() for effects in found.values()):
-        warn(
-            f"{count:,} effects are NaN: their levels have no rows, or none that connect them to the commonest levels."
-        )
+        warn(f"{count:,} effects are NaN: no rows tie their levels to the commonest ones, or fix the sign of a limit.")
     return found
 
 

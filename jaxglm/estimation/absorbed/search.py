@@ -6,9 +6,14 @@ from functools import partial
 import numpy as np
 
 from jaxglm.design.base import dot
+from jaxglm.design.dense import Dense
 from jaxglm.errors import ConvergenceError
+from jaxglm.estimation.absorbed.columns import Within, within
+from jaxglm.estimation.absorbed.rows import LiveRows
+from jaxglm.estimation.nuisance import joint_optimum
 from jaxglm.estimation.optimum import NonFiniteStart, Optimum, Search
 from jaxglm.families import rows
+from jaxglm.families.lookup import unset_option
 from jaxglm.objectives.objective import Objective, Sizes
 from jaxglm.solvers.crossed import Crossed, CrossedHessian, NotConvex
 from jaxglm.solvers.iteration import Probe, State, run
@@ -21,12 +26,31 @@ from jaxglm.solvers.stopping import stopping_rule
 _REACH = 4
 
 
-class Separated(Exception):
+def absorbed_optimum(
+    f: Objective, factors: Crossed, live: LiveRows, target: np.ndarray, max_steps: int
+) -> tuple[Optimum, Within]:
+    """The optimum is for the columns that come with it. Rows leave `live` as they turn out to be separated."""
+    table, free = live.table, np.ones(live.table.width, bool)
+    while True:
+        weights, columns = live.without_singletons(), within(table, factors, live.weights, target)
+        levels = table.coded[-len(factors.parts) :]
+        design = replace(table, numbers=Dense(columns.x), positions=np.arange(len(columns.kept)), coded=levels)
+        f = replace(f, design=design, weights=weights, intercept=False)
+        search = _AbsorbedSearch(free.shape, 0 * free, False, max_steps, factors, columns.x, live.weights, live.sides)
+        try:
+            if unset_option(f.family):
+                return joint_optimum(f, search, columns.start, free), columns
+            return search.find(f, columns.start, free, may_sample=False), columns
+        except _Separated as found:
+            live.separate(columns.to_design(found.args[0]))
+
+
+class _Separated(Exception):
     """Ends a search. Its argument moves some rows at least 1 towards a perfect fit, and the others not at all."""
 
 
 @dataclass(frozen=True)
-class AbsorbedSearch(Search):
+class _AbsorbedSearch(Search):
     factors: Crossed
     x: np.ndarray  # the other columns, orthonormal
     weights: np.ndarray  # the objective's, and those of the singletons, which need an effect but do not count
@@ -66,7 +90,7 @@ class AbsorbedSearch(Search):
         exponent = fixed_extent(f, sizes)
         unit = max(spread / (sizes.slope + 1e-300), exponent > 0 or not f.family.is_builtin)
         least = abs(gradient) / (_REACH * unit)
-        least[self.factors.terms] = 1e-10 * sizes.curvature  # without the separated rows, a column may be rounding
+        least[self.factors.terms] = 1e-10 * sizes.curvature  # a column may be zero, or informed by faded rows alone
         accuracy = np.clip(previous.decrement / spread, 1e-8, 1e-4) if previous else 1e-4
 
         def newton(is_flat: np.ndarray) -> Probe:
@@ -104,4 +128,4 @@ class AbsorbedSearch(Search):
             step = step - hessian.solve(self.factors.sums(held * change, self.x), absolute=1e-24 * (change @ change))
             gains = moves(step)[1]
             if (gained := gains > small / 2).any() and abs(gains[~gained]).max(initial=0) < 1e-6 * small:
-                raise Separated(step / gains[gained].min())
+                raise _Separated(step / gains[gained].min())
