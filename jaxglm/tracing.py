@@ -115,14 +115,17 @@ def _unpickled(source: Callable[..., PyTree], examples: tuple[PyTree, ...]) -> T
         return traced(source, *examples)
 
 
-def jitted(solver: Callable[..., T], *functions: PyTree, **static: Hashable) -> Callable[..., T]:
+def jitted(
+    solver: Callable[..., T], *functions: PyTree, compiler_options: dict[str, Any] | None = None, **static: Hashable
+) -> Callable[..., T]:
     """`partial(solver, *functions, **static)` under `jit`, where `functions` are pytrees that may hold a `Traced`.
 
     Equal programs share their compilation, unless a cache would then keep a user's arrays alive.
     """
+    jit = partial(jax.jit, compiler_options=compiler_options)
     if is_cacheable(functions):
-        return partial(jax.jit(solver, static_argnames=tuple(static)), *functions, **static)
-    return jax.jit(partial(solver, *functions, **static))
+        return partial(jit(solver, static_argnames=tuple(static)), *functions, **static)
+    return jit(partial(solver, *functions, **static))
 
 
 def is_cacheable(tree: PyTree) -> bool:

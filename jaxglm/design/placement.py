@@ -35,6 +35,11 @@ def placed(data: PyTree, lane: Lane) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if _is_sharded(leaf) else jax.device_put(leaf, lane), data)
 
 
+def loop_options() -> dict[str, int] | None:
+    """For the compiler. On a CPU, these loops compile a quarter sooner at a lower level, and run as fast."""
+    return None if devices.has_accelerator() else {"xla_backend_optimization_level": 1}
+
+
 def stays_in_numpy(design: Design) -> bool:
     """Compiled code cannot read coded levels, needs a copy of X, and on one CPU trails SciPy on a sparse one."""
     if any(isinstance(leaf, Design) for leaf in jax.tree.leaves(design)):

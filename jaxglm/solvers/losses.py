@@ -76,10 +76,13 @@ def loss_of(
         return _one_number(value, "f", "Sum or average the losses, and pass has_aux=True if it returns more."), aux
 
     key = jax.eval_shape(jax.random.key, 0) if key_name else None
-    on_all = on_batch = _traced(evaluate, "f", (data, key, options, w0), orders)
-    if batch_size is not None:
+    if batch_size is None:
+        on_all = on_batch = _traced(evaluate, "f", (data, key, options, w0), orders)
+    else:
         batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), leaf.dtype), data)
         on_batch = _traced(evaluate, "f", (batch, key, options, w0), orders)
+        # The two go into a cache together, and one look at f's derivative rules serves both.
+        on_all = _traced(evaluate, "f", (data, key, options, w0), 0 if on_batch.program.cacheable else orders)
     return Loss(on_all, on_batch, data, batch_size, key_name is not None)
 
 

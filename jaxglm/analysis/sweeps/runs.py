@@ -18,7 +18,7 @@ from jaxglm.analysis.sweeps.outcomes import FIRST_METRIC, LOSS, SLOPE, Trace
 from jaxglm.analysis.sweeps.plans import Course, Plan, scalars_of
 from jaxglm.arrays import Array, PyTree
 from jaxglm.design.devices import block_entries
-from jaxglm.design.placement import Lane, lanes_for, placed
+from jaxglm.design.placement import Lane, lanes_for, loop_options, placed
 from jaxglm.design.threads import in_parallel
 from jaxglm.errors import InputError
 from jaxglm.solvers.gradient_descent import Descent
@@ -114,12 +114,15 @@ def _share_out(
     """For each lane, its share of runs that one compiled program serves. After each stretch, it yields the work."""
     groups = grouped(len(seeds), len(members), course.costs.most_runs, len(lanes))
     runs_in_group = len(groups[0][0]) * len(groups[0][1])
-    static = {
-        "free": course.loss_is_free(members[0].descent),
-        "n_metrics": len(course.names),
-        "in_turn": not course.by_passes and runs_in_group * course.costs.record > 8 * block_entries(),
-    }
-    programs = {lane: jitted(_advance, *placed((course.loss, course.metrics), lane), **static) for lane in set(lanes)}
+    program = partial(
+        jitted,
+        _advance,
+        compiler_options=loop_options(),
+        free=course.loss_is_free(members[0].descent),
+        n_metrics=len(course.names),
+        in_turn=not course.by_passes and runs_in_group * course.costs.record > 8 * block_entries(),
+    )
+    programs = {lane: program(*placed((course.loss, course.metrics), lane)) for lane in set(lanes)}
 
     def share(index: int) -> Iterator[float]:
         for rows, columns in groups[index :: len(lanes)]:
