@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxglm.arrays import Array, per_row
-from jaxglm.design.threads import in_parallel
+from jaxglm.design.draws import Draws
 from jaxglm.design.vectors import over_vectors, tally
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.setup import Setup
@@ -118,23 +118,17 @@ def bootstrap(
     with prepared(bootstrap, locals(), labels="cluster") as (setup, options):
         units, n_units = _units(setup)
         optimum, _ = settled_optimum(setup, options)
-        model = assemble(setup, optimum, options)
-
-        def counts(number: int) -> np.ndarray:
-            drawn = np.random.default_rng([seed, number]).integers(n_units, size=n_units)
-            return np.bincount(drawn, minlength=n_units).astype(np.uint8)  # each is 1 on average
+        model, counts = assemble(setup, optimum, options), Draws(setup.f.design, seed, n_units)
 
         def one(number: int) -> Setup | None:
-            weights = over_vectors(resampled, setup.f.weights, setup.f.design.place(counts(number)), units)
+            weights = over_vectors(resampled, setup.f.weights, setup.f.design.place(counts.one(number)), units)
             return setup.reweighted(weights) if setup.absent_class(weights) is None else None
 
         def several(numbers: range, start: np.ndarray) -> Members:
-            drawn = np.array(list(in_parallel(counts, numbers)))
-            return Members(np.stack([start] * len(numbers)), counts=drawn, units=units)
+            return Members(np.stack([start] * len(numbers)), counts=counts.several(numbers), units=units)
 
         options = replace(options, start=optimum.params if optimum.separation is None else None)
-        assert model.aliased_columns is not None
-        found = refit(setup, Variations(draws, one, several), options, model.aliased_columns, "Bootstrap")
+        found = refit(setup, Variations(draws, one, several), options, model.is_aliased, "Bootstrap")
     result = Bootstrap(*found, model)
     if failures := result._failures("draws"):
         warn(

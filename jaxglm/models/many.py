@@ -23,7 +23,7 @@ from jaxglm.inputs.responses import factorise, response_for
 from jaxglm.inputs.vectors import beside, extent
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
-from jaxglm.models.refits import Refits, Variations, batch_size, refit
+from jaxglm.models.refits import Refits, Variations, refit
 from jaxglm.objectives.objective import on_columns
 from jaxglm.postfit.predictions import linear, mean_of
 from jaxglm.solvers.batched import Members
@@ -139,7 +139,7 @@ def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
 
     if (typical := next(filter(None, map(one, range(count))), None)) is None:
         raise InputError("Every response is empty or has only one class, so there is nothing to fit.")
-    for some in even_slices(count, max(batch_size(typical), _CHECKED_ENTRIES // len(typical.f.y))):
+    for some in even_slices(count, max(8, _CHECKED_ENTRIES // len(typical.f.y))):
         if _together(typical, outputs, some) is None:
             for number in range(count)[some]:
                 one(number, typical)
@@ -156,7 +156,8 @@ def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
             starts[:, 0] += family.predictor(means) - np.nan_to_num(family.predictor(typical.null.mean), neginf=0)
         return Members(starts, y, weights)
 
-    return typical, Variations(count, partial(one, like=typical), several)
+    share_hessian = family.is_least_squares and outputs.numbers is not None
+    return typical, Variations(count, partial(one, like=typical), several, share_hessian)
 
 
 def _together(typical: Setup, outputs: Outputs, some: slice) -> Array | None:
@@ -165,7 +166,7 @@ def _together(typical: Setup, outputs: Outputs, some: slice) -> Array | None:
     if outputs.numbers is not None:
         with suppress(InputError):
             values = beside(problem.design, outputs.numbers[:, some], "Y")
-            if problem.design.on_host:  # each check is several times faster on adjacent values
+            if isinstance(values, np.ndarray):  # that slice is a view, and checks are much faster on adjacent values
                 values = values.copy() if problem.complete is None else values[problem.complete]
             if np.isfinite(extent(values)).all():
                 return response_for(replace(problem, response=values), typical.f.family, typical.classes).y

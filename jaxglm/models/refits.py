@@ -1,19 +1,17 @@
 """Fit one model to many variations of its data. Most go through the batched solver, and the hard ones one by one."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxglm.design import devices
-from jaxglm.design.base import as_array
-from jaxglm.design.dense import Dense
-from jaxglm.design.threads import in_parallel, single_threaded_blas
+from jaxglm.design.batches import batching, in_jax
+from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import ConvergenceError, SeparationError
 from jaxglm.estimation.aliasing import Dependencies, settle
 from jaxglm.estimation.estimate import Options, default_start, estimate
@@ -23,19 +21,16 @@ from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalty_factors import shares_of
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import unset_option
-from jaxglm.linalg import cholesky, triangular_inverse, variance_inflation
+from jaxglm.linalg import cholesky, variance_inflation
+from jaxglm.objectives.hessians import Cholesky, restrict
 from jaxglm.progress import progress
-from jaxglm.solvers.batched import Members, Shared, solve_batch
+from jaxglm.solvers.batched import Members, Shared, solve_batch, solve_least_squares
 from jaxglm.solvers.solution import Status
 
 _WORDS = {Status.CONVERGED: "converged", Status.SEPARATED: "separated", Status.ALIASED: "aliased"}
-
 _FEWEST_BATCHED = 200  # small fits; fewer do not repay a compilation
 _SMALL_FIT = 30_000  # entries of X, which cost as much as the interpreter does
 _MOST_PARAMETERS = 400
-_BATCH_ENTRIES = 2**18  # rows × fits on a CPU, so that a batch's predictors stay in cache
-# NumPy data are copied for the batched solver, which a design of codes or a sparse one only allows while it is small.
-_LARGEST_COPY, _LARGEST_EXPANSION = 2**26, 2**21
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +42,7 @@ class Refits:
 
     @property
     def converged(self) -> np.ndarray:
-        return self.statuses == _WORDS[Status.CONVERGED]
+        return self.statuses == "converged"
 
     @property
     def n_failed(self) -> int:
@@ -64,36 +59,22 @@ class Variations(NamedTuple):
     n_fits: int
     one: Callable[[int], Setup | None]  # by its number; None if the response has one class only
     several: Callable[[range, np.ndarray], Members]  # from their numbers and the typical start
+    share_hessian: bool = False  # as least squares do, if only y varies
 
 
 def refit(
     typical: Setup, variations: Variations, options: Options, aliased: np.ndarray, description: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each fit's coefficients in the user's units, and its status. The `aliased` columns are so in all of them."""
-    count, design = variations.n_fits, typical.f.design
+    count = variations.n_fits
     coefs, pending = np.full((count, *typical.shape), np.nan), np.ones(count, bool)
-    statuses = np.full(count, _WORDS[Status.CONVERGED], object)
-    start = (default_start(typical) if options.start is None else options.start).reshape(typical.shape)
-    with progress(description, count) as advance:
-        work = count * (1 + design.shape[0] * start.size / _SMALL_FIT)
-        pays = count >= 8 and (work >= _FEWEST_BATCHED or not design.on_host)
-        if pays and (shared := _shared(typical, options, aliased, start)):
-            size = min(count, batch_size(typical))
-            # The last batch overlaps the one before it, so that all have the shape that was compiled.
-            batches = [range(first, first + size) for first in [*range(0, count - size, size), count - size]]
-
-            def run(numbers: range) -> tuple[np.ndarray, np.ndarray]:
-                with jax.enable_x64(True):
-                    members, on_accelerator = variations.several(numbers, start), not design.on_host
-                    return jax.device_get(solve_batch(shared, members, options.max_steps, on_accelerator))
-
-            # Closing cancels the batches that still wait, if the user interrupts.
-            results = in_parallel(run, batches) if design.on_host else (run(numbers) for numbers in batches)
-            with closing(results):  # type: ignore[type-var]
-                for numbers, (found, sound) in zip(batches, results, strict=True):
-                    advance(int((sound & pending[numbers]).sum()))
-                    coefs[numbers] = np.moveaxis(typical.to_user(np.moveaxis(found, 0, -1)), -1, 0)
-                    pending[numbers] = ~sound
+    statuses = np.full(count, "converged", object)
+    # Closing cancels the batches that still wait, if the user interrupts.
+    with progress(description, count) as advance, closing(_batched(typical, variations, options, aliased)) as batches:
+        for numbers, found, sound in batches:
+            advance(int((sound & pending[numbers]).sum()))
+            coefs[numbers] = np.moveaxis(typical.to_user(np.moveaxis(found, 0, -1)), -1, 0)
+            pending[numbers] = ~sound
         for number in np.flatnonzero(pending).tolist():
             coefs[number], status = alone(variations.one(number), options, aliased)
             statuses[number] = _WORDS.get(status, "not converged")
@@ -107,7 +88,7 @@ def settled_optimum(setup: Setup, options: Options) -> tuple[Optimum, Dependenci
 
 
 def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[np.ndarray | float, Status]:
-    """One fit, as `fit` would make it. Coefficients that its data do not determine are NaN."""
+    """One fit, as `fit` would make it, and its status. Coefficients that its data do not determine are NaN."""
     if setup is None:
         return np.nan, Status.SEPARATED
     try:
@@ -124,33 +105,49 @@ def alone(setup: Setup | None, options: Options, aliased: np.ndarray) -> tuple[n
     return coef, status
 
 
-def batch_size(setup: Setup) -> int:
-    on_host, entries = setup.f.design.on_host, len(setup.f.y) * math.prod(setup.shape[1:])
-    if not on_host:
-        return max(8, devices.block_entries() // (entries * math.prod(setup.shape[1:])))
-    return min(64, max(8, 1 << (_BATCH_ENTRIES // entries).bit_length() >> 1))
+def _batched(
+    typical: Setup, variations: Variations, options: Options, aliased: np.ndarray
+) -> Generator[tuple[range, np.ndarray, np.ndarray], None, None]:
+    """Each batch's numbers, coefficients and which of those are sound. There are none unless batches suit and pay."""
+    f, count = typical.f, variations.n_fits
+    start = (default_start(typical) if options.start is None else options.start).reshape(typical.shape)
+    work = count * (1 + len(f.y) * start.size / _SMALL_FIT)
+    pays = count >= 8 and (work >= _FEWEST_BATCHED or f.design.compiles_each_shape)
+    if not (pays or variations.share_hessian) or not (shared := _shared(typical, options, aliased, start)):
+        return
+    plan = batching(f.design, start[0].size)
+    if variations.share_hessian:
+        solve = partial(solve_least_squares, shared)
+    elif (design := in_jax(f.design)) is not None:
+        rows = jax.tree.map(design.place, {"y": f.y, "weights": f.weights, "offset": f.offset})
+        shared = shared._replace(f=replace(shared.f, design=design, **rows))
+        solve = partial(solve_batch, shared, max_steps=options.max_steps, has_cheap_products=plan.has_cheap_products)
+    else:
+        return
+
+    def run(numbers: range) -> tuple[range, np.ndarray, np.ndarray]:
+        with jax.enable_x64(True):
+            return numbers, *jax.device_get(solve(variations.several(numbers, start)))
+
+    # The last batch overlaps the one before it, so that all have the shape that was compiled.
+    size = min(count, plan.size)
+    yield from plan.map(run, [range(first, first + size) for first in [*range(0, count - size, size), count - size]])
 
 
 @single_threaded_blas()  # or its idle threads would spin beside the workers
 def _shared(setup: Setup, options: Options, aliased: np.ndarray, start: np.ndarray) -> Shared | None:
-    """None if these fits need something that only `estimate` does, or X is too large to copy."""
-    f, (n, p) = setup.f, setup.f.design.shape
-    free = (setup.free(options.penalised).reshape(p, -1) & ~aliased[:, None]).ravel()
-    largest = _LARGEST_COPY if isinstance(setup.problem.design, Dense) else _LARGEST_EXPANSION
-    special = options.l1 or options.firth or unset_option(f.family) or (options.l2 and options.standardize)
-    special = special or f.family.has_layout or setup.problem.is_soft
-    if special or len(free) > _MOST_PARAMETERS or (f.design.on_host and n * p > largest) or not free.any():
+    """None if these fits need something that only `estimate` does."""
+    f, free = setup.f, setup.free(options.penalised) & ~aliased.repeat(start[0].size)
+    if options.l1 or options.firth or (options.l2 and options.standardize) or setup.problem.is_soft:
+        return None
+    if unset_option(f.family) or f.family.has_layout or len(free) > _MOST_PARAMETERS or not free.any():
         return None
     _, _, hessian, sizes = f.derivatives(start)
     assert hessian is not None
     f = replace(f, l2=options.l2 * shares_of(setup, options.penalty_factors, False).l2[int(f.intercept) :])
-    ridge = setup.null.weight * f.ridge(start).ravel()[free]
-    hessian = hessian[np.ix_(free, free)] + np.diag(ridge)
+    ridge = setup.null.weight * f.ridge(start).ravel()
+    hessian = restrict(hessian + np.diag(ridge), free)
     factor = cholesky(hessian)
     if not variance_inflation(factor, hessian.diagonal()) < 1e8:
         return None
-    basis = np.zeros((len(free), len(factor)))
-    basis[free] = triangular_inverse(factor)
-    if f.design.on_host:
-        f = jax.device_put(replace(f, design=Dense(f.design.map(as_array))), devices.host())
-    return Shared(f, basis.reshape(*setup.shape, -1), sizes.curvature, ridge @ basis[free] ** 2)
+    return Shared(f, Cholesky(free, factor).factor(), sizes.curvature, ridge)

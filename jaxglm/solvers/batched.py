@@ -20,8 +20,8 @@ from jaxglm.families import rows
 from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
-from jaxglm.solvers.iteration import Probe, State, run
-from jaxglm.solvers.secants import Secant, secant_solve, with_secant
+from jaxglm.solvers.iteration import Probe, run
+from jaxglm.solvers.secants import Secant, Secants, secant_solve, with_secant
 from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import Stopping
 
@@ -37,10 +37,10 @@ _SOLVED = 1e-8  # a squared residual; along a flat direction, it stays at the sq
 class Shared(NamedTuple):
     """What the fits have in common. Coefficients move as `basis`·u, and the shared Hessian in u is the identity."""
 
-    f: Objective  # on JAX arrays; the loss is summed, and `l2` is for a unit of weight
-    basis: Array  # the coefficients' shape, then one axis for u
+    f: Objective  # the loss is summed, and `l2` is for a unit of weight
+    basis: Array  # flat coefficients × u
     curvature: Array  # Σ|wℓ″| of the shared Hessian
-    ridge_share: Array  # of each u's curvature
+    ridge: Array  # its ridge, for each flat coefficient
 
 
 class Members(NamedTuple):
@@ -53,18 +53,34 @@ class Members(NamedTuple):
     units: Array | None = None  # of the rows, unless each is its own
 
 
-@partial(jax.jit, static_argnums=3)
-def solve_batch(shared: Shared, members: Members, max_steps: Array, on_accelerator: bool) -> tuple[Array, Array]:
+class _Memory(NamedTuple):
+    scale: Array  # a member's curvature along each u, roughly
+    secants: Secants = ()
+    response: Array = None  # H⁻¹b for a random b, where H is formed
+
+
+def solve_least_squares(shared: Shared, members: Members) -> tuple[Array, Array]:
+    """`solve_batch` where the shared Hessian is each member's own: one Newton step, and one for its rounding."""
+    w, basis = members.start.T, shared.basis
+    for _ in range(2):
+        gradient = shared.f.reduce(_gradients, members.y, w=w, width=w.shape[1]) + shared.ridge[:, None] * w
+        w = w - basis @ (basis.T @ gradient)
+    return w.T, np.isfinite(w).all(axis=0)
+
+
+@partial(jax.jit, static_argnames="has_cheap_products")
+def solve_batch(shared: Shared, members: Members, max_steps: Array, has_cheap_products: bool) -> tuple[Array, Array]:
     """The coefficients of each member, and whether they are a minimum that is unique and finite."""
     is_narrow = members.start.ndim == 2 and members.start.shape[1] <= _MOST_PAIRED
-    is_exact = on_accelerator and is_narrow and not shared.f.family.is_least_squares
+    is_exact = has_cheap_products and is_narrow and not shared.f.family.is_least_squares
     solve = partial(_solve, shared, jnp.minimum(max_steps, _MOST_STEPS), len(members.start), is_exact)
     return jax.vmap(solve, (Members(0, 1, 1, 0, None),))(members)
 
 
 def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: Members) -> tuple[Array, Array]:
-    f, shape, basis = _objective_of(shared.f, member), member.start.shape, shared.basis.reshape(member.start.size, -1)
+    f, shape, basis = _objective_of(shared.f, member), member.start.shape, shared.basis
     ridge, width = f.ridge(member.start).ravel(), runs * math.prod(shape[1:])
+    # Hx = b has no short solution for a random b if H is flat along any direction.
     noise = np.random.default_rng(0).standard_normal(basis.shape[1])
 
     def provider(u: Array, previous: Probe | None) -> Probe:
@@ -73,47 +89,55 @@ def _solve(shared: Shared, max_steps: Array, runs: int, is_exact: bool, member: 
             _terms, w=w.reshape(shape), with_pairs=is_exact, with_sizes=previous is None, width=width
         )
         gradient = matmul(products.ravel() + ridge * w, basis)
-        if previous is None:
-            scale = sizes[1] / shared.curvature * (1 - shared.ridge_share) + shared.ridge_share
-            tolerance = _TOLERANCE * sizes[0] ** 2 / sizes[1]
-            stopping = Stopping(tolerance, tolerance, 0.0, has_value=False)  # the loss costs more than all the rest
-        else:
-            scale, stopping = previous.memory[0], previous.stopping
+        scale, stopping = _scales(shared, *sizes) if previous is None else (previous.memory.scale, previous.stopping)
         if is_exact:
             factor = cholesky(matmul(basis.T, matmul(pairs[symmetric_index(len(w))] + jnp.diag(ridge), basis)))
-            direction, learned = -cholesky_solve(factor, gradient), cholesky_solve(factor, noise * scale**0.5)
+            memory = _Memory(scale, response=cholesky_solve(factor, noise * scale**0.5) * scale**0.5)
+            direction = -cholesky_solve(factor, gradient)
         else:
-            learned = (Secant(0 * u, 0 * u, jnp.zeros(())),) * _SECANTS
+            secants = (Secant(0 * u, 0 * u, jnp.zeros(())),) * _SECANTS
             if previous is not None:
-                learned = with_secant(previous.memory[1], u - previous.params, gradient - previous.gradient, _SECANTS)
-            direction = -secant_solve(lambda right: right / scale, learned, gradient)
-        return Probe(u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), stopping, (scale, learned))
+                move, change = u - previous.params, gradient - previous.gradient
+                secants = with_secant(previous.memory.secants, move, change, _SECANTS)
+            memory = _Memory(scale, secants)
+            direction = -secant_solve(lambda right: right / scale, secants, gradient)
+        return Probe(u, jnp.zeros(()), gradient, direction, -matmul(gradient, direction), stopping, memory)
 
-    # Hx = b has no short solution for a random b if H is flat along any direction.
-    def is_flat(state: State) -> Array:
-        return ~(jnp.linalg.norm(state.at.memory[1] * root) * _LEAST_CURVATURE < 1)
-
-    first = provider(jnp.zeros(basis.shape[1]), None)
-    root = first.memory[0] ** 0.5
-    state = run(provider, first, max_steps, until=is_flat if is_exact else None)
-    w = member.start + matmul(shared.basis, state.params)
-    sound = state.status == Status.CONVERGED
-    if not f.family.curvature_bound:  # a slope can be finite outside the link's domain
-        sound &= jnp.isfinite(f.reduce(_loss, w=w, width=width))
-    if not f.intercept and (f.family.is_binomial or f.family.has_classes):  # nothing else shows an absent class
-        shares = jax.nn.one_hot(f.y.astype(int), shape[1]) if shape[1:] else jnp.stack([f.y, 1 - f.y], axis=1)
-        sound &= (shares.sum(axis=0) if f.weights is None else matmul(f.weights, shares)).all()
+    until = (lambda state: ~_is_short(state.at.memory.response)) if is_exact else None
+    state = run(provider, provider(jnp.zeros(basis.shape[1]), None), max_steps, until=until)
+    w = member.start + matmul(basis, state.params).reshape(shape)
+    sound = (state.status == Status.CONVERGED) & _is_possible(f, w, width)
     if is_exact:
-        return w, sound & ~is_flat(state)
-    curvatures = f.map(_curvatures, w=w, width=width * math.prod(shape[1:]))
+        return w, sound & _is_short(state.at.memory.response)
+    curvatures, root = f.map(_curvatures, w=w, width=width * math.prod(shape[1:])), state.at.memory.scale**0.5
 
-    def times(u: Array) -> Array:
+    def hessian_times(u: Array) -> Array:
         v = matmul(basis, u / root)
         product = f.design.reduce(gram_times, curvatures, v=v.reshape(shape), width=width)
         return matmul(product.ravel() + ridge * v, basis) / root
 
-    x, _, _, size, *_ = conjugate_gradients(times, jnp.asarray(noise), absolute=_SOLVED, max_steps=_MOST_STEPS)
-    return w, sound & (size <= _SOLVED) & (jnp.linalg.norm(x) * _LEAST_CURVATURE < 1)
+    x, _, _, size, *_ = conjugate_gradients(hessian_times, jnp.asarray(noise), absolute=_SOLVED, max_steps=_MOST_STEPS)
+    return w, sound & (size <= _SOLVED) & _is_short(x)
+
+
+def _scales(shared: Shared, slope: Array, curvature: Array) -> tuple[Array, Stopping]:
+    """From Σ|wℓ′| and Σ|wℓ″| at a member's start: its curvature along each u, and when it stops."""
+    ridge_share, tolerance = matmul(shared.ridge, shared.basis**2), _TOLERANCE * slope**2 / curvature
+    stopping = Stopping(tolerance, tolerance, 0.0, has_value=False)  # the loss costs more than all the rest
+    return curvature / shared.curvature * (1 - ridge_share) + ridge_share, stopping
+
+
+def _is_short(response: Array) -> Array:
+    return jnp.linalg.norm(response) * _LEAST_CURVATURE < 1
+
+
+def _is_possible(f: Objective, w: Array, width: int) -> Array:
+    """What neither the slope nor the Hessian shows: that w is within the link's domain, and no class is absent."""
+    possible = True if f.family.curvature_bound else jnp.isfinite(f.reduce(_loss, w=w, width=width))
+    if not f.intercept and (f.family.is_binomial or f.family.has_classes):
+        shares = jax.nn.one_hot(f.y.astype(int), w.shape[1]) if w.ndim > 1 else jnp.stack([f.y, 1 - f.y], axis=1)
+        possible &= times_weights(shares, f.weights).sum(axis=0).all()
+    return possible
 
 
 def resampled(weights: Array | None, counts: Array, units: Array | None) -> Array:
@@ -139,6 +163,11 @@ def _terms(f: Objective, *, w: Array, with_pairs: bool, with_sizes: bool) -> tup
     if with_sizes:
         sizes = abs(slopes).sum(), abs(slopes if f.family.is_vector else curvatures).sum()
     return f.design.transpose_dot(slopes), pairs, sizes
+
+
+def _gradients(f: Objective, y: Array, *, w: Array) -> Array:
+    """Of least squares, for each column of y and w."""
+    return f.design.transpose_dot(times_weights(f.predictor(w) - y, f.weights))
 
 
 def _loss(f: Objective, *, w: Array) -> Array:
