@@ -38,10 +38,10 @@ class Crossed:
         return np.append(values @ x, (values @ self.matrix)[self.terms.stop :])
 
     def between(self, pair: tuple[int, int], h: np.ndarray) -> Any:
-        """The sum of h for each two levels, in a form whose products take no longer than a pass over the rows."""
+        """The sum of h for each two levels, in a form that takes about as much memory as the rows at most."""
         (first, second), shape = (self.codes[index] for index in pair), [self.sizes[index] for index in pair]
         entries = sparse.coo_array((h, (first, second)), shape)
-        if shape[0] * shape[1] <= len(h) / 2:
+        if shape[0] * shape[1] <= 2 * len(h):
             return entries.toarray()
         # Merging the rows of a pair takes a sort, which pays if many share one, as where few workers change firms.
         distinct = np.unique(first[self.few] + 1j * second[self.few])
