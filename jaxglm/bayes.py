@@ -5,7 +5,6 @@ how far any fitted classifier is from the best.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -120,25 +119,20 @@ class Distribution(ABC):
         It integrates over quasi-random x, `points` (rounded up to a power of two) from each Gaussian. No labels
         are drawn, so it is far more precise than a test set of that size.
         """
-        nodes = self._nodes(points, seed)
-        return float(sum(share * risk(self.predict_proba(X), self._decisions(model, X)) for share, X in nodes))
-
-    def excess_risk(self, model: Any, *, points: int = _POINTS, seed: int = 0) -> float:
-        """`risk(model)` less the Bayes risk, on the same points, so it is never negative."""
-        truths = ((share, self.predict_proba(X), self._decisions(model, X)) for share, X in self._nodes(points, seed))
-        return float(sum(share * (risk(P, decisions) - risk(P)) for share, P, decisions in truths))
-
-    def _nodes(self, points: int, seed: int) -> Iterator[tuple[float, np.ndarray]]:
         from scipy.stats import qmc
 
         normal = qmc.MultivariateNormalQMC(np.zeros(self.means.shape[1]), rng=require_seed(seed))
-        standard = normal.random(1 << (require_count("points", points) - 1).bit_length())
+        standard, total = normal.random(1 << (require_count("points", points) - 1).bit_length()), 0.0
         for share, mean, factor in zip(self.shares, self.means, self.factors, strict=True):
-            yield share, mean + standard @ factor.T
+            X = mean + standard @ factor.T
+            total += share * risk(self.predict_proba(X), None if model is None else self._decisions(model, X))
+        return float(total)
 
-    def _decisions(self, model: Any, X: np.ndarray) -> np.ndarray | None:
-        if model is None:
-            return None
+    def excess_risk(self, model: Any, *, points: int = _POINTS, seed: int = 0) -> float:
+        """`risk(model)` less the Bayes risk, on the same points, so it is never negative."""
+        return self.risk(model, points=points, seed=seed) - self.risk(points=points, seed=seed)
+
+    def _decisions(self, model: Any, X: np.ndarray) -> np.ndarray:
         labels = np.asarray(model.classify(X))
         if not np.isin(labels, self.classes).all():
             raise InputError(f"The model's labels are not among {self.classes.tolist()}. Fit it to `sample`'s labels.")
