@@ -247,6 +247,9 @@ NOT_CONVEX = [
     lambda w: named("logaddexp", lambda a, b: jnp.maximum(a, b) + jnp.exp(-abs(a - b)) / 4 - a**2)(w, 0.0),
     lambda w: lax.while_loop(lambda z: z > 1, lambda z: z / 2, w[0]) ** 2,
     lambda w: lax.scan(lambda z, x: (z**2 - x, None), w[0], jnp.ones(2))[0],
+    lambda w: lax.scan(lambda z, x: (jnp.sin(z), None), w[0], length=1000)[0],
+    lambda w: jnp.convolve(w[:2], w[2:]),
+    lambda w: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(w.shape, w.dtype), w),
 ]
 
 
@@ -299,6 +302,16 @@ def test_the_words_name_the_operation_and_the_line(f, words):
 def test_a_matrix_is_judged_to_the_last_digits(x64):
     for least, expected in [(1e-13, True), (0, True), (-1e-13, False)]:
         assert proof(lambda w, least=least: w @ (TURN * [1, 1, 1, least] @ TURN.T) @ w).proved == expected
+
+
+def test_a_large_sparse_form_is_bounded_without_dense_rows():
+    first, second = np.arange(20_000) % 300, np.arange(20_000) * 7 % 299
+
+    def graph_energy(w, coupling):
+        return w[first] ** 2 + w[second] ** 2 - coupling * w[first] * w[second]
+
+    assert proof(lambda w: graph_energy(w, 1.9), size=300).proved
+    assert not proof(lambda w: graph_energy(w, 2.1), size=300).proved
 
 
 def test_many_rows_share_their_bounds(rng):

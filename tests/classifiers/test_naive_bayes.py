@@ -183,3 +183,17 @@ def test_classes_that_are_narrow_and_far_apart_keep_their_digits(rng):
     model = jaxglm.naive_bayes(X, y, smoothing=0)
     scores = norm.logpdf(X[:, None], model.means, model.variances**0.5).sum(axis=2) + np.log(model.priors)
     assert_allclose(model.predict_proba(X), softmax(scores, axis=1), rtol=1e-10)
+
+
+def test_overflow_is_named():
+    X, y = np.array([[0.0], [1], [3], [5]]), [0, 0, 1, 1]
+    with pytest.raises(jaxglm.InputError, match="sums overflow"):
+        jaxglm.naive_bayes(X * 1e200, y)
+    with pytest.raises(jaxglm.InputError, match="Row 1 is so far from every class"):
+        jaxglm.naive_bayes(X, y).predict([[0], [1e200]])
+
+
+@pytest.mark.parametrize("fit", [jaxglm.naive_bayes, jaxglm.nearest_neighbors])
+def test_data_without_columns_are_refused(fit):
+    with pytest.raises(jaxglm.InputError, match="no columns"):
+        fit(np.zeros((6, 0)), np.arange(6) % 2)

@@ -242,3 +242,10 @@ def test_refusals(options, message):
     new, fit = options.pop("new"), partial(jaxglm.nearest_neighbors, options.pop("X"), options.pop("y"))
     with pytest.raises(jaxglm.InputError, match=message):
         fit(**options).predict(new)
+
+
+def test_sparse_queries_with_many_shared_columns_are_split(rng, monkeypatch):
+    monkeypatch.setattr("jaxglm.classifiers.search.screens.BUDGET", 2**13)
+    X, new = rng.normal(size=(100, 40)), rng.normal(size=(30, 40))
+    model = jaxglm.nearest_neighbors(csr_array(X), np.arange(100) % 2, metric="manhattan")
+    assert_allclose(model.neighbors(csr_array(new))[0], np.sort(cdist(new, X, "cityblock"))[:, :5])

@@ -194,3 +194,16 @@ def test_a_model_keeps_its_function_as_it_was_at_the_fit(rng, role):
     expected = model.predict(X)
     scales = scales[::-1]
     np.testing.assert_allclose(model.predict(X[:20]), expected[:20], rtol=1e-9)  # few rows compile anew
+
+
+def test_features_that_are_not_held_serve_a_lasso(rng, monkeypatch):
+    X, y = rng.normal(size=(200, 4)), rng.normal(size=200)
+    options = {"family": "gaussian", "features": polynomial(3), "l1": 0.05}
+    expected = jaxglm.fit(X, y + X[:, 0] * X[:, 1], **options).coef
+    monkeypatch.setattr("jaxglm.features.mapping._MOST_HELD", 0)
+    np.testing.assert_allclose(jaxglm.fit(X, y + X[:, 0] * X[:, 1], **options).coef, expected, atol=1e-8)
+
+
+def test_a_kernel_that_overflows_is_refused(rng):
+    with pytest.raises(jaxglm.InputError, match="largest value on these data is inf"):
+        jaxglm.fit(1e120 * rng.random((9, 2)), np.arange(9), family="gaussian", features=kernel("polynomial", gamma=1))
