@@ -113,11 +113,16 @@ class Penalty:
         flat, w = self._flattened(params)
         xp = namespace(w, step)
         if flat.l1 is not None:
-            w = _shrunk(xp.asarray(w), step * flat.l1)
+            w = xp.where(abs(w) < step * flat.l1, 0, w - xp.sign(w) * step * flat.l1)
         if flat.groups is not None:
             norms, pull = flat.group_norms(w), step * flat.group_l1**2
             w = xp.where(norms < pull, 0, w - w * pull / xp.where(norms == 0, 1, norms))
         return _ravel(params)[1](flat.clip(w))
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it has no kinks and no bounds."""
+        return self.l1 is None and self.groups is None and self.lower is None
 
     def curvature_times(self, v: Array) -> Array:
         """The quadratic part's Hessian times v."""
@@ -150,9 +155,7 @@ class Penalty:
 
     def is_free(self, w: Array) -> Array:
         """Which parameters are neither on a bound nor held at zero. The penalty is smooth in those."""
-        free = namespace(w).ones(w.shape, bool)
-        if self.l1 is not None:
-            free = free & ((w != 0) | (self.l1 == 0))
+        free = namespace(w).ones(w.shape, bool) if self.l1 is None else (w != 0) | (self.l1 == 0)
         if self.groups is not None:
             free = free & ((self.group_norms(w) != 0) | (self.group_l1 == 0))
         return free if self.lower is None else free & (self.lower < w) & (w < self.upper)
@@ -169,10 +172,12 @@ class Penalty:
     def optimality_gap(self, w: Array, gradient: Array) -> Array:
         """The smallest subgradient of a loss with this gradient plus the penalty. It is zero at their minimum."""
         xp = namespace(w)
-        gap = gradient + self.curvature_times(w) + self.slope(w)
+        gap = gradient + self.slope(w)
+        if self.l2 is not None or self.matrix is not None:
+            gap = gap + self.curvature_times(w)
         # At a kink, the penalty absorbs as much of the gradient as its prox does.
         if self.l1 is not None:
-            gap = xp.where(w == 0, _shrunk(gap, self.l1), gap)
+            gap = xp.where(w == 0, gap - xp.minimum(xp.maximum(gap, -self.l1), self.l1), gap)
         if self.groups is not None:
             excess = 1 - 1 / xp.maximum(self._dual_norms(gap), 1)
             gap = xp.where((self.group_norms(w) == 0) & (self.group_l1 != 0), gap * excess, gap)
@@ -269,12 +274,6 @@ def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
     penalty = Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))
     _require_overlap([penalty])
     return penalty
-
-
-def _shrunk(values: Array, amounts: Array) -> Array:
-    """Moved towards zero, and no further."""
-    xp = namespace(values)
-    return xp.where(abs(values) < amounts, 0, values - xp.sign(values) * amounts)
 
 
 def _root(squares: Array) -> Array:

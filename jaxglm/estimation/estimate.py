@@ -17,7 +17,7 @@ from jaxglm.estimation.bounds import within_face
 from jaxglm.estimation.edges import optimum_within_domain
 from jaxglm.estimation.optimum import Optimum, Search, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, flat_penalty
-from jaxglm.estimation.penalty_factors import column_penalty, shares_of
+from jaxglm.estimation.penalty_factors import column_penalty, shares_of, tie_breaking_tilt
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import unset_option
 from jaxglm.linalg import diagonal_scale
@@ -105,8 +105,9 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
     # Without a penalty, aliasing and separation are still to be settled.
     refits = options.bounds is not None and bool(options.covariance or (setup.is_small and not options.penalised))
     penalty = flat_penalty(column_penalty(setup, options, shares), held)
-    search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty, refits and not options.l2)
     start = default_start(setup) if options.start is None else options.start
+    may_recede, tilt = refits and not options.l2, tie_breaking_tilt(setup, penalty, start)
+    search = PenalisedSearch(setup.shape, setup.shift, False, options.max_steps, penalty, may_recede, tilt)
     optimum = _find(setup, search, setup.f, start, free, may_sample=False)._replace(aliased=aliased)
     if options.bounds is None or not refits:
         return optimum

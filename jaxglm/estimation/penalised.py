@@ -9,7 +9,6 @@ import numpy as np
 from jaxglm.arrays import Array, namespace
 from jaxglm.errors import SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Search, Unconverged, require_converged, require_finite_start
-from jaxglm.estimation.penalty_factors import Shares
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.lookup import resolve, unset_option
@@ -31,7 +30,7 @@ class Base(NamedTuple):
     aliased: np.ndarray  # which columns
 
 
-def base_fit(setup: Setup, shares: Shares, start: np.ndarray, bounds: np.ndarray | None = None) -> Base:
+def base_fit(setup: Setup, shares: Penalty, start: np.ndarray, bounds: np.ndarray | None = None) -> Base:
     """A penalty cannot cure separation or aliasing among the terms that it spares, so they are settled here."""
     spared = np.flatnonzero((shares.l1 == 0) & (True if bounds is None else np.isinf(bounds).all(axis=0)))
     params, aliased = start.reshape(setup.shape).copy(), np.zeros(len(shares.l1), bool)
@@ -83,6 +82,7 @@ class PenalisedSearch(Search):
 
     penalty: Penalty
     may_recede: bool = False  # whether the caller deals with a minimum at infinity
+    tilt: np.ndarray | None = None  # as for `Proximal`
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
         (at,) = evaluate(f, self.shape, [self.penalty.clip(start)])
@@ -94,7 +94,9 @@ class PenalisedSearch(Search):
                 state = limited_memory(f, w, ridge, _STEPS_PER_NEWTON * self.max_steps, advance)
                 params = state.params
             else:
-                (state,) = Proximal(f, self.shape, _ACCURACY).solve(at, [self.penalty], self.max_steps, advance)
+                (state,) = Proximal(f, self.shape, _ACCURACY, self.tilt).solve(
+                    at, [self.penalty], self.max_steps, advance
+                )
                 params = best_of(state)
         optimum = optimum_at(f, params.reshape(self.shape), state.steps)
         if not (self.may_recede and state.receding >= 3):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
 from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
 from jaxglm.inputs.responses import factorise
-from jaxglm.inputs.term_lookup import term_positions, whole_terms
+from jaxglm.inputs.term_lookup import innermost, term_positions, whole_terms
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.objectives.layout import Layout
 from jaxglm.penalties import Penalty
@@ -20,12 +20,7 @@ from jaxglm.penalties import Penalty
 if TYPE_CHECKING:
     from jaxglm.estimation.estimate import Options
 
-
-class Shares(NamedTuple):
-    """What multiplies `l1` and `l2` for each term, the intercept included."""
-
-    l1: np.ndarray
-    l2: np.ndarray
+_TILT = 1e-4  # far above rounding, and so small that it seldom changes more than a tie
 
 
 def checked_factors(given: Any, problem: Problem) -> np.ndarray | None:
@@ -87,7 +82,7 @@ def checked_groups(given: Any, setup: Setup) -> np.ndarray | None:
     return groups
 
 
-def column_penalty(setup: Setup, options: "Options", shares: Shares | None = None) -> Penalty:
+def column_penalty(setup: Setup, options: "Options", shares: Penalty | None = None) -> Penalty:
     """The penalty that goes with the summed loss, with one entry for each column."""
     shares = shares or shares_of(setup, options.penalty_factors, options.standardize)
     lasso, ridge = options.l1 * setup.null.weight * shares.l1, options.l2 * setup.null.weight * shares.l2
@@ -98,12 +93,34 @@ def column_penalty(setup: Setup, options: "Options", shares: Shares | None = Non
     return Penalty(lasso, ridge, lower=lower, upper=upper)
 
 
-def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Shares:
+def shares_of(setup: Setup, factors: np.ndarray | None, standardize: bool) -> Penalty:
+    """What multiplies `l1` and `l2` for each column, the intercept included."""
     n_terms = setup.problem.design.shape[1]
     factors = np.ones(n_terms) if factors is None else factors
     scales = _standard_deviations(setup) if standardize else 1.0
     intercept = np.zeros(int(setup.f.intercept))
-    return Shares(np.append(intercept, factors * scales), np.append(intercept, factors * scales**2))
+    return Penalty(np.append(intercept, factors * scales), np.append(intercept, factors * scales**2))
+
+
+def tie_breaking_tilt(setup: Setup, penalty: Penalty, start: np.ndarray) -> np.ndarray | None:
+    """Factors just above 1 for the flat strengths, which choose among a lasso's equally good solutions.
+
+    There are several where levels add up to another term, or classes can share a constant. Interactions then give way
+    first, and next the commoner levels. The gradient at the start orders the rest, so no name decides.
+    """
+    encoder, n_classes = setup.problem.encoder, math.prod(setup.shape[1:])
+    may_tie = n_classes % 2 == 0 or bool(getattr(innermost(encoder), "variables", ()))
+    if not (may_tie and penalty.l1.any()) or penalty.l2.any():
+        return None
+    degrees, variables = np.zeros(len(setup.shift)), encoder.term_variables
+    for name, positions in whole_terms(encoder, setup.f.intercept).items():
+        degrees[positions] = len(variables[name])
+    sizes = column_moments(setup.f.design, setup.f.weights)[1]
+    gradient = setup.f.derivatives(start.reshape(setup.shape), None).gradient
+    # In float32, so that rounding does not part equals.
+    keys = np.float32([gradient, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)])
+    ranks = np.lexsort(keys).argsort()
+    return 1 + _TILT * np.sqrt(ranks / len(ranks))  # sums of roots do not tie
 
 
 def _standard_deviations(setup: Setup) -> np.ndarray:

@@ -16,7 +16,7 @@ from jaxglm.estimation.estimate import Options, default_start
 from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import require_converged
 from jaxglm.estimation.penalised import base_fit, flat_penalty, optimum_at, require_finite_evaluation
-from jaxglm.estimation.penalty_factors import column_penalty, shares_of
+from jaxglm.estimation.penalty_factors import column_penalty, shares_of, tie_breaking_tilt
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.builtin import reaches_edge
 from jaxglm.families.lookup import FamilyLike, unset_option
@@ -166,7 +166,9 @@ def fit_path(
         start, unit = _opening(setup, options)
         strengths = _grid(setup, start, unit, l1_ratio, penalties, min_ratio)
         with progress("Penalty path", len(strengths) * (1 + len(made))) as advance:
-            stretches = list(_follow(setup, start, unit, strengths, options, advance))
+            stretches = list(
+                _follow(setup, start, unit, strengths, options, advance, tie_breaking_tilt(setup, unit, start))
+            )
             fold_losses = np.array([_held_out(setup, fold, strengths, options, advance) for fold in made])
         path = PenaltyPath(
             terms=np.array(setup.problem.terms, object),
@@ -222,13 +224,14 @@ def _follow(
     strengths: np.ndarray,
     options: Options,
     advance: Callable[[float], None],
+    tilt: np.ndarray | None = None,
 ) -> Iterator[Stretch]:
-    stretches: Iterable[Stretch] = follow(setup.f, start, unit, strengths, options.max_steps)
+    stretches: Iterable[Stretch] = follow(setup.f, start, unit, strengths, options.max_steps, tilt)
     if reaches_edge(setup.f.family):  # a path that jams on the edge of the link's domain is followed just inside it
         stretches = list(takewhile(lambda stretch: stretch.last.status == Status.CONVERGED, stretches))
         if sum(len(stretch.params) for stretch in stretches) < len(strengths):
             inside = with_barrier(setup.f, _BARRIER * setup.null.mean)
-            stretches = follow(inside, start, unit, strengths, options.max_steps)
+            stretches = follow(inside, start, unit, strengths, options.max_steps, tilt)
     for stretch in stretches:
         if setup.f.family.predictors and stretch.last.receding >= 3 and stretch.last.status != Status.CONVERGED:
             raise ConvergenceError(

@@ -7,8 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
+from jaxglm.arrays import namespace
+from jaxglm.design.base import as_array
+from jaxglm.design.dense import Dense
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
+from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.estimate import Options, estimate
 from jaxglm.estimation.optimum import Optimum
@@ -17,8 +21,10 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.inference.leave_one_out import RidgeFit
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.folds import held_out_losses, make_folds
+from jaxglm.solvers.proximal import LARGEST_HESSIAN
 
 _FOLDS = 5
+_MOST_CONDENSED = 2**24  # entries of X, which that copies
 _FORECAST_POINTS, _MOST_FITS = 24, 20
 _MARGIN = 1e4  # this far beyond the data's least and greatest curvature, a ridge changes nothing more
 _NEAR = 0.15  # in log l2: over such a distance a forecast is as good as a fit
@@ -36,16 +42,18 @@ def with_best_ridge(setup: Setup, options: Options) -> Options:
     """The options with `l2` chosen, and a start near its fit."""
     options = replace(options, l2=_first_guess(setup, options))
     plain = replace(options, covariance=None, solver="newton")
+    small, small_options = _condensed(setup, plain)
     if "cluster" in setup.problem.columns:
         cause = "the rows of a cluster are not independent"
     elif options.bounds is not None:
         cause = "leaving a row out can move a coefficient off its bound"
-    elif not setup.is_small:
+    elif not small.is_small:
         cause = f"{math.prod(setup.shape):,} coefficients of so many rows are too many for their Hessian"
     else:
         with single_threaded_blas():
-            if found := _by_leaving_out(setup, plain):
-                return replace(options, l2=found[0], start=found[1], l2_criterion="leave-one-out")
+            if found := _by_leaving_out(small, small_options):
+                start = found[1] if small is setup else None
+                return replace(options, l2=found[0], start=start, l2_criterion="leave-one-out")
         cause = "one Newton step does not show what leaving a row out does here"
     l2 = _by_folds(setup, plain)
     warn(f"l2='auto' chose {l2:.3g} by folds, and not by leave-one-out, because {cause}.")
@@ -60,6 +68,19 @@ def _first_guess(setup: Setup, options: Options) -> float:
         raise InputError("The model has no terms beside the intercept, so l2='auto' has nothing to penalise.")
     total = (abs(squares - setup.f.intercept * sums**2) / shares)[shares > 0].sum()
     return float(total if 0 < total < np.inf else 1) / setup.null.n_rows
+
+
+def _condensed(setup: Setup, options: Options) -> tuple[Setup, Options]:
+    """n rows span only n directions, and a ridge stays within them. So n columns give the same predictors as many."""
+    (n, p), intercept = setup.problem.design.shape, setup.f.intercept
+    shares = shares_of(setup, options.penalty_factors, options.standardize).l2[intercept:]
+    if not (n < min(p, LARGEST_HESSIAN) and n * p <= _MOST_CONDENSED and shares.all()) or setup.f.family.has_layout:
+        return setup, options
+    x = setup.f.design.map(as_array)[:, intercept:] / np.sqrt(shares)
+    columns = Dense(namespace(x).linalg.qr((x - intercept * x.mean(axis=0)).T, mode="r").T)
+    f = replace(setup.f, design=WithIntercept(columns) if intercept else columns)
+    small = Setup(replace(setup.problem, design=columns), f, np.zeros(n + intercept), setup.classes)
+    return small, replace(options, penalty_factors=None, standardize=False, start=None)
 
 
 def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] | None:

@@ -5,23 +5,27 @@ whole of X then checks all of its points. It is kept up to the first at which an
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxglm.arrays import Array
+from jaxglm.design.dense import Dense
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, by_point, on_columns, predictors_at
 from jaxglm.penalties import Penalty
+from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.iteration import State
-from jaxglm.solvers.proximal import Evaluation, Proximal, best_of, evaluate
+from jaxglm.solvers.proximal import Evaluation, Proximal, best_of, can_form, evaluate
 from jaxglm.solvers.solution import Status
 
 _ACCURACY = 1e-14
 _STRETCH = 10
 _SPARE_COLUMNS = 200
 # Below this many entries a pass over X is too quick for sharing it to pay.
-_SHARED_PASS = 2**18
+_SHARED_PASS = 2**20
 
 
 class Stretch(NamedTuple):
@@ -33,10 +37,12 @@ class Stretch(NamedTuple):
     last: State
 
 
-def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int) -> Iterator[Stretch]:
-    """Minimise the summed objective f plus `unit` times each strength in turn."""
-    p = len(start)
-    whole = Proximal(f, start.shape, _ACCURACY)
+def follow(
+    f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int, tilt: np.ndarray | None
+) -> Iterator[Stretch]:
+    """Minimise the summed objective f plus `unit` times each strength in turn. `tilt` is as for `Proximal`."""
+    f, p = _condensed(f, start), len(start)
+    whole = Proximal(f, start.shape, _ACCURACY, tilt)
     (at,) = evaluate(f, start.shape, [start.ravel()])
     done, spare, trend = 0, _SPARE_COLUMNS, np.zeros(start.size)
     while done < len(strengths):
@@ -52,12 +58,28 @@ def follow(f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray
             spare = _SPARE_COLUMNS if states else 4 * spare
         if states:
             yield Stretch(columns, np.array([best_of(s) for s in states]), [s.steps for s in states], states[-1])
-            if states[-1].status != Status.CONVERGED:
+            if not _has_converged(states[-1]):
                 return
         done += len(states)
         # How the gradient changes as the strength falls.
         fall = coming[0] - strengths[min(done, len(strengths) - 1)]
         trend = (at.gradient - before.gradient) / fall if fall else 0 * trend
+
+
+def _condensed(f: Objective, start: np.ndarray) -> Objective:
+    """Tall least squares as the same quadratic of about p rows, so that X is read only once."""
+    n, p = f.design.shape
+    if not (f.family.is_least_squares and n > max(10 * p, p**2 / 20) and can_form(n, p, 1)):
+        return f
+    value, gradient, hessian, _ = f.derivatives(start)
+    values, vectors, scale, floor = spectrum(hessian)
+    roots, vectors = np.sqrt(values[values > floor]), vectors[:, values > floor]
+    if roots.min(initial=1) < 1e-3:  # the Gram matrix has lost too many digits
+        return f
+    x, residuals = (vectors * roots).T * scale, (gradient / scale) @ vectors / roots
+    unexplained = np.sqrt(abs(2 * value - residuals @ residuals))
+    y = np.append(x @ start - residuals, unexplained)
+    return replace(f, design=Dense(np.vstack([x, np.zeros(p)])), y=y, weights=None, offset=None)
 
 
 def _likely_columns(eagerness: np.ndarray, f: Objective, spare: int) -> np.ndarray:
@@ -73,20 +95,18 @@ def _likely_columns(eagerness: np.ndarray, f: Objective, spare: int) -> np.ndarr
 def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int) -> list[State]:
     """Up to the first that fails to converge."""
     n, p = solver.f.design.shape
-    together = n * p > _SHARED_PASS and n > 10 * at.params.size and solver.can_form(p)
     states: list[State] = []
-    while len(states) < len(strengths):
-        batch = strengths[len(states) :][: None if together else 1]
-        for state in solver.solve(at, [unit.times(s) for s in batch], max_steps):
-            if state.status == Status.CONVERGED:
-                states.append(state)
-                at = state.at.memory.evaluation
-            elif len(batch) == 1:
-                return [*states, state]
-            else:  # the shared Hessian did not suit it
-                together = False
-                break
+    if n * p > _SHARED_PASS and n > 10 * at.params.size and can_form(n, p, at.params.size // p):
+        together = solver.solve(at, [unit.times(strength) for strength in strengths], max_steps)
+        states = list(takewhile(_has_converged, together))  # their shared Hessian may not suit the rest
+    while len(states) < len(strengths) and all(map(_has_converged, states[-1:])):
+        at = states[-1].at.memory.evaluation if states else at
+        states += solver.solve(at, [unit.times(strengths[len(states)])], max_steps)
     return states
+
+
+def _has_converged(state: State) -> bool:
+    return bool(state.status == Status.CONVERGED)
 
 
 def _solve_screened(
@@ -95,7 +115,9 @@ def _solve_screened(
     """The states that are optimal for all columns, and the whole problem's evaluation where they end."""
     f = on_columns(whole.f, columns)
     kept = np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
-    solver = Proximal(f, (len(columns), *whole.shape[1:]), whole.accuracy)
+    solver = Proximal(
+        f, (len(columns), *whole.shape[1:]), whole.accuracy, None if whole.tilt is None else whole.tilt[kept]
+    )
     start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
     states = _solve(solver, start, unit.take(kept), strengths, max_steps)
 

@@ -6,18 +6,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, matmul, namespace
 from jaxglm.design.dense import Dense
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
-from jaxglm.solvers.conjugate_gradients import Linear
+from jaxglm.solvers.conjugate_gradients import Linear, conjugate_gradients
+from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.functions import Function
-from jaxglm.solvers.matrix_free import Standardised, Whitened, steering_curvature
+from jaxglm.solvers.implicit import undifferentiated
+from jaxglm.solvers.preconditioners import Sketched, Standardised, Whitened, steering_curvature
 
 MOST_FORMED = 1024  # parameters; beyond, a Hessian is known by its products
 _COLUMNS_AT_A_TIME = 64
+_SKETCHES = 16
+_MOST_PRODUCTS = 20_000
 
 
 class Expansion(NamedTuple):
@@ -26,70 +31,120 @@ class Expansion(NamedTuple):
     size: Array  # of the terms that were summed for the value
     times: Linear  # the Hessian
     diagonal: Array  # the sizes of the Hessian's diagonal entries
-    precondition: Linear
+    # (b, free=True) -> roughly H⁻¹b, for the part of H in the mask `free`. Only products need it
+    precondition: Callable[..., Array] = lambda right, free=True: right * free
     matrix: Array | None = None
+    solve: Callable[[Array, Array], Array] | None = None  # (free, b) -> the same exactly, from a factor that is kept
     is_diagonal_known: bool = True  # an estimate is only good on average
 
     @classmethod
     def formed(cls, value: Array, gradient: Array, hessian: Array, size: Array) -> "Expansion":
-        diagonal = abs(hessian.diagonal())
-        units = namespace(hessian).where(diagonal > 0, diagonal, 1)
-        return cls(value, gradient, size, partial(matmul, hessian), diagonal, lambda v: v / units, hessian)
+        return cls(value, gradient, size, partial(matmul, hessian), abs(hessian.diagonal()), matrix=hessian)
+
+    @property
+    def is_formed(self) -> bool:
+        return self.matrix is not None or self.solve is not None
+
+    def inverse_times(self, right: Array) -> Array:
+        """H⁺b, or NaN if b has a part along which H is flat."""
+        if self.matrix is None:
+            relative = max(float(jnp.finfo(right.dtype).eps) ** 1.2, 1e-17)
+            length = jnp.where(right.any(), abs(right).max(), 1)  # so that no square underflows
+            right = right / length
+            found = conjugate_gradients(
+                self.times, right, precondition=self.precondition, relative=relative, max_steps=_MOST_PRODUCTS
+            )
+            is_solved = found.size <= 1e4 * relative * matmul(right, self.precondition(right))
+            return jnp.where(is_solved, found.solution * length, jnp.nan)
+        values, vectors, scale, floor = spectrum(self.matrix)
+        parts, flat = matmul(right / scale, vectors), abs(values) <= floor
+        undetermined = (flat & (abs(parts) > jnp.sqrt(floor) * abs(parts).max())).any()
+        solution = matmul(vectors, jnp.where(flat, 0, parts / values)) / scale
+        return jnp.where(undetermined, jnp.nan, solution)
 
 
-def whitened_columns(f: Function, w: PyTree, penalty: Penalty) -> Standardised | Whitened | None:
-    """What an objective's columns say about a Hessian that is too large to form."""
-    if not isinstance(f, Objective) or w.size <= MOST_FORMED or f.family.has_layout:
-        return None
-    f, (n, p) = f.on_device(), f.design.shape
-    ridge = (f.ridge(w).ravel() + (0 if penalty.l2 is None else penalty.l2)).reshape(p, -1).mean(axis=1)
-    # The Gram matrix costs as much as p/predictors products. Sparse columns are seldom correlated enough.
-    is_worth_it = isinstance(getattr(f.design, "inner", f.design), Dense) and p <= min(n, 2048, 200 * w.size // p)
-    columns = (Whitened if is_worth_it else Standardised).of(f, f.weights, ridge * f.divisor)
-    return jax.tree.map(lambda part: part.astype(w.dtype), columns)
-
-
-def expander(
-    f: Function, unravel: Callable[[Array], PyTree], penalty: Penalty, columns: Standardised | Whitened | None
-) -> Callable[[Array], Expansion]:
+def expander(f: Function, w0: PyTree, penalty: Penalty) -> Callable[[Array], Expansion]:
     """Of f plus the penalty's quadratic part, at flat parameters."""
-
-    def preconditioner(w: Array) -> Linear:
-        """The inverse Hessian as if every row had the mean curvature."""
-        if columns is None or not isinstance(f, Objective):
-            return lambda v: v
-        g = f.on_device()
-        total = g.design.shape[0] if g.weights is None else g.weights.sum()
-        between = g.reduce(_summed_curvature, w=w, width=w.size // len(w)).astype(w.dtype) / total
-        scales, axes = jnp.linalg.eigh(between)
-        scales = jnp.maximum(scales, jnp.finfo(w.dtype).eps ** 0.5 * jnp.where(scales.any(), scales.max(), 1))
-
-        def precondition(v: Array) -> Array:
-            solved = columns.solve(matmul(v.reshape(len(w), -1), axes), scales[None])
-            return matmul(solved, axes.T).ravel() * g.divisor
-
-        return precondition
+    start, unravel = ravel_pytree(w0)
 
     def smooth(w: Array) -> Array:
         return f(unravel(w)).astype(w.dtype) + penalty.smooth(w)
 
-    def expand(w: Array) -> Expansion:
-        if isinstance(f, Objective) and w.size <= MOST_FORMED:
-            value, gradient, hessian, sizes = f.derivatives(unravel(w))
-            if penalty.l2 is not None or penalty.matrix is not None:
-                value, gradient = value + penalty.smooth(w), gradient + penalty.curvature_times(w)
-                hessian = hessian + _columns(penalty.curvature_times, w)
-            return Expansion.formed(value, gradient, hessian, sizes.loss + abs(value))
-        # Linearised, so that a product does not evaluate f again.
-        gradient, times, value = jax.linearize(lambda w: jax.value_and_grad(smooth)(w)[::-1], w, has_aux=True)
-        if w.size <= MOST_FORMED:
-            return Expansion.formed(value, gradient, _columns(times, w), abs(value))
-        diagonal = abs(times(fixed_noise(w)))
-        return Expansion(
-            value, gradient, abs(value), times, diagonal, preconditioner(unravel(w)), is_diagonal_known=False
-        )
+    def linearised(w: Array) -> tuple[Array, Linear, Array]:
+        """The gradient, its derivative and the value. A product then does not evaluate f again."""
+        return jax.linearize(lambda w: jax.value_and_grad(smooth)(w)[::-1], w, has_aux=True)
 
-    return expand
+    def formed(w: Array) -> Expansion:
+        if not isinstance(f, Objective):
+            gradient, times, value = linearised(w)
+            return Expansion.formed(value, gradient, _columns(times, w), abs(value))
+        value, gradient, hessian, sizes = f.derivatives(unravel(w))
+        if penalty.l2 is not None or penalty.matrix is not None:
+            value, gradient = value + penalty.smooth(w), gradient + penalty.curvature_times(w)
+            hessian = hessian + _columns(penalty.curvature_times, w)
+        return Expansion.formed(value, gradient, hessian, sizes.loss + abs(value))
+
+    if start.size <= MOST_FORMED:
+        return formed
+    if isinstance(f, Objective) and not f.family.has_layout:
+        preconditioner = _by_columns(f.on_device(), w0, penalty)
+    else:
+        preconditioner = _by_sketches(lambda v: linearised(start)[1](v), w0)
+
+    def by_products(w: Array) -> Expansion:
+        (gradient, times, value), solve = linearised(w), preconditioner(unravel(w))
+
+        def precondition(right: Array, free: Array = True) -> Array:
+            return jnp.where(free, solve(right), 0)
+
+        diagonal = abs(times(fixed_noise(w)))
+        return Expansion(value, gradient, abs(value), times, diagonal, precondition, is_diagonal_known=False)
+
+    return by_products
+
+
+def _by_columns(f: Objective, w0: Array, penalty: Penalty) -> Callable[[Array], Linear]:
+    """At any point, the inverse Hessian as if every row had the mean curvature."""
+    n, p = f.design.shape
+    ridge = (f.ridge(w0).ravel() + (0 if penalty.l2 is None else penalty.l2)).reshape(p, -1).mean(axis=1)
+    # The Gram matrix costs as much as p/predictors products. Sparse columns are seldom correlated enough.
+    is_worth_it = isinstance(getattr(f.design, "inner", f.design), Dense) and p <= min(n, 2048, 200 * w0.size // p)
+    columns = undifferentiated(lambda: (Whitened if is_worth_it else Standardised).of(f, f.weights, ridge * f.divisor))
+    columns = jax.tree.map(lambda part: part.astype(w0.dtype), columns)
+
+    def at(w: Array) -> Linear:
+        total = n if f.weights is None else f.weights.sum()
+        scales, axes = jnp.linalg.eigh(f.reduce(_summed_curvature, w=w, width=w.size // p).astype(w.dtype) / total)
+        scales = jnp.maximum(scales, jnp.finfo(w.dtype).eps ** 0.5 * jnp.where(scales.any(), scales.max(), 1))
+        return lambda v: matmul(columns.solve(matmul(v.reshape(p, -1), axes), scales[None]), axes.T).ravel() * f.divisor
+
+    return at
+
+
+def _by_sketches(times: Linear, w0: PyTree) -> Callable[[PyTree], Linear]:
+    """For any function, from its Hessian at the start. Only thin matrices among the parameters gain by it."""
+    (start, unravel), leaves = ravel_pytree(w0), jax.tree.leaves(w0)
+    thin = [
+        i for i, leaf in enumerate(leaves) if leaf.ndim == 2 and 2 <= min(leaf.shape) <= 32 < max(leaf.shape) <= 4096
+    ]
+
+    def upright(matrix: Array, index: int) -> Array:
+        return matrix if len(leaves[index]) > 32 else matrix.mT
+
+    def sketch() -> dict[int, Sketched]:
+        noise = fixed_noise(jnp.zeros((_SKETCHES, start.size), start.dtype).ravel()).reshape(_SKETCHES, -1)
+        images = jax.tree.leaves(jax.vmap(lambda v: unravel(times(v)))(noise))
+        return {index: Sketched.of(upright(images[index], index)) for index in thin}
+
+    sketches = undifferentiated(sketch) if thin else {}
+
+    def solve(right: Array) -> Array:
+        parts = jax.tree.leaves(unravel(right))
+        for index, sketched in sketches.items():
+            parts[index] = upright(sketched.solve(upright(parts[index], index)), index)
+        return ravel_pytree(parts)[0]
+
+    return lambda _: solve
 
 
 def _summed_curvature(f: Objective, *, w: Array) -> Array:

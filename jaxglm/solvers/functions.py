@@ -36,6 +36,8 @@ def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Functi
 
 def starting_point(f: Function, w0: PyTree) -> PyTree:
     """w0 as floating-point arrays. For an objective they are as wide as its data."""
+    if any(map(jnp.iscomplexobj, jax.tree.leaves(w0))):
+        raise InputError("w0 is complex. Pass its real and imaginary parts as two real arrays.")
     if isinstance(f, Objective):
         return jnp.asarray(w0, widest_dtype(f, as_float(w0)))
     return jax.tree.map(lambda leaf: as_float(leaf).astype(as_float(leaf).dtype), w0)  # no weak types

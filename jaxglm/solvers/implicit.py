@@ -11,14 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxglm.arrays import Array, matmul
-from jaxglm.solvers.conjugate_gradients import Linear, conjugate_gradients
-from jaxglm.solvers.directions import spectrum
-from jaxglm.solvers.expansions import Expansion
+from jaxglm.arrays import Array
+from jaxglm.solvers.conjugate_gradients import Linear
 
 T = TypeVar("T")
-
-_MOST_PRODUCTS = 20_000
 
 
 def undifferentiated(compute: Callable[[], T]) -> T:
@@ -35,24 +31,6 @@ def minimiser(f: Callable[[Array], Array], found: Array, inverse_hessian: Linear
         return jax.lax.custom_linear_solve(hessian_times, right, lambda _, b: inverse_hessian(b), symmetric=True)
 
     return jax.lax.custom_root(jax.grad(f), found, lambda _, start: start, tangent_solve)
-
-
-def solve(at: Expansion, right: Array) -> Array:
-    """H⁺b, or NaN if b has a part along which the minimiser is not unique."""
-    if at.matrix is None:
-        relative = float(jnp.finfo(right.dtype).eps) ** 1.2
-        length = jnp.where(right.any(), abs(right).max(), 1)  # so that no square underflows
-        right = right / length
-        found = conjugate_gradients(
-            at.times, right, precondition=at.precondition, relative=relative, max_steps=_MOST_PRODUCTS
-        )
-        is_solved = found.size <= 1e4 * relative * matmul(right, at.precondition(right))
-        return jnp.where(is_solved, found.solution * length, jnp.nan)
-    values, vectors, scale, floor = spectrum(at.matrix)
-    parts, flat = matmul(right / scale, vectors), abs(values) <= floor
-    undetermined = (flat & (abs(parts) > jnp.sqrt(floor) * abs(parts).max())).any()
-    solution = matmul(vectors, jnp.where(flat, 0, parts / values)) / scale
-    return jnp.where(undetermined, jnp.nan, solution)
 
 
 @jax.custom_jvp

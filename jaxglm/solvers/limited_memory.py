@@ -15,7 +15,7 @@ from jaxglm.arrays import Array
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, total_weight
 from jaxglm.solvers.iteration import Probe, State, run
-from jaxglm.solvers.matrix_free import Standardised, Whitened
+from jaxglm.solvers.preconditioners import Standardised, Whitened
 from jaxglm.solvers.secants import Secants, secant_solve, with_secant
 from jaxglm.solvers.stopping import stopping_rule
 

@@ -13,7 +13,7 @@ from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
 from jaxglm.penalties import Penalty
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease, truncated_direction
-from jaxglm.solvers.expansions import Expansion, expander, whitened_columns
+from jaxglm.solvers.expansions import Expansion, expander
 from jaxglm.solvers.functions import Function, is_convex, penalty_for, prepared, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.penalised_steps import on_face, penalised_step
@@ -54,9 +54,8 @@ def newton(
 
 
 def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recorded: int) -> Solution:
-    flat0, unravel = ravel_pytree(starting_point(f, w0))
-    columns = implicit.undifferentiated(lambda: whitened_columns(f, unravel(flat0), penalty))
-    expand = expander(f, unravel, penalty, columns)
+    w0 = starting_point(f, w0)
+    (flat0, unravel), expand = ravel_pytree(w0), expander(f, w0, penalty)
 
     def total(w: Array) -> Array:
         return f(unravel(w)).astype(w.dtype) + replace(penalty, lower=None, upper=None).value(w)
@@ -76,7 +75,7 @@ def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recor
         return total(jnp.where(free, w, held)) + (jnp.where(free, 0, w - found) ** 2).sum() / 2
 
     def inverse_hessian(right: Array) -> Array:
-        return implicit.solve(on_face(expand(found), penalty, found), jnp.where(free, right, 0))
+        return on_face(expand(found), penalty, found).inverse_times(jnp.where(free, right, 0))
 
     flat = jnp.where(free, implicit.minimiser(on_free, found, inverse_hessian), held)
     flat = implicit.differentiable_if(status == Status.CONVERGED.value, flat)
@@ -128,8 +127,9 @@ def _probe(
         assert previous is not None
         relative = _forcing(value, gradient, at.size, stopping, previous)
 
-    if jax.tree.leaves(norms):
-        target = penalised_step(at, norms, w, relative)
+    if not norms.is_smooth:
+        target, is_settled = penalised_step(at, norms, w, relative)
+        stopping = stopping._replace(may_stop=is_settled)
         direction = target - w
         decrement = abs(matmul(at.gradient, direction) + norms.change(w, direction))
     elif at.matrix is None:

@@ -1,9 +1,11 @@
-"""Minimise a quadratic plus any penalty, on NumPy or JAX arrays.
+"""Minimise a quadratic plus any penalty, on NumPy or JAX arrays, by an active-set method.
 
-Accelerated proximal gradient steps find the face: which parameters are zero or on a bound. A Newton step on the
-others then finishes, however correlated they are.
+A face says which parameters are zero or on a bound. Newton's step moves the others, and a projected search stops
+those that reach zero or a bound. Once none does, those that the gradient pulls free enter. Unlike coordinate descent,
+this takes no longer when columns are correlated, and its work is in LAPACK.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,12 @@ import numpy as np
 from jaxglm.arrays import Array, branch, choose, loop, matmul, namespace
 from jaxglm.linalg import cholesky, cholesky_solve
 from jaxglm.penalties import Penalty
-from jaxglm.solvers.conjugate_gradients import conjugate_gradients
-from jaxglm.solvers.directions import spectrum
+from jaxglm.solvers.directions import spectrum, truncated_direction
 from jaxglm.solvers.expansions import Expansion
 
-_MOST_CUTS = 40
+_MOST_CUTS = 25
+_FEWEST_ENTERING = 16
+_MOST_ROUNDS_OF_PRODUCTS = 8  # they are dear, and the next step carries on from wherever this one ends
 
 
 class _Point(NamedTuple):
@@ -25,41 +28,54 @@ class _Point(NamedTuple):
 
 class _Round(NamedTuple):
     at: _Point
-    bound: Array  # on the curvature, relative to the diagonal
-    blocked: Array  # whether the last Newton step ended on a smaller face
+    gap: Array  # the squared size of the optimality gap
+    pull: Array  # its part on the parameters that are not free
+    enters: Array  # whether the next move frees parameters, and is not Newton's
+    blocked: Array  # whether the last move ended on a smaller face
     done: Array
     number: Array
 
 
-def penalised_step(expansion: Expansion, penalty: Penalty, w: Array, relative: Array) -> Array:
-    """The minimiser of an expansion around w plus the penalty's norms and bounds. Its zeros and bounds are exact.
+def penalised_step(
+    model: Expansion, penalty: Penalty, w: Array, relative: Array, guess: Array | None = None
+) -> tuple[Array, Array]:
+    """The minimiser of an expansion around w plus the penalty's norms and bounds, and whether its face is settled.
 
-    It stops when the squared optimality gap is `relative` times the first.
+    Its zeros and bounds are exact. It goes from `guess` or w until the squared gap is `relative` times the first.
     """
-    xp = namespace(w)
-    eps, is_formed = xp.finfo(w.dtype).eps, expansion.matrix is not None
-    units = _units(expansion, penalty)
-    model = _convex(expansion, penalty.is_free(w), units) if is_formed else expansion
+    if penalty.is_smooth:
+        return w + _newton_move(model, penalty, _Point(w, model.gradient), relative), True
+    xp, eps, units = namespace(w), float(np.finfo(w.dtype).eps), _units(model, penalty)
+    model = model if model.matrix is None else _convex(model, penalty.is_free(w), units)
 
-    def gap(at: _Point) -> Array:
-        return (penalty.optimality_gap(*at) ** 2 / units).sum()
-
-    start = _Point(w, model.gradient)
-    rounding = (4 * eps) ** 2 * (model.gradient**2 / units + units * w**2).sum()
-    goal = xp.maximum(relative * gap(start), rounding)
+    def assessed(at: _Point) -> tuple[Array, Array]:
+        """The size of the optimality gap, and its part that pulls parameters free. Rounding must free none."""
+        gap, free = penalty.optimality_gap(*at), penalty.is_free(at.params)
+        gap = xp.where(free | (abs(gap) > eps**0.6 * abs(at.gradient)), gap, 0)
+        return matmul(gap, gap / units), xp.where(free, 0, gap)
 
     def advance(last: _Round) -> _Round:
-        sweeps = choose(last.blocked, 0, 20 if is_formed else 5)
-        at, bound = _accelerated(model, penalty, units, last.at, last.bound, sweeps)
-        pull = at.gradient + penalty.slope(at.params)
-        move = _solve_on_face(model, penalty, at.params, -pull, xp.maximum(relative, eps))
-        at, blocked = _projected_search(model, penalty, at, move)
-        done = (gap(at) <= goal) | ~(blocked | last.blocked | (_change(penalty, last.at, at) < 0))
-        return _Round(at, bound, blocked & is_formed, done, last.number + 1)
+        move = branch(
+            last.enters,
+            lambda: _entering_move(model, penalty, last.at, last.pull, units),
+            lambda: _newton_move(model, penalty, last.at, goal / last.gap),
+        )
+        at, moved, blocked = _projected_search(model, penalty, last.at, move)
+        gap, pull = assessed(at)
+        is_settled = ~last.enters & ~blocked
+        is_exact = is_settled & (penalty.groups is None)  # a group's norm is not quadratic
+        enters = is_settled & pull.any()
+        done = (gap <= goal) | (~enters & (is_exact | ~moved))
+        return _Round(at, gap, pull, enters, blocked, done, last.number + 1)
 
-    most = 50 + len(w) if is_formed else 4  # products are dear, and the next step carries on from here
-    first = _Round(start, xp.ones((), w.dtype), np.False_, ~(gap(start) > 0), 0)
-    return loop(lambda last: ~last.done & (last.number < most), advance, first, traced=xp is not np).at.params
+    start = _Point(w, model.gradient) if guess is None else _Point(guess, model.gradient + model.times(guess - w))
+    gap, pull = assessed(start)
+    goal = xp.maximum(relative * gap, (4 * eps) ** 2 * matmul(units, w**2))
+    # Most zeros that want to enter no longer do once the others have moved, so those move first if that is cheap.
+    first = _Round(start, gap, pull, np.False_ if model.is_formed else pull.any(), np.False_, ~(gap > 0), 0)
+    most = 100 + 4 * len(w) if model.is_formed else _MOST_ROUNDS_OF_PRODUCTS
+    last = loop(lambda last: ~last.done & (last.number < most), advance, first, traced=xp is not np)
+    return last.at.params, last.done | ~last.blocked
 
 
 def on_face(expansion: Expansion, penalty: Penalty, w: Array) -> Expansion:
@@ -83,23 +99,87 @@ def on_face(expansion: Expansion, penalty: Penalty, w: Array) -> Expansion:
             together = penalty.groups[:, None] == penalty.groups[None]
             matrix = matrix + xp.diag(across) - xp.where(together, xp.outer(along, along), 0)
         matrix = xp.where(free[:, None] & free[None], matrix, xp.eye(len(w), dtype=w.dtype))
-    return expansion._replace(
-        times=times, matrix=matrix, precondition=lambda v: xp.where(free, expansion.precondition(v), 0)
-    )
+    return expansion._replace(times=times, matrix=matrix, precondition=partial(expansion.precondition, free=free))
 
 
-def _solve_on_face(model: Expansion, penalty: Penalty, w: Array, right: Array, relative: Array) -> Array:
-    face, right = on_face(model, penalty, w), namespace(w).where(penalty.is_free(w), right, 0)
+def _newton_move(model: Expansion, penalty: Penalty, at: _Point, relative: Array) -> Array:
+    free = penalty.is_free(at.params)
+    pull = namespace(free).where(free, at.gradient + penalty.slope(at.params), 0)
+    if model.solve is not None:
+        return model.solve(free, -pull)
+    face = on_face(model, penalty, at.params)
     if face.matrix is not None:
-        return cholesky_solve(cholesky(face.matrix), right)
-    found = conjugate_gradients(face.times, right, precondition=face.precondition, relative=relative, max_steps=250)
-    return found.solution
+        return cholesky_solve(cholesky(face.matrix), -pull)
+    return truncated_direction(face.times, face.precondition, pull, relative, model.size)[0]
+
+
+def _entering_move(model: Expansion, penalty: Penalty, at: _Point, pull: Array, units: Array) -> Array:
+    """Steepest descent for the parameters that are pulled from zero or from a bound, as far as it pays."""
+    xp, move = namespace(pull), -pull / units
+    if model.is_formed:  # correlated columns all want to enter, and most would have to leave again
+        gains = -pull * move if penalty.groups is None else penalty.group_sums(-pull * move)
+        count = xp.minimum(xp.maximum(_FEWEST_ENTERING, penalty.is_free(at.params).sum() // 2), len(pull))
+        move = xp.where(gains >= xp.sort(gains)[-count], move, 0)
+    bend = matmul(move, model.times(move))
+    return move * xp.where(bend > 0, -matmul(pull, move) / bend, 1)
+
+
+def _projected_search(model: Expansion, penalty: Penalty, at: _Point, move: Array) -> tuple[_Point, Array, Array]:
+    """As much of the move as pays when nothing may cross zero or a bound, if any does, and if it was stopped."""
+    xp, w = namespace(move), at.params
+    reach, end = _stops(penalty, w, move)
+    first = reach.min()
+
+    def moved_by(length: Array) -> _Point:
+        params = xp.where(reach <= length, end, w + length * move)
+        return _Point(params, at.gradient + model.times(params - w))
+
+    def pays(length: Array, new: _Point) -> Array:
+        if penalty.groups is None:  # up to the first stop, the move is downhill on an exact quadratic
+            return branch(length <= first, lambda: np.True_, lambda: _change(penalty, at, new) < 0)
+        # Rounding may hide what a very short way to the first stop gains.
+        return (_change(penalty, at, new) < 0) | ((length == first) & (length**2 < xp.finfo(w.dtype).eps))
+
+    def shorten(trial: tuple[Array, _Point, Array, Array]) -> tuple[Array, _Point, Array, Array]:
+        """Halve the number of parameters that are stopped."""
+        length, _, _, cuts = trial
+        length = choose(length > first, xp.sort(reach)[(reach < length).sum() // 2], length / 4)
+        new = moved_by(length)
+        return length, new, pays(length, new), cuts + 1
+
+    whole = moved_by(1)
+    trial = (w.dtype.type(1), whole, pays(1, whole), 0)
+    length, new, paid, _ = loop(lambda trial: ~trial[2] & (trial[3] < _MOST_CUTS), shorten, trial, traced=xp is not np)
+    return choose(paid, new, at), paid, paid & (length >= first)
+
+
+def _change(penalty: Penalty, old: _Point, new: _Point) -> Array:
+    move = new.params - old.params
+    return matmul(old.gradient + new.gradient, move) / 2 + penalty.change(old.params, move)
+
+
+def _stops(penalty: Penalty, w: Array, move: Array) -> tuple[Array, Array]:
+    """For each parameter, the share of the move at which it is stopped, and where."""
+    xp = namespace(move)
+    reach, end = xp.full(w.shape, np.inf, w.dtype), 0.0
+    if penalty.l1 is not None:
+        reach = xp.where((w * move < 0) & (penalty.l1 > 0), -w / move, reach)
+    if penalty.groups is not None:
+        inward = -penalty.group_sums(penalty.group_l1**2 * w * move)
+        turning = xp.where((inward > 0) & (penalty.group_l1 > 0), penalty.group_norms(w) ** 2 / inward, np.inf)
+        reach = xp.minimum(reach, turning)
+    if penalty.lower is not None:
+        bound = xp.where(move < 0, penalty.lower, penalty.upper)
+        hit = xp.where(move == 0, np.inf, (bound - w) / move)
+        reach, end = xp.minimum(reach, hit), xp.where(hit < reach, bound, end)
+    return reach, end
 
 
 def _units(expansion: Expansion, penalty: Penalty) -> Array:
     """A positive stand-in for the diagonal, in step with the strengths within each group."""
     xp, diagonal = namespace(expansion.gradient), expansion.diagonal
-    typical = xp.where(diagonal.any(), diagonal.mean(), 1)
+    typical = diagonal.sum() / len(diagonal)
+    typical = choose(typical > 0, typical, 1)
     units = xp.where((diagonal > 0) & expansion.is_diagonal_known, diagonal, typical)
     if penalty.groups is None:
         return units
@@ -124,62 +204,3 @@ def _convex(expansion: Expansion, free: Array, units: Array) -> Expansion:
 
     convex = branch(xp.isfinite(cholesky(matrix + shift)).all(), lambda: matrix, reflected)
     return Expansion.formed(expansion.value, expansion.gradient, convex + shift, expansion.size)
-
-
-def _change(penalty: Penalty, old: _Point, new: _Point) -> Array:
-    move = new.params - old.params
-    return matmul(old.gradient + new.gradient, move) / 2 + penalty.change(old.params, move)
-
-
-def _accelerated(
-    model: Expansion, penalty: Penalty, units: Array, start: _Point, bound: Array, steps: Array
-) -> tuple[_Point, Array]:
-    """FISTA that never climbs, and learns its step size. It stops where the quadratic curves down."""
-    xp = namespace(units)
-
-    def advance(carry: tuple[_Point, _Point, Array, Array, Array]) -> tuple[_Point, _Point, Array, Array, Array]:
-        at, before, streak, bound, left = carry
-        ahead = _Point(*(a + streak / (streak + 3) * (a - b) for a, b in zip(at, before, strict=True)))
-        params = penalty.prox(ahead.params - ahead.gradient / (bound * units), 1 / (bound * units))
-        move = params - ahead.params
-        image = model.times(move)
-        new, bend = _Point(params, ahead.gradient + image), matmul(move, image) / matmul(move, units * move)
-        lower = _change(penalty, at, new) < 0
-        bound = xp.where(bend > bound, 1.2 * bend, bound)
-        left = xp.where((bend < 0) | ~move.any(), 0, left - 1)
-        return choose(lower, new, at), at, xp.where(lower, streak + 1, 0), bound, left
-
-    first = (start, start, 0 * bound, bound, xp.asarray(steps))
-    at, _, _, bound, _ = loop(lambda carry: carry[-1] > 0, advance, first, traced=xp is not np)
-    return at, bound
-
-
-def _projected_search(model: Expansion, penalty: Penalty, at: _Point, move: Array) -> tuple[_Point, Array]:
-    """As much of the move as pays when nothing may cross zero or a bound, and whether anything was stopped."""
-    xp, w = namespace(move), at.params
-    # For each parameter, the length at which it is stopped, and where.
-    reach, end = xp.full_like(w, np.inf), xp.zeros_like(w)
-    if penalty.l1 is not None:
-        reach = xp.where((w * move < 0) & (penalty.l1 > 0), -w / move, reach)
-    if penalty.groups is not None:
-        inward = -penalty.group_sums(penalty.group_l1**2 * w * move)
-        turning = xp.where((inward > 0) & (penalty.group_l1 > 0), penalty.group_norms(w) ** 2 / inward, np.inf)
-        reach = xp.minimum(reach, turning)
-    if penalty.lower is not None:
-        bound = xp.where(move < 0, penalty.lower, penalty.upper)
-        hit = xp.where(move == 0, np.inf, (bound - w) / move)
-        reach, end = xp.minimum(reach, hit), xp.where(hit < reach, bound, end)
-    first = reach.min()
-
-    def shorten(carry: tuple[Array, _Point, Array, Array]) -> tuple[Array, _Point, Array, Array]:
-        length, _, _, left = carry
-        params = xp.where(reach <= length, end, w + length * move)
-        new = _Point(params, at.gradient + model.times(params - w))
-        lower = _change(penalty, at, new) < 0
-        following = xp.where(length > first, xp.maximum(length / 4, first), length / 4)
-        # Short of the first stop the quadratic is exact, unless there are groups.
-        left = xp.where(lower | ((length <= first) & (penalty.groups is None)), 0, left - 1)
-        return following, choose(lower, new, at), lower & (length >= first), left
-
-    start = (xp.ones((), w.dtype), at, np.False_, xp.where(move.any(), _MOST_CUTS, 0))
-    return loop(lambda carry: carry[-1] > 0, shorten, start, traced=xp is not np)[1:3]

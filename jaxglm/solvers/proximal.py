@@ -13,15 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxglm.arrays import Array
+from jaxglm.design.base import gram_times
+from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective, Sizes, chain_curvature, on_columns
 from jaxglm.penalties import Penalty
 from jaxglm.solvers import iteration
 from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
-from jaxglm.solvers.matrix_free import Products, steering_curvature
 from jaxglm.solvers.penalised_steps import penalised_step
-from jaxglm.solvers.quadratic import lasso_step
+from jaxglm.solvers.preconditioners import Standardised, steering_curvature
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.solution import Status
 from jaxglm.solvers.stopping import stopping_rule
@@ -49,13 +50,6 @@ class _Memory(NamedTuple):
     ending: np.ndarray  # of the direction. Adding that to the parameters could miss a bound by rounding
 
 
-class _Hessian(NamedTuple):
-    columns: np.ndarray  # a mask
-    matrix: np.ndarray | None  # None if it is too large to form
-    at: Evaluation
-    part: Objective | None = None  # on those columns, for products in place of the matrix
-
-
 def evaluate(f: Objective, shape: tuple[int, ...], points: Sequence[np.ndarray]) -> list[Evaluation]:
     """A summed objective at several flat points, in one pass over X."""
     if len(points) == 1:
@@ -71,24 +65,17 @@ def can_form(n_rows: int, n_columns: int, n_classes: int) -> bool:
     return n_columns * n_classes <= LARGEST_HESSIAN and not (n_classes > 8 and n_rows * n_classes**2 > 5e5)
 
 
-def _working_hessian(f: Objective, *, w: Array, columns: Array | None) -> Array:
-    """Of a block, in the columns whose coefficients are w."""
-    f = f if columns is None else on_columns(f, columns)
-    return chain_curvature(f.design, steering_curvature(f, w))
-
-
 class Proximal:
     """Minimises a summed objective without a ridge of its own, plus each of several penalties.
 
     The penalties are flat, and have both `l1` and `l2`. `accuracy` is the squared error of the predictors that may
-    remain, relative to the residuals.
+    remain, relative to the residuals. Of several equally good solutions of a lasso, it gives the one that is best when
+    each parameter's strength is multiplied by its `tilt`.
     """
 
-    def __init__(self, f: Objective, shape: tuple[int, ...], accuracy: float) -> None:
-        self.f, self.shape, self.accuracy = f, shape, accuracy
-        self.n_classes = math.prod(shape[1:])
-        self._hessian: _Hessian | None = None
-        self._formed: UpdatedCholesky | None = None  # it keeps a factor
+    def __init__(self, f: Objective, shape: tuple[int, ...], accuracy: float, tilt: np.ndarray | None = None) -> None:
+        self.f, self.shape, self.accuracy, self.tilt = f, shape, accuracy, tilt
+        self.hessian = _WorkingHessian(f, shape)
 
     def solve(
         self,
@@ -99,13 +86,14 @@ class Proximal:
     ) -> list[State]:
         """The final state for each penalty. They come in falling order."""
         # The last Hessian will do to leave the start, if not to prove that the start is optimal.
-        if self._hessian is None or self._hessian.matrix is None or len(penalties) > 1:
-            self._update_hessian([start], penalties[-1:], None)
+        if self.hessian.matrix is None or len(penalties) > 1:
+            self.hessian.update([start], penalties[-1:], None)
         states: list[State] = []
         for penalty in penalties:
             first = self._probe(start, penalty, None, states[-1].at if states else None)
-            may_stop = first.stopping.may_stop and not self._lacks_column(start, penalty)
-            states.append(iteration.init(first._replace(stopping=first.stopping._replace(may_stop=may_stop))))
+            if first.stopping.is_met(first.decrement, stalled=True) and self.hessian.lacks_column(start, penalty):
+                first = first._replace(stopping=first.stopping._replace(may_stop=False))
+            states.append(iteration.init(first))
         while running := [index for index, state in enumerate(states) if iteration.is_running(state, max_steps)]:
             trials = self._trials([states[index] for index in running], [penalties[index] for index in running])
             for index, trial in zip(running, trials, strict=True):
@@ -113,138 +101,188 @@ class Proximal:
             advance(1)
         return states
 
-    def can_form(self, n_columns: int) -> bool:
-        return can_form(self.f.design.shape[0], n_columns, self.n_classes)
-
-    def _cost(self, n_columns: int) -> float:
-        return self.f.design.shape[0] * (float(n_columns) * self.n_classes) ** 2
-
     def _trials(self, states: list[State], penalties: list[Penalty]) -> list[Probe]:
         points = [penalties[0].clip(state.at.params + state.length * state.at.direction) for state in states]
         found = evaluate(self.f, self.shape, points)
         # A trial that is sure to be rejected needs no direction.
         trials = [state.at._replace(params=at.params, value=np.nan) for state, at in zip(states, found, strict=True)]
-        hopeful = [
-            index
-            for index, (at, state) in enumerate(zip(found, states, strict=True))
-            if _value(at, penalties[index]) <= state.at.value + state.at.stopping.noise
-            and np.isfinite(at.gradient.sum())
-        ]
+        hopeful = [i for i, state in enumerate(states) if _may_be_accepted(found[i], penalties[i], state.at)]
         if hopeful:
-            slowest = max(states[index].at.memory.ratio for index in hopeful)
-            self._update_hessian([found[index] for index in hopeful], [penalties[index] for index in hopeful], slowest)
-        for index in hopeful:
-            trials[index] = self._probe(found[index], penalties[index], states[index].at)
+            slowest = max(states[i].at.memory.ratio for i in hopeful)
+            self.hessian.update([found[i] for i in hopeful], [penalties[i] for i in hopeful], slowest)
+        for i in hopeful:
+            trials[i] = self._probe(found[i], penalties[i], states[i].at)
         return trials
-
-    def _update_hessian(self, points: list[Evaluation], penalties: Sequence[Penalty], ratio: float | None) -> None:
-        """Form a new one if the last lacks a column or has gone stale. A stale one will do to leave a start."""
-        held, middle = self._hessian, points[len(points) // 2]
-        pairs = list(zip(points, penalties, strict=True))
-        if held is not None and held.matrix is not None:
-            lacking = any(self._lacks_column(*pair) for pair in pairs)
-            if not lacking and (ratio is None or not self._is_stale(held, middle, ratio)):
-                return
-        cheap = self._cost(max(_FEWEST_CANDIDATES, int(self._by_column(middle.params != 0).sum()))) < _CHEAP_HESSIAN
-        tall = not cheap and self.f.design.shape[0] > 10 * middle.params.size
-        margin = 0.3 if tall else _MARGIN if held is None or held.matrix is not None else 1.0
-        columns = np.any([self._candidates(*pair, margin) for pair in pairs], axis=0)
-        columns[0] = True
-        formable = self.can_form(int(columns.sum()))
-        if columns.mean() > 0.6 and (not formable or (tall and self.can_form(len(columns)))):
-            columns[:] = True  # picking them out would cost more than the others do
-        n_spare = self.f.design.padded(int(columns.sum()), len(columns)) - columns.sum()
-        columns[np.flatnonzero(~columns)[:n_spare]] = True
-        if formable:
-            w, chosen = middle.params.reshape(self.shape)[columns], None if columns.all() else np.flatnonzero(columns)
-            matrix = self.f.reduce(_working_hessian, w=w, columns=chosen, width=self.n_classes**2)
-            if self.f.family.predictors:  # a subproblem that is not convex has no solution
-                values, vectors, scale, _ = spectrum(matrix)
-                matrix = (vectors * scale[:, None] * abs(values)) @ (vectors.T * scale)
-            self._hessian = _Hessian(columns, matrix, middle)
-        elif held is None or held.part is None or (held.columns != columns).any():
-            self._hessian = _Hessian(columns, None, middle, on_columns(self.f, np.flatnonzero(columns)))
-
-    def _lacks_column(self, at: Evaluation, penalty: Penalty) -> bool:
-        assert self._hessian is not None
-        return bool(self._by_column(penalty.eagerness(at.params, at.gradient) > 1)[~self._hessian.columns].any())
-
-    def _is_stale(self, held: _Hessian, at: Evaluation, ratio: float) -> bool:
-        if self.f.family.is_least_squares:
-            return False
-        move = (at.params - held.at.params)[np.repeat(held.columns, self.n_classes)]
-        drift = move @ held.matrix @ move / residual_scale(at.sizes)
-        is_free = self._cost(int(held.columns.sum())) < _FREE_HESSIAN
-        return bool(ratio > 0.03 or not drift < (1e-4 if is_free else 7e-3))
-
-    def _candidates(self, at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
-        """The columns that are in the model, and those most eager to enter. Their number at most doubles."""
-        eagerness = penalty.eagerness(at.params, at.gradient)
-        chosen = eagerness == np.inf
-        eager = np.flatnonzero((eagerness > margin) & ~chosen)
-        most = max(_FEWEST_CANDIDATES, int(chosen.sum()))
-        if len(eager) > most:
-            eager = eager[np.argpartition(-eagerness[eager], most)[:most]]
-        chosen[eager] = True
-        return self._by_column(chosen)
-
-    def _by_column(self, flat: np.ndarray) -> np.ndarray:
-        return flat if self.n_classes == 1 else np.asarray(flat.reshape(self.shape).any(axis=1))
 
     def _probe(self, at: Evaluation, penalty: Penalty, previous: Probe | None, beside: Probe | None = None) -> Probe:
         """`beside` is a probe of the same point at a nearby penalty, whose direction is a good guess."""
-        assert self._hessian is not None
-        kept = np.flatnonzero(np.repeat(self._hessian.columns, self.n_classes))
-        spread, gradient = residual_scale(at.sizes), at.gradient + penalty.l2 * at.params
-        w, norms = at.params[kept], replace(penalty, l2=None).take(kept)
-        quadratic = self._quadratic(at, penalty.l2[kept], spread)
-        if norms.lower is None and norms.groups is None:
-            guess = beside.direction[kept] if beside and quadratic.is_exact else None
-            step, solved = lasso_step(quadratic, gradient[kept], w, norms.l1, guess)
-            target = w + step
-        else:
-            target, solved = _any_step(quadratic, gradient[kept], w, norms), True
-            step = target - w
-        direction, ending = np.zeros((2, len(gradient)))
-        direction[kept], ending[kept] = step, target
-        decrement = abs(gradient[kept] @ step + norms.change(w, step))
+        kept, spread = self.hessian.kept, residual_scale(at.sizes)
+        gradient, w = at.gradient + penalty.l2 * at.params, at.params[kept]
+        norms = replace(penalty, l1=penalty.l1 if penalty.l1.any() else None, l2=None).take(kept)
+        model = self.hessian.expansion(at, gradient[kept], penalty.l2[kept], has_groups=norms.groups is not None)
+        guess = beside.memory.ending[kept] if beside and model.is_formed else None
+        relative = self._forcing(model, norms, w, spread)
+        target, is_settled = penalised_step(model, norms, w, relative, guess)
+        decrement = abs(model.gradient @ (target - w) + norms.change(w, target - w))
 
         ratio = decrement / previous.decrement if previous and previous.decrement > 0 else 0.0
         # The last direction is taken unchecked, and should shrink the error as the one before it did.
-        accuracy = self.accuracy / (min(1, max(ratio, 1e-4)) if ratio else 1) if solved else 0
+        accuracy = self.accuracy / min(1, max(ratio, 1e-4)) if ratio else self.accuracy
+        value, extent = _value(at, penalty), model.diagonal @ w**2 + fixed_extent(self.f, at.sizes)
+        size = at.sizes.loss + abs(value)
+        stopping = stopping_rule(accuracy if is_settled else 0, spread, size, extent, is_exact=is_settled)
+
+        direction, ending = np.zeros((2, len(gradient)))
+        direction[kept], ending[kept] = target - w, target
         gradient[kept] += norms.slope(target)
-        value, extent = _value(at, penalty), quadratic.diagonal @ w**2 + fixed_extent(self.f, at.sizes)
-        stopping = stopping_rule(accuracy, spread, at.sizes.loss + abs(value), extent, is_exact=solved)
+        if self.tilt is not None and model.is_formed and stopping.is_met(decrement, stalled=True):
+            # The tilted problem has one solution. The true one is then solved on its face.
+            tilted = penalised_step(model, replace(norms, l1=norms.l1 * self.tilt[kept]), w, relative, target)[0]
+            ending[kept] = penalised_step(model, norms, w, relative, tilted)[0]
         return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio, ending))
 
-    def _quadratic(self, at: Evaluation, ridge: np.ndarray, spread: float) -> UpdatedCholesky | Products:
-        assert self._hessian is not None
-        columns, matrix, formed_at, part = self._hessian
-        if matrix is None:
-            assert part is not None
-            return Products(part, at.params.reshape(self.shape)[columns], ridge, spread, 0.01 * self.accuracy * spread)
-        # Most of a Hessian's change is a change of scale.
-        scale = at.sizes.curvature / formed_at.sizes.curvature
-        scale = scale if 0 < scale < np.inf else 1.0
-        last = self._formed
-        if not (last and last.matrix is matrix and (last.ridge == ridge).all() and last.rescale(scale)):
-            last = self._formed = UpdatedCholesky(matrix, scale, ridge)
-        return last
+    def _forcing(self, model: Expansion, norms: Penalty, w: np.ndarray, spread: float) -> float:
+        """By how much a step should reduce its squared optimality gap.
+
+        With products, more as that falls below `spread`, which keeps Newton's convergence faster than linear.
+        """
+        if model.is_formed:
+            return 1e-14 if norms.groups is None else 1e-6
+        gap = norms.optimality_gap(w, model.gradient)
+        share = gap @ model.precondition(gap, gap != 0) / spread
+        return max(np.clip(share**0.5, 1e-6, 0.04), 0.01 * self.accuracy / share) if 0 < share < np.inf else 1e-6
+
+
+def best_of(state: State) -> np.ndarray:
+    """`state.params`, exactly on any bounds."""
+    return state.at.memory.ending if state.status == Status.CONVERGED else state.at.params
 
 
 def _value(at: Evaluation, penalty: Penalty) -> float:
     return at.value + penalty.norms(at.params) + penalty.l2 @ at.params**2 / 2
 
 
-def _any_step(quadratic: UpdatedCholesky | Products, gradient: np.ndarray, w: np.ndarray, norms: Penalty) -> np.ndarray:
-    """Where the step ends, with groups or bounds."""
-    if isinstance(quadratic, UpdatedCholesky):
-        matrix = quadratic.scale * quadratic.matrix + np.diag(quadratic.ridge)
-        return penalised_step(Expansion.formed(0, gradient, matrix, 0), norms, w, 1e-14)
-    diagonal = np.where(quadratic.diagonal > 0, quadratic.diagonal, 1)
-    return penalised_step(Expansion(0, gradient, 0, quadratic.times, diagonal, lambda v: v / diagonal), norms, w, 1e-4)
+def _may_be_accepted(trial: Evaluation, penalty: Penalty, last: Probe) -> bool:
+    return bool(_value(trial, penalty) <= last.value + last.stopping.noise and np.isfinite(trial.gradient.sum()))
 
 
-def best_of(state: State) -> np.ndarray:
-    """`state.params`, exactly on any bounds."""
-    return state.at.memory.ending if state.status == Status.CONVERGED else state.at.params
+class _WorkingHessian:
+    """The Hessian of the columns that are in the model or about to enter. It is kept for as long as it serves."""
+
+    def __init__(self, f: Objective, shape: tuple[int, ...]) -> None:
+        self.f, self.shape, self.n_classes = f, shape, math.prod(shape[1:])
+        self.columns = np.zeros(shape[0], bool)
+        self.matrix: np.ndarray | None = None  # None if it is too large to form
+        self._part = f  # on those columns, for products in place of the matrix
+        self._factor: UpdatedCholesky | None = None
+
+    def update(self, points: list[Evaluation], penalties: Sequence[Penalty], ratio: float | None) -> None:
+        """Form a new one if it lacks a column or has gone stale. `ratio` is of the decrements, or None at a start."""
+        middle, before = points[len(points) // 2], self.columns
+        is_complete = self.matrix is not None and not any(map(self.lacks_column, points, penalties))
+        if is_complete and (ratio is None or not self._is_stale(middle, ratio)):
+            return
+        self.columns, self._formed_at, self._factor = self._chosen(points, penalties), middle, None
+        self.kept = np.flatnonzero(np.repeat(self.columns, self.n_classes))  # the flat parameters
+        if self._can_form(self.columns.sum()):
+            self.matrix = self._formed(middle.params.reshape(self.shape)[self.columns])
+        elif (self.columns != before).any():
+            self.matrix, self._part = None, on_columns(self.f, np.flatnonzero(self.columns))
+
+    def lacks_column(self, at: Evaluation, penalty: Penalty) -> bool:
+        """Whether one outside it should enter, or ties with those inside."""
+        if self.columns.all():
+            return False
+        return bool(self._by_column(penalty.eagerness(at.params, at.gradient) > 0.999)[~self.columns].any())
+
+    def expansion(self, at: Evaluation, gradient: np.ndarray, ridge: np.ndarray, has_groups: bool) -> Expansion:
+        """The loss and the ridge to second order, in the kept parameters."""
+        if self.matrix is None:
+            return _by_products(self._part, at.params.reshape(self.shape)[self.columns], gradient, ridge, at.sizes.loss)
+        # Most of a Hessian's change is a change of scale.
+        scale = at.sizes.curvature / self._formed_at.sizes.curvature
+        scale = scale if 0 < scale < np.inf else 1.0
+        if has_groups:  # their curvature changes with every move, so no factor lasts
+            return Expansion.formed(0, gradient, scale * self.matrix + np.diag(ridge), 0)
+        if self._factor is None or not self._factor.adapt(scale, ridge):
+            self._factor = UpdatedCholesky(self.matrix, scale, ridge)
+        return Expansion(0, gradient, 0, self._factor.times, self._factor.diagonal, solve=self._factor.solve)
+
+    def _is_stale(self, at: Evaluation, ratio: float) -> bool:
+        if self.f.family.is_least_squares:
+            return False
+        move = (at.params - self._formed_at.params)[self.kept]
+        drift = move @ self.matrix @ move / residual_scale(at.sizes)
+        return bool(ratio > 0.03 or not drift < (1e-4 if self._cost(self.columns.sum()) < _FREE_HESSIAN else 7e-3))
+
+    def _chosen(self, points: list[Evaluation], penalties: Sequence[Penalty]) -> np.ndarray:
+        (n, p), middle = self.f.design.shape, points[len(points) // 2]
+        n_used = max(_FEWEST_CANDIDATES, self._by_column(middle.params != 0).sum())
+        plans_ahead = self._cost(n_used) >= _CHEAP_HESSIAN and n > 10 * middle.params.size
+        by_products = self.matrix is None and self.columns.any()
+        margin = 0.3 if plans_ahead else 1.0 if by_products else _MARGIN
+        columns = self._by_column(
+            np.any([_candidates(*pair, margin) for pair in zip(points, penalties, strict=True)], 0)
+        )
+        columns[0] = True
+        if columns.mean() > 0.6 and (not self._can_form(columns.sum()) or (plans_ahead and self._can_form(p))):
+            columns[:] = True  # picking them out would cost more than the others do
+        n_spare = self.f.design.padded(int(columns.sum()), p) - columns.sum()
+        columns[np.flatnonzero(~columns)[:n_spare]] = True
+        return columns
+
+    def _formed(self, w: np.ndarray) -> np.ndarray:
+        columns = None if self.columns.all() else np.flatnonzero(self.columns)
+        matrix = self.f.reduce(_hessian_of, w=w, columns=columns, width=self.n_classes**2)
+        if not self.f.family.predictors:
+            return matrix
+        values, vectors, scale, _ = spectrum(matrix)  # a subproblem that is not convex has no solution
+        return (vectors * scale[:, None] * abs(values)) @ (vectors.T * scale)
+
+    def _can_form(self, n_columns: int) -> bool:
+        return can_form(self.f.design.shape[0], n_columns, self.n_classes)
+
+    def _cost(self, n_columns: int) -> float:
+        return self.f.design.shape[0] * (float(n_columns) * self.n_classes) ** 2
+
+    def _by_column(self, flat: np.ndarray) -> np.ndarray:
+        return flat if self.n_classes == 1 else np.asarray(flat.reshape(self.shape).any(axis=1))
+
+
+def _candidates(at: Evaluation, penalty: Penalty, margin: float) -> np.ndarray:
+    """The parameters that are in the model, and those most eager to enter. Their number at most doubles."""
+    eagerness = penalty.eagerness(at.params, at.gradient)
+    chosen = eagerness == np.inf
+    eager = np.flatnonzero((eagerness > margin) & ~chosen)
+    most = max(_FEWEST_CANDIDATES, int(chosen.sum()))
+    if len(eager) > most:
+        eager = eager[np.argpartition(-eagerness[eager], most)[:most]]
+    chosen[eager] = True
+    return chosen
+
+
+def _hessian_of(f: Objective, *, w: Array, columns: Array | None) -> Array:
+    """Of a block, in the columns whose coefficients are w."""
+    f = f if columns is None else on_columns(f, columns)
+    return chain_curvature(f.design, steering_curvature(f, w))
+
+
+def _by_products(f: Objective, w: np.ndarray, gradient: np.ndarray, ridge: np.ndarray, size: float) -> Expansion:
+    """With v ↦ Xᵀ(ℓ″·Xv) + ridge·v for the Hessian, which standardised columns precondition."""
+    curvature, by_column = f.map(_typical_curvature, w=w, width=w[0].size), (len(w), -1)
+    columns = Standardised.of(f, curvature, ridge.reshape(by_column)[:, 0])
+
+    def times(v: np.ndarray) -> np.ndarray:
+        if f.family.is_vector:  # ℓ″ is too large to keep
+            return np.asarray(f.hessian_times(w, v[None])[0] + ridge * v)
+        return np.asarray(f.design.reduce(gram_times, curvature, v=v) + ridge * v)
+
+    def precondition(right: np.ndarray, free: np.ndarray) -> np.ndarray:
+        return columns.solve(right.reshape(by_column), active=free.reshape(by_column)).ravel()
+
+    return Expansion(0, gradient, size, times, np.repeat(columns.variances, w[0].size) + ridge, precondition)
+
+
+def _typical_curvature(f: Objective, *, w: Array) -> Array:
+    """One positive number for each row of a block. Of several predictors, the slopes' sizes stand in for ℓ″."""
+    return abs(f.row_terms(rows.slope, w)[1]).mean(axis=1) / 2 if f.family.is_vector else steering_curvature(f, w)

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.iteration import Probe, Provider
-from jaxglm.solvers.matrix_free import Standardised
+from jaxglm.solvers.preconditioners import Standardised
 from jaxglm.solvers.quasi_newton import residual_scale
 from jaxglm.solvers.stopping import stopping_rule
 

@@ -17,17 +17,15 @@ class UpdatedCholesky:
     have left are held at zero by a projection.
     """
 
-    is_exact = True
-
     def __init__(self, matrix: np.ndarray, scale: float, ridge: np.ndarray) -> None:
         self.matrix, self.scale, self.ridge = matrix, scale, ridge
         self.diagonal = scale * matrix.diagonal() + ridge
         self._order, self._factor = np.empty(0, np.intp), np.empty((0, 0))
 
-    def rescale(self, scale: float) -> bool:
-        """Whether the factor will do for this scale. Without a ridge it always does."""
-        if self.ridge.any():
-            return abs(self.scale / scale - 1) < 3e-3
+    def adapt(self, scale: float, ridge: np.ndarray) -> bool:
+        """Whether the factor will do for this scale and ridge. Without a ridge, it does for any scale."""
+        if self.ridge.any() or ridge.any():
+            return bool((self.ridge == ridge).all()) and abs(self.scale / scale - 1) < 3e-3
         self.scale, self.diagonal = scale, scale * self.matrix.diagonal()
         return True
 

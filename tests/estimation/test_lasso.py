@@ -108,6 +108,31 @@ def test_repeated_constant_and_empty_columns():
     assert violation(coef, X, y, "poisson", 0.01) < 1e-9 and not coef[-2:].any()
 
 
+@pytest.mark.parametrize("terms", ["g * h + x", "g * x + h + g:h"])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_no_name_decides_among_equally_good_solutions(terms, balanced, rng):
+    g, h = (np.arange(120) % 4, np.arange(120) // 60) if balanced else (rng.integers(k, size=120) for k in (4, 2))
+    x = rng.normal(size=120)
+    y = rng.normal(size=(4, 2))[g, h] + rng.normal(size=4)[g] * x + rng.normal(size=120)
+    named = pd.DataFrame({"g": np.array(list("abcd"))[g], "h": np.array(list("uv"))[h], "x": x, "y": y})
+    renamed = named.assign(g=np.array(list("dcba"))[g], h=np.array(list("vu"))[h]).iloc[::-1]
+    path = jaxglm.fit_path(f"y ~ {terms}", named, family="gaussian", penalties=[0.1, 0.02, 1e-4], folds=None)
+    swapped = str.maketrans("abcduv", "dcbavu")
+    for l1, coef in zip(path.penalties, path.coefs, strict=True):
+        model = fit(f"y ~ {terms}", renamed, family="gaussian", l1=l1)
+        order = [0, *(list(model.terms).index(term.translate(swapped)) for term in path.terms[1:])]
+        assert_allclose(model.coef[order], coef, atol=1e-7)
+        assert ((model.coef[order] == 0) == (coef == 0)).all()
+
+
+def test_no_name_decides_between_two_middle_classes(rng):
+    X = rng.normal(size=(200, 5))
+    y = (X @ rng.normal(size=(5, 4)) + rng.gumbel(size=(200, 4))).argmax(axis=1)
+    coef, mirrored = (fit(X, labels, family="multinomial", l1=0.003).coef for labels in (y, 3 - y))
+    assert_allclose(coef, mirrored[:, ::-1], atol=1e-7)
+    assert violation(coef, X, y, "multinomial", 0.003) < 1e-9
+
+
 def test_a_faint_penalty_on_separated_data():
     from sklearn.datasets import load_breast_cancer
 

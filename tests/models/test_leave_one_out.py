@@ -109,6 +109,22 @@ def test_of_several_minima_it_finds_the_least():
     assert n_several >= 6
 
 
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_far_more_columns_than_rows_need_no_folds(kind, rng):
+    hidden = rng.normal(size=(40, 5))
+    X = (hidden @ rng.normal(size=(5, 2000)) + rng.normal(size=(40, 2000)) + 3) * np.logspace(-2, 2, 2000)
+    y = hidden[:, 0] + rng.normal(size=40)
+    model = jaxglm.fit(kind(X), y, family="gaussian", l2="auto", standardize=True)
+    u, s, _ = np.linalg.svd((X - X.mean(axis=0)) / X.std(axis=0), full_matrices=False)
+
+    def exact(l2):
+        hat = u * (s**2 / (s**2 + 40 * l2)) @ u.T + 1 / 40
+        return (((y - hat @ y) / (1 - hat.diagonal())) ** 2).sum()
+
+    assert model.l2_criterion == "leave-one-out"
+    assert exact(model.l2) < 1.0001 * min(map(exact, np.logspace(-3, 6, 300)))
+
+
 def test_without_a_minimum():
     X = np.tile([[1.0], [-1]], (10, 1))
     with pytest.warns(jaxglm.FitWarning, match="predict nothing"):

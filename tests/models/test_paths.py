@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import KFold
 
 from jaxglm import FitWarning, InputError, fit, fit_path, progress
+from jaxglm.design.dense import Dense
 from jaxglm.estimation.setup import prepare
 from jaxglm.families.lookup import resolve
 from jaxglm.inputs.intake import intake
@@ -44,6 +45,17 @@ def test_points_of_a_tall_path_share_passes_and_stay_optimal(family):
     X, y = problem(family, 20_000, 60)
     path = fit_path(X, y, family=family, penalties=25, folds=None)
     assert max(violation(c, X, y, family, s) for s, c in zip(path.penalties, path.coefs, strict=True)) < 1e-7
+
+
+def test_tall_least_squares_reads_x_only_at_the_start(rng, monkeypatch):
+    X, y = problem("gaussian", 3000, 8)
+    X, weights, offset = np.column_stack([X, X[:, 0], 0 * y]), rng.integers(0, 3, 3000), rng.normal(size=3000)
+    heights, run = [], Dense.run
+    monkeypatch.setattr(Dense, "run", lambda x, *job: heights.append(x.shape[0]) or run(x, *job))
+    path = fit_path(X, y + offset, family="gaussian", weights=weights, offset=offset, folds=None)
+    assert 0 < heights.count(3000) < 8
+    for penalty, coef in zip(path.penalties, path.coefs, strict=True):
+        assert violation(coef, X, y, "gaussian", penalty, weights=weights) < 1e-10
 
 
 def test_a_column_that_screening_overlooks_still_enters(rng):

@@ -1,6 +1,5 @@
-"""A Hessian that is too large to form: its products with vectors, and an approximation that is quick to invert."""
+"""Approximations to a Hessian that is too large to form. They are quick to invert."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,6 @@ from jaxglm.design import base
 from jaxglm.design.moments import column_moments
 from jaxglm.families import rows
 from jaxglm.objectives.objective import Objective
-from jaxglm.solvers.conjugate_gradients import conjugate_gradients
-
-_MOST_PRODUCTS = 2000  # in one solve
 
 
 class Standardised(NamedTuple):
@@ -30,7 +26,7 @@ class Standardised(NamedTuple):
         return cls(means, xp.maximum(squares - means * sums, 4096 * xp.finfo(sums.dtype).eps * squares), ridge)
 
     def solve(self, right: Array, scales: Array = 1.0, active: Array = True) -> Array:
-        """For columns × predictors. `scales` multiply each predictor's weights."""
+        """For columns × predictors, of which only the `active` move. `scales` multiply each predictor's weights."""
         xp = namespace(right)
         diagonal = self.variances[:, None] * scales + self.ridge[:, None]
         right = xp.where(active, right, 0)
@@ -59,41 +55,23 @@ class Whitened(NamedTuple):
         return matmul(self.basis, matmul(self.basis.T, right) / diagonal)
 
 
-class Products:
-    """v ↦ Xᵀ(ℓ″·Xv) + ridge·v for a summed objective, solved by conjugate gradients on standardised columns.
+class Sketched(NamedTuple):
+    """For a matrix W that some data multiply: the few directions that stretch most in all of its columns alike."""
 
-    Residuals are measured as a decrement is. A solve stops at `floor`, or at a fraction of the first residual
-    that shrinks as that falls below `spread`, which keeps Newton's convergence faster than linear.
-    """
+    basis: Array
+    shrinkage: Array  # what brings each direction's curvature down to the rest's
 
-    is_exact = False
+    @classmethod
+    def of(cls, images: Array) -> "Sketched":
+        """From the Hessian's products with a few matrices of noise. Each of their columns samples those directions."""
+        xp = namespace(images)
+        basis, sizes, _ = xp.linalg.svd(xp.nan_to_num(xp.concatenate(images, axis=1)), full_matrices=False)
+        rank = len(sizes) // 2  # the others are sampled too poorly
+        floor = xp.maximum(sizes[rank], xp.finfo(sizes.dtype).eps ** 0.25 * sizes[0])
+        return cls(basis[:, :rank], xp.where(sizes > floor, 1 - floor / sizes, 0)[:rank, None])
 
-    def __init__(self, f: Objective, w: np.ndarray, ridge: np.ndarray, spread: float, floor: float) -> None:
-        self.f, self.w, self.ridge, self.spread, self.floor = f, w, ridge, spread, floor
-        self.curvature = f.map(typical_curvature, w=w, width=math.prod(w.shape[1:]))
-        self.columns = Standardised.of(f, self.curvature, ridge.reshape(len(w), -1)[:, 0])
-        self.diagonal = np.repeat(self.columns.variances, w.size // len(w)) + ridge
-
-    def times(self, v: np.ndarray) -> np.ndarray:
-        if not self.f.family.is_vector:
-            return np.asarray(self.f.design.reduce(base.gram_times, self.curvature, v=v) + self.ridge * v)
-        return np.asarray(self.f.hessian_times(self.w, v[None])[0] + self.ridge * v)  # ℓ″ is too large to keep
-
-    def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
-        def precondition(residual: np.ndarray) -> np.ndarray:
-            by_column = len(self.w), -1
-            return self.columns.solve(residual.reshape(by_column), active=active.reshape(by_column)).ravel()
-
-        size = right @ precondition(right)
-        forcing = np.clip((size / self.spread) ** 0.5, 1e-6, 0.04) if self.spread > 0 else 1e-6
-        limits = {"relative": forcing, "absolute": self.floor, "max_steps": _MOST_PRODUCTS}
-        found = conjugate_gradients(self.times, right, precondition=precondition, **limits)
-        return np.asarray(found.solution if found.steps or found.curves else found.search)
-
-
-def typical_curvature(f: Objective, *, w: Array) -> Array:
-    """One positive number for each row of a block. Of several predictors, the slopes' sizes stand in for ℓ″."""
-    return abs(f.row_terms(rows.slope, w)[1]).mean(axis=1) / 2 if f.family.is_vector else steering_curvature(f, w)
+    def solve(self, right: Array) -> Array:
+        return right - matmul(self.basis, self.shrinkage * matmul(self.basis.T, right))
 
 
 def steering_curvature(f: Objective, w: Array) -> Array:
