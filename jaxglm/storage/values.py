@@ -118,8 +118,9 @@ class Codec:
         for name, home in self.homes.items():
             if home.endswith(f".{cls.__name__}") and pkgutil.resolve_name(home) is cls:
                 return name
+        kind = "function" if "__call__" in dir(cls) else cls.__name__
         raise InputError(
-            f"The model cannot be saved, because {place} holds a {cls.__name__}, and a model file holds only data "
+            f"The model cannot be saved, because {place} holds a {kind}, and a model file holds only data "
             "and jaxglm's own parts. Use text or numbers as labels, and apply your own functions to the data first."
         )
 

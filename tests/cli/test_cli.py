@@ -187,7 +187,8 @@ def test_predict_gives_one_row_for_each_row(run, monkeypatch):
     assert_array_equal(table["class"].fillna(""), np.select([LOG_ODDS > 0, LOG_ODDS < 0], ["male", "female"], ""))
     assert_allclose(table[["lower", "upper"]], jaxglm.load("m.json").mean_intervals(PENGUINS, level=0.9))
     assert result.err == "warning: 2 of 344 rows have no prediction: a value is missing, or is new to the model.\n"
-    pd.testing.assert_frame_equal(pd.DataFrame(json.loads(run(f"{line} --json").out)), table, rtol=1e-12)
+    as_json = pd.DataFrame(json.loads(run(f"{line} --json").out))
+    pd.testing.assert_frame_equal(as_json.fillna({"class": ""}), table.fillna({"class": ""}), rtol=1e-12)
     assert (run(f"{line} -o out.csv").out, Path("out.csv").read_text()) == ("", result.out)
 
 
@@ -206,6 +207,7 @@ def test_predict_takes_the_exposure_from_the_file_or_a_flag(run):
     pd.DataFrame({"x": [0, 0, 1, 1], "y": [1, 19, 6, 54], "t": [10, 190, 20, 180]}).to_csv("c.csv")
     run("fit c.csv 'y ~ x' --family poisson --exposure t --save m.json")
     assert_allclose(run("predict m.json c.csv --keep t").table, [[10, 1], [190, 19], [20, 6], [180, 54]])
+    assert_allclose(run("predict m.json c.csv --exposure y").table.prediction, [0.1, 1.9, 1.8, 16.2])
     assert_allclose(run("predict m.json c.csv --exposure 1").table.prediction, [0.1, 0.1, 0.3, 0.3])
 
 
@@ -233,6 +235,8 @@ def test_predict_takes_a_model_that_was_fitted_on_arrays(run):
     Path("new.csv").write_text("a,id,b\n0,007,8\n1,NA,1\n")
     assert run("predict m.json new.csv --keep id").out == "id,prediction,class\n007,0,far\nNA,1,near\n"
     assert "need a GLM" in run("predict m.json new.csv --linear").err
+    assert run("show m.json").out == f"{jaxglm.load('m.json')}\n"
+    assert "Only a GLM has coefficients" in run("show m.json --json").err
 
 
 @pytest.mark.parametrize("name", ["p.parquet", "folder"])
@@ -301,6 +305,7 @@ def test_sweep_finds_the_edge_of_stability_and_draws_it(run):
         ("predict penguins.csv penguins.csv", 1, "not a saved jaxglm model"),
         ("predict m.json penguins.csv -o penguins.csv", 1, "would change the input"),
         ("sweep penguins.csv 'sex ~ year' --family binomial --optimizer adm", 1, "Did you mean 'adam'"),
+        ("sweep penguins.csv 'year ~ island' --family ordinal", 1, "starts from zeros"),
         ("sweep penguins.csv 'sex ~ year' --family binomial --plot s.doc", 2, ".png, .svg or .pdf"),
     ],
 )

@@ -158,6 +158,17 @@ def test_the_callers_frame_is_neither_changed_nor_kept():
         ("y ~ x +", {}, "Cannot read the formula"),
         ("x + w", {}, "needs one tilde"),
         ("y ~ x + x**2", {}, r"write I\(x \*\* 2\)"),
+        ("y + w ~ x", {}, "must have one response"),
+        ("y ~ 2:x", {}, "the constant 2 as a term"),
+        ("y ~ 'x'", {}, "String literals"),
+        ("y ~ log(2)", {}, "uses no column"),
+        ("y ~ log(`frm`)", {}, "Did you mean 'firm'"),
+        ("y ~ lg(x)", {}, "Unknown function 'lg'"),
+        ("poly(x, 2) ~ w", {}, "has several columns"),
+        ("y ~ C(h, Treatment('z'))", {}, "Unknown reference level of 'h'"),
+        ("y ~ x + Intercept", {"Intercept": 1}, "which the model adds itself"),
+        ("y ~ x", {"x": 1j}, "complex numbers"),
+        ("y ~ x", {"x": [[1]] * 100}, "lists or records"),
         ("y ~ y + x", {}, "also a term"),
         ("y ~ x + offset(w)", {}, "offset= or exposure="),
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
@@ -402,3 +413,27 @@ def test_several_clusterings_become_codes():
     assert_array_equal(intake("y ~ x", kept[:4], cluster=list("abab")).columns["cluster"], list("abab"))
     with pytest.raises(InputError, match="Did you mean 'firm'"):
         intake("y ~ x", kept, cluster=["frm", "h"])
+
+
+def test_new_rows_may_come_as_an_array_a_record_or_one_row_of_a_frame():
+    data = pd.DataFrame({"a": [0, 1, 2, 3], "b": [1, 0, 4, 2]})
+    model = jaxglm.fit(data, [10, 1, 42, 23], family="gaussian")
+    row = pd.DataFrame({"a": [1], "b": [5]})
+    for new in ([1, 5], row.to_numpy(), row.iloc[0], row.to_dict("records"), row.to_records(index=False)):
+        assert_allclose(model.predict(new), [51])
+    with pytest.raises(InputError, match=r"shape \(1, 3\), but the model was fitted on 2 columns"):
+        model.predict([[1, 5, 0]])
+
+
+def test_levels_that_one_reader_took_for_numbers_and_another_for_text():
+    by_number = jaxglm.fit("y ~ C(k)", {"y": [1, 3, 6, 8], "k": [7, 7, 12, 12]}, family="gaussian")
+    assert_allclose(by_number.predict({"k": ["12", "007"]}), [7, 2])
+    by_text = jaxglm.fit("y ~ C(k)", {"y": [1, 3, 6, 8, 9], "k": ["07", "07", "1.0", "1.0", "01"]}, family="gaussian")
+    assert_allclose(by_text.predict({"k": [7]}), [2])
+    with pytest.raises(InputError, match="has the level 1 at row 0"):  # two levels spell it
+        by_text.predict({"k": [1]})
+
+
+def test_a_raw_string_in_a_formula_keeps_its_brackets():
+    data = {"y": [1, 3, 6, 8], "g": ["a1", "a2", "b", "c"]}
+    assert_allclose(jaxglm.fit(r"y ~ g.str.fullmatch(r'a[0-9]')", data, family="gaussian").coef, [7, -5])

@@ -35,7 +35,7 @@ def row_of_totals(values: np.ndarray, labels: pa.ChunkedArray) -> int | None:
     for guess, index in np.argwhere(guesses & (abs(summed[:, None] - x[tried]) < 1e-6 * abs(x[tried]))):
         at, summaries = tried[index], tried[guesses[guess]].tolist()
         if guess == 0:  # with the name, two summed rows are evidence enough
-            is_total = _TOTAL.fullmatch(names[index]) and np.count_nonzero(np.delete(x, summaries)) >= 2
+            is_total = bool(_TOTAL.fullmatch(names[index]) and np.count_nonzero(np.delete(x, summaries)) >= 2)
         else:
             is_total = _is_unlikely(x, at, summaries) and all(_stands_apart(labels, rows[i]) for i in summaries)
         if is_total:
