@@ -1,6 +1,7 @@
 """How many fits of one X a compiled program makes at once, and where."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from jaxglm.design.dense import Dense
 from jaxglm.design.threads import in_parallel
 from jaxglm.design.views import WithIntercept
 
+Function = Callable[..., Any]
+
 _CACHED_PREDICTORS = 2**18  # rows × fits on a CPU, so that a batch's predictors stay in cache
 # A design of codes or a sparse one grows when it is copied into one array, so it must be smaller than a dense one.
 _LARGEST_COPY, _LARGEST_EXPANSION = 2**26, 2**21
@@ -18,16 +21,26 @@ _LARGEST_COPY, _LARGEST_EXPANSION = 2**26, 2**21
 
 class Batching(NamedTuple):
     size: int  # the most fits in a batch
-    has_cheap_products: bool
-    map: Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]  # runs a function on each batch
+    compile: Callable[[Function], Function]  # for a function that takes `has_cheap_products`
+    map: Callable[[Function, Sequence[Any]], Iterator[Any]]  # runs a function on each batch
 
 
 def batching(design: Design, n_predictors: int) -> Batching:
     """A CPU takes a small batch on each core, and a device one large batch after another."""
     entries = design.shape[0] * n_predictors
     if design.on_host:
-        return Batching(min(64, max(8, 1 << (_CACHED_PREDICTORS // entries).bit_length() >> 1)), False, in_parallel)
-    return Batching(max(8, devices.block_entries() // (entries * n_predictors)), True, map)
+        return Batching(min(64, max(8, 1 << (_CACHED_PREDICTORS // entries).bit_length() >> 1)), _for_host, in_parallel)
+    return Batching(max(8, devices.block_entries() // (entries * n_predictors)), _for_device, map)
+
+
+@cache
+def _for_host(function: Function) -> Function:
+    return devices.jit_for_host(partial(function, has_cheap_products=False))
+
+
+@cache
+def _for_device(function: Function) -> Function:
+    return jax.jit(partial(function, has_cheap_products=True))
 
 
 def in_jax(design: Design) -> Design | None:

@@ -121,7 +121,7 @@ def _batched(
     elif (design := in_jax(f.design)) is not None:
         rows = jax.tree.map(design.place, {"y": f.y, "weights": f.weights, "offset": f.offset})
         shared = shared._replace(f=replace(shared.f, design=design, **rows))
-        solve = partial(solve_batch, shared, max_steps=options.max_steps, has_cheap_products=plan.has_cheap_products)
+        solve = partial(plan.compile(solve_batch), shared, max_steps=options.max_steps)
     else:
         return
 

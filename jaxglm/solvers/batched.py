@@ -68,7 +68,6 @@ def solve_least_squares(shared: Shared, members: Members) -> tuple[Array, Array]
     return w.T, np.isfinite(w).all(axis=0)
 
 
-@partial(jax.jit, static_argnames="has_cheap_products")
 def solve_batch(shared: Shared, members: Members, max_steps: Array, has_cheap_products: bool) -> tuple[Array, Array]:
     """The coefficients of each member, and whether they are a minimum that is unique and finite."""
     is_narrow = members.start.ndim == 2 and members.start.shape[1] <= _MOST_PAIRED
