@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -90,8 +90,8 @@ def prediction_intervals(
         for count in np.unique(counts):
             some, (nodes, masses) = counts == count, _quadrature(count)
             means = _means(model.family, eta[some] + error[some] * nodes)
-            mixture = _Mixture(distribution, parameters, means, size[some], masses)
-            ends[some] = np.column_stack([mixture.quantile(tail), mixture.quantile(1 - tail)])
+            for end, share in enumerate((tail, 1 - tail)):
+                ends[some, end] = _quantile(share, distribution, parameters, means, size[some], masses)
     return encoded.spread(ends)
 
 
@@ -192,29 +192,21 @@ def _quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes[abs(nodes) < 7], masses[abs(nodes) < 7] / masses.sum()
 
 
-class _Mixture(NamedTuple):
-    """For each row, the response's distribution mixed over the means that the row may have."""
+def _quantile(
+    share: float, distribution: Any, parameters: Parameters, means: np.ndarray, size: np.ndarray, masses: np.ndarray
+) -> np.ndarray:
+    """For each row, of the distribution mixed over the row's means, which have these masses."""
+    from scipy.optimize.elementwise import find_root
 
-    distribution: Any
-    parameters: Parameters
-    means: np.ndarray  # rows × nodes
-    size: np.ndarray  # rows × 1
-    masses: np.ndarray  # of the nodes
+    def excess(value: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return distribution.cdf(value[:, None], *parameters(means[rows], size[rows])) @ masses - share
 
-    def quantile(self, share: float) -> np.ndarray:
-        """It lies between those for the least and the greatest mean, which for small counts are often equal."""
-        from scipy.optimize.elementwise import find_root
-
-        def excess(value: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            below = self.distribution.cdf(value[:, None], *self.parameters(self.means[rows], self.size[rows]))
-            return below @ self.masses - share
-
-        extremes = np.column_stack([self.means.min(axis=1), self.means.max(axis=1)])
-        low, high = self.distribution.ppf(share, *self.parameters(extremes, self.size)).T
-        rows = np.flatnonzero(high - low > 1e-10 * abs(low))
-        if len(rows) and hasattr(self.distribution, "pmf"):  # the root is a jump, at a whole number
-            found = find_root(excess, (low[rows] - 0.25, high[rows]), args=(rows,), tolerances={"xatol": 0.9})
-            high[rows] = np.floor(found.bracket[1])
-        elif len(rows):
-            high[rows] = find_root(excess, (low[rows], high[rows]), args=(rows,), tolerances={"xrtol": 1e-10}).x
-        return high
+    # It lies between the quantiles for the least and the greatest mean, which for small counts are often equal.
+    low, high = (distribution.ppf(share, *parameters(end, size[:, 0])) for end in (means.min(1), means.max(1)))
+    rows = np.flatnonzero(high - low > 1e-10 * abs(low))
+    if len(rows) and hasattr(distribution, "pmf"):  # the root is a jump, at a whole number
+        found = find_root(excess, (low[rows] - 0.25, high[rows]), args=(rows,), tolerances={"xatol": 0.9})
+        high[rows] = np.floor(found.bracket[1])
+    elif len(rows):
+        high[rows] = find_root(excess, (low[rows], high[rows]), args=(rows,), tolerances={"xrtol": 1e-10}).x
+    return high

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxglm.arrays import Array, namespace
 from jaxglm.design.base import dot
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import ConvergenceError, InputError
+from jaxglm.estimation.estimate import Options
 from jaxglm.estimation.optimum import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.separation import Cells
@@ -59,35 +61,33 @@ def profile_intervals(
 
 
 def _end(model: "GLM", training: Observed, index: int, side: int, critical: float) -> float:
+    """Stride from within the interval until the profile passes the critical value, and then find where it does."""
     from scipy.optimize import brentq
 
-    estimate, best = model.coef.flat[index], model.finite_coef.ravel()
-    setup, cells, separated = training.setup, None, np.zeros(0, bool)
-    if model.limit is not None:
-        cells, eta = Cells(setup.f, setup.shape), training.f.design.map(linear, None, predictor=model.predictor)
-        separated = cells.counted & (abs(eta) == np.inf).reshape(len(eta), -1)
-    if np.isfinite(estimate):
+    estimate, setup, best = model.coef.flat[index], training.setup, model.finite_coef.ravel()
+    if math.isfinite(estimate):
         factor = model.require_inference().factor
-        move = critical * factor @ factor[index] / np.linalg.norm(factor[index])  # to the end of Wald's interval
-        if not move[index] > 0:
-            return estimate + 0 * float(np.linalg.norm(factor[index]))
-        if cells is not None:  # holding a finite coefficient leaves the separated rows as they are
+        error = float(np.linalg.norm(factor[index]))
+        if not error > 0:  # the fit is exact, or has no errors
+            return estimate if error == 0 else math.nan
+        move = critical * factor @ factor[index] / error  # to the end of Wald's interval
+        if model.limit is not None:  # holding a finite coefficient leaves the separated rows as they are
+            cells, separated = _separated(model, training)
             setup = replace(setup, f=cells.without(separated))
-    elif estimate != -side * math.inf:
-        return side * math.inf
-    else:
+    elif model.limit is not None and estimate == -side * math.inf:
         # Come in from where every separated row is fitted well, in steps that move their predictors by about 1.
-        assert model.limit is not None and cells is not None
-        move = model.limit.direction.ravel()
+        (cells, separated), move = _separated(model, training), model.limit.direction.ravel()
         margins, rates = (cells.margins(setup.from_user(w)) for w in (best, move))
-        lengths = setup.f.design.namespace.where(separated, (_SETTLED - margins) / rates, -np.inf)
-        best = best + move * float(lengths.max())
+        best = best + move * float(namespace(rates).where(separated, (_SETTLED - margins) / rates, -np.inf).max())
+    else:
+        return side * math.inf
 
     step, inside = abs(move[index]), best[index]
     profile = _profile(model, setup, index, training.loss, best, move / move[index], critical)
-    if not np.isfinite(estimate):
+    if math.isinf(estimate):
         further = (inside - side * step * (2**k - 1) for k in range(_DOUBLINGS))
-        if math.isnan(inside := next((at for at in further if profile(at) < critical), math.nan)):
+        inside = next((value for value in further if profile(value) < critical), math.nan)
+        if math.isnan(inside):
             return inside
     for k in range(_DOUBLINGS):
         outside = inside + side * step * 2**k
@@ -95,6 +95,12 @@ def _end(model: "GLM", training: Observed, index: int, side: int, critical: floa
             return brentq(lambda value: profile(value) - critical, inside, outside, xtol=1e-8 * step)
         inside = outside
     return side * math.inf
+
+
+def _separated(model: "GLM", training: Observed) -> tuple[Cells, Array]:
+    cells = Cells(training.setup.f, training.setup.shape)
+    eta = training.f.design.map(linear, None, predictor=model.predictor)
+    return cells, cells.counted & (abs(eta) == np.inf).reshape(len(eta), -1)
 
 
 def _profile(
@@ -109,7 +115,7 @@ def _profile(
     f, held = setup.f, np.arange(len(best)) == index
     free = ~model.is_held.ravel() & ~held
     column = f.design.map(dot, w=1.0 * held.reshape(setup.shape))
-    search, solved = Search(setup.shape, setup.shift, False, 200), {best[index]: setup.from_user(best)}
+    search, solved = Search(setup.shape, setup.shift, False, Options.max_steps), {best[index]: setup.from_user(best)}
     path = setup.from_user(path)
 
     @cache

@@ -363,3 +363,18 @@ def test_a_prediction_interval_ends_at_the_quantiles_of_the_mixture(family, rng)
         else:
             before, at = (masses @ stats.poisson.cdf(ends - step, means) for step in (1, 0))
             assert (before < [tail, 1 - tail]).all() and (at >= [tail, 1 - tail]).all()
+
+
+def test_a_profile_shortens_a_stride_that_leaves_the_domain():
+    x, y = np.repeat([0.0, 1.0], 2), np.array([1, 0, 9, 11])
+    lower = jaxglm.fit(x, y, family="poisson", link="identity").profile_intervals(x, y)[0, 0]  # Wald's is negative
+    assert_allclose(2 * (np.log(0.5 / lower) + 2 * lower - 1), stats.chi2.ppf(0.95, 1), rtol=1e-6)
+
+
+def test_effects_of_text_in_an_expression_and_of_a_column_that_is_also_the_exposure(rng):
+    data = pd.DataFrame({"g": list("abc") * 20, "t": rng.uniform(1, 2, 60), "y": rng.poisson(3, 60)})
+    model = jaxglm.fit("y ~ t + I(g == 'c')", data, family="poisson", exposure="t")
+    step = model.predict(data.assign(g="c")) - model.predict(data.assign(g="a"))
+    slope = model.predict(data) * (model.coef[1] + 1 / data.t)
+    effects = model.marginal_effects(data).effect
+    assert_allclose(effects[["t", "g[T.b]", "g[T.c]"]], [slope.mean(), 0, step.mean()], rtol=1e-7)
