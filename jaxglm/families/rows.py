@@ -18,6 +18,7 @@ RowFunction = Callable[..., tuple[Array, ...]]
 
 # NumPy rows are padded to a power of two in this range, so that few shapes are ever compiled.
 _FEWEST_ROWS, _MOST_ROWS, _MOST_ENTRIES = 1024, 65536, 2**21
+_MOST_COSTLY_ROWS = 4096  # a loss of several predictors is slow to compile, so one shape serves all large data
 # XLA runs a loop with a body as short as a canonical loss on the calling thread, and anything else on another.
 # For so few rows, waking that one takes longer than the work.
 _MOST_LOOPED = 2048
@@ -101,7 +102,9 @@ def over_rows(function: RowFunction, family: Family, eta: Array, *columns: Array
     if namespace(eta, *columns) is not np:
         filled = [jnp.ones(len(eta), eta.dtype) if c is None else jnp.asarray(c, eta.dtype) for c in columns]
         return jax.vmap(partial(function, family))(eta, *filled)
-    most = min(_MOST_ROWS, max(_HANDFUL, _MOST_ENTRIES // math.prod(eta.shape[1:])))
+    most = min(
+        _MOST_COSTLY_ROWS if family.predictors else _MOST_ROWS, max(_HANDFUL, _MOST_ENTRIES // math.prod(eta.shape[1:]))
+    )
     if len(eta) <= most:
         return _over_padded_rows(function, family, eta, columns)
     chunks = [

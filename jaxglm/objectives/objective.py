@@ -244,7 +244,9 @@ def _derivatives(
     loss, slope, *rest = f.row_terms(order or rows.cheapest(f.family), w)
     xp, steepness = namespace(loss), abs(slope)
     bend = steepness if slope.ndim > 1 else abs(rest[0])
-    pearson = (slope**2 / (bend + (slope == 0))).sum() if order and f.family.estimates_dispersion else 0
+    pearson = 0
+    if order and f.family.estimates_dispersion:
+        pearson = (slope**2 / xp.where(slope == 0, 1, bend)).sum()
     sizes = xp.asarray([abs(loss).sum(), steepness.sum(), bend.sum(), (1 / steepness).sum(), pearson])
     hessian = None
     if block is not None:
