@@ -1,7 +1,7 @@
 """Ridge fits of many classes, by L-BFGS. A step is two products with X, and holds a block of rows × classes.
 
-The classes share one approximate Hessian, which each scales by its own curvature. That removes the columns' units and
-correlations and the classes' imbalance, and leaves the secants little to learn.
+The classes share one approximate Hessian, which each scales by its own curvature and centres on its own rows. That
+removes the columns' units and correlations and the classes' imbalance, and leaves the secants little to learn.
 """
 
 from collections.abc import Callable
@@ -35,6 +35,14 @@ def limited_memory(
     whitens = p <= _WIDEST_WHITENED and p**2 < 12 * n * k and f.design.gram_cost < 30 * k  # else it costs more passes
     approximation = (Whitened if whitens else Standardised).of(f, f.weights, ridge)
     memory = int(np.clip(_SECANT_ENTRIES // (p * k), _FEWEST_SECANTS, _MOST_SECANTS))
+    centres = _class_centres(f, start)
+
+    def precondition(right: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        right = right.reshape(shape)
+        move = approximation.solve(right - centres * right[0], curvatures)
+        move[0] -= (centres * move).sum(axis=0)
+        # Only the penalty resists a shift of all classes, and the optimum has none.
+        return np.ravel(move - move.mean(axis=1, keepdims=True))
 
     def provider(params: np.ndarray, previous: Probe | None, secants: Secants = (), rough: bool = False) -> Probe:
         w = params.reshape(shape)
@@ -43,11 +51,7 @@ def limited_memory(
         value, gradient = loss + pull @ params / 2, gradient.ravel() + pull
         advance(1)
 
-        def solve(right: np.ndarray) -> np.ndarray:
-            move = approximation.solve(right.reshape(shape), steepness / (2 * weight) + 1e-300)
-            # Only the penalty resists a shift of all classes, and the optimum has none.
-            return (move - move.mean(axis=1, keepdims=True)).ravel()
-
+        solve = partial(precondition, curvatures=steepness / (2 * weight) + 1e-300)
         scale = 1.0
         if previous is not None:
             secants = with_secant(previous.memory, params - previous.params, gradient - previous.gradient, memory)
@@ -71,8 +75,20 @@ def limited_memory(
     return state._replace(steps=steps + state.steps)
 
 
+def _class_centres(f: Objective, w: np.ndarray) -> np.ndarray:
+    """The mean of the rows that bend each class's loss, less that of all classes. It takes an intercept to use them."""
+    if not f.intercept:
+        return np.zeros(w.shape)
+    sums = f.reduce(_steep_sums, w=w, width=w.shape[1])
+    return np.nan_to_num(sums / sums[0] - sums.sum(axis=1, keepdims=True) / sums[0].sum())
+
+
+def _steep_sums(f: Objective, *, w: Array) -> Array:
+    return f.design.transpose_dot(abs(f.row_terms(rows.slope, w)[1]))
+
+
 def _meets_noise(state: State) -> bool:
-    return bool(state.rejections > (0 if state.at.decrement < 1e-5 * state.at.value else 3))
+    return bool(state.rejections > (0 if state.at.decrement < 1e-7 * state.at.value else 3))
 
 
 def _loss_and_slopes(f: Objective, *, w: Array, rough: bool) -> tuple[Array, ...]:

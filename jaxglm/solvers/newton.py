@@ -1,5 +1,6 @@
 """Newton's method, for any function and any penalty."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,18 +11,23 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
+from jaxglm.design import devices
+from jaxglm.design.threads import single_threaded_blas
 from jaxglm.penalties import Penalty
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease, truncated_direction
-from jaxglm.solvers.expansions import Expansion, expander
-from jaxglm.solvers.functions import Function, is_convex, penalty_for, prepared, starting_point
+from jaxglm.solvers.expansions import MOST_FORMED, Expansion, expander
+from jaxglm.solvers.functions import Function, is_convex, on_host, penalty_for, prepared, starting_point
 from jaxglm.solvers.iteration import Probe, Provider, State
 from jaxglm.solvers.penalised_steps import on_face, penalised_step
 from jaxglm.solvers.plateaus import survey
+from jaxglm.solvers.quasi_newton import QuasiNewton, warm_start
 from jaxglm.solvers.solution import History, Solution, Status
 from jaxglm.solvers.stopping import EPS, Stopping
-from jaxglm.solvers.tall import on_tall_data
 from jaxglm.tracing import jitted
+
+_FEWEST_TALL_ENTRIES = 2**20
+_MOST_TALL_STEPS = 15  # more suggest a minimum at infinity, which only exact Newton steps show for certain
 
 # Flat parameters -> value, gradient, Hessian, and the size of the terms that were summed for the value.
 Evaluate = Callable[[Array], tuple[Array, Array, Array, Array]]
@@ -48,9 +54,38 @@ def newton(
     (True, 0.6931)
     """
     f, penalty = prepared(f, w0, data), penalty_for(f, w0, penalty)
-    if not (history or jax.tree.leaves(penalty)) and (solution := on_tall_data(f, w0, max_steps)):
+    if not (history or jax.tree.leaves(penalty)) and (solution := _on_tall_data(f, w0, max_steps)):
         return solution
     return jitted(_newton, f, n_recorded=max_steps + 1 if history else 0)(w0, penalty, max_steps)
+
+
+def _on_tall_data(f: Function, w0: Array, max_steps: Array) -> Solution | None:
+    """Outside traced code, a large objective is solved as by `fit`: with no copy of X, and from a sample's solution.
+
+    None if the problem is not of this kind, or does not converge quickly.
+    """
+    if not (is_convex(f) and math.prod(f.design.shape) >= _FEWEST_TALL_ENTRIES and np.ndim(w0) == 1):
+        return None
+    start = starting_point(f, w0)
+    # Under `jit`, even an operation on constants is traced.
+    if devices.is_traced(max_steps, jnp.copy(start)) or start.size > MOST_FORMED or (host := on_host(f)) is None:
+        return None
+    f.check_shape(start)
+    summed = replace(host, l2=host.l2 * host.divisor, reduction="sum")
+    # One exact Hessian at the end squares the error. Where it is dear, more passes do that for less.
+    ends_exactly = start.dtype == np.float64 and summed.design.gram_cost < 3
+    tolerance = 1e-19 if start.dtype == np.float64 else 1e-13
+    provider = QuasiNewton(summed, start.shape, np.ones(start.size, bool), ends_exactly)
+    with np.errstate(all="ignore"), single_threaded_blas():
+        opening = warm_start(
+            provider if ends_exactly else replace(provider, tolerance=tolerance), np.asarray(start, float)
+        )
+        state = opening and iteration.run(*opening, min(int(max_steps), _MOST_TALL_STEPS))
+    if not state or state.status != Status.CONVERGED:
+        return None
+    value = (state.at.value - state.at.decrement / 2) / host.divisor
+    results = state.params.astype(start.dtype), value.astype(start.dtype), np.int32(state.status), np.int32(state.steps)
+    return Solution(*jax.device_put(results))
 
 
 def _newton(f: Function, w0: PyTree, penalty: Penalty, max_steps: Array, n_recorded: int) -> Solution:
