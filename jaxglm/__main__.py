@@ -1,6 +1,6 @@
 """`python -m jaxglm`."""
 
-from jaxglm.cli import main
+from jaxglm.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

@@ -1,6 +1,8 @@
 """The `jaxglm` command. JAX, NumPy and pandas are imported inside the commands, so that help is instant."""
 
+import atexit
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -35,3 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             tell("error", "Out of memory. Use fewer rows or terms, or save the data as Parquet, which is streamed.")
             status = 1
     sys.exit(status or 0)
+
+
+def program() -> NoReturn:
+    """`main` as a whole process. It ends without unloading its libraries, which takes a twentieth of a second."""
+    status = 1
+    atexit.register(lambda: os._exit(status))  # first, so that it runs after every other handler
+    try:
+        main()
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+        raise

@@ -13,6 +13,8 @@ from typing import Any
 from jaxglm.cli.files import Source
 from jaxglm.inputs.kinds import is_parquet
 
+_FOR_FITS = ("models.fitting", "inputs.formulas.learning", "inputs.formulas.parsing")
+
 
 def start(source: Source | None = None) -> Callable[[], Any]:
     """Returns what opens `source`. A file is parsed meanwhile, since imports use only one core."""
@@ -23,11 +25,16 @@ def start(source: Source | None = None) -> Callable[[], Any]:
     use_compile_cache()
     # Imports make many objects and no garbage. Frozen, they are not searched for it again, not even at exit.
     gc.disable()
+    import pyarrow
+
     importlib.import_module("jaxglm.inputs.files.reading")
+    cores = pyarrow.cpu_count()
+    pyarrow.set_cpu_count(max(1, cores - 1))  # the other is for the imports
     if source and source.path.is_file() and not is_parquet(source.path):
         opened = ThreadPoolExecutor(1).submit(source.open).result
-    for module in ("jaxglm.cli.output", "jaxglm.inputs.formulas.encoder"):
-        importlib.import_module(module)
+    for module in ("cli.output", "inputs.formulas.encoder", *(_FOR_FITS if source else ())):
+        importlib.import_module(f"jaxglm.{module}")
+    pyarrow.set_cpu_count(cores)
     gc.freeze()
     gc.enable()
     return opened
