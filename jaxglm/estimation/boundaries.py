@@ -9,7 +9,8 @@ from jaxglm.arrays import Array, times_weights
 from jaxglm.design.base import dot, gram
 from jaxglm.design.moments import column_moments
 from jaxglm.errors import ConvergenceError, SeparationError, listing
-from jaxglm.estimation.optimum import Optimum, Search, Unconverged
+from jaxglm.estimation.optimum import Optimum, Unconverged
+from jaxglm.estimation.search import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.base import COUNTS

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxglm.arrays import Array
 from jaxglm.errors import ConvergenceError, InputError
-from jaxglm.estimation.optimum import Optimum, Search
+from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalised import optimum_at
+from jaxglm.estimation.search import Search
 from jaxglm.families.base import Family
 from jaxglm.families.builtin import predictor_domain, reaches_edge
 from jaxglm.inference.likelihood import NullModel

@@ -15,9 +15,10 @@ from jaxglm.errors import InputError
 from jaxglm.estimation.boundaries import best_optimum, optimum_or_limit
 from jaxglm.estimation.bounds import within_face
 from jaxglm.estimation.edges import optimum_within_domain
-from jaxglm.estimation.optimum import Optimum, Search, require_converged
+from jaxglm.estimation.optimum import Optimum, require_converged
 from jaxglm.estimation.penalised import PenalisedSearch, base_fit, flat_penalty
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of, tie_breaking_tilt
+from jaxglm.estimation.search import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.lookup import unset_option
 from jaxglm.linalg import diagonal_scale
@@ -84,25 +85,26 @@ def estimate(setup: Setup, options: Options) -> Optimum:
 
 
 def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool) -> Optimum:
-    shares = shares_of(setup, options.penalty_factors, options.standardize)
-    base = None
-    all_zero = setup.f.family.support.open_side is not None and setup.null.mean == 0  # the intercept separates
-    if all_zero or not shares.l1[int(setup.f.intercept) :].all():
-        base = base_fit(setup, shares, default_start(setup), options.bounds)
-    aliased = None if base is None else base.aliased
-    uniform = options.penalty_factors is None and not options.standardize
-    ridge = options.l2 * setup.null.weight * (1.0 if uniform else shares.l2[int(setup.f.intercept) :])
-    held = np.zeros(setup.shape, bool) if options.penalised else ~free.reshape(setup.shape)
-    if base is not None:
-        movable, spared = free.reshape(setup.shape), shares.l2 == 0
-        movable[spared] = setup.free(penalised=False).reshape(setup.shape)[spared]
-        movable[base.aliased], held[base.aliased] = False, True
-        options = replace(options, start=base.params.ravel())  # a given one might not leave the aliased terms at zero
+    """With a penalty or bounds. The terms that those spare are fitted first, to settle their rank and separation."""
+    shares, terms = shares_of(setup, options.penalty_factors, options.standardize), slice(int(setup.f.intercept), None)
+    is_uniform = options.penalty_factors is None and not options.standardize
+    ridge = options.l2 * setup.null.weight * (1.0 if is_uniform else shares.l2[terms])
+    intercept_separates = setup.f.family.support.open_side is not None and setup.null.mean == 0
+    aliased = None
+    if intercept_separates or not shares.l1[terms].all():
+        params, aliased = base_fit(setup, shares, default_start(setup), options.bounds)
+        options = replace(options, start=params.ravel())  # a given one might not leave the aliased terms at zero
+        by_column, is_spared = free.reshape(setup.shape), shares.l2 == 0  # a view
+        by_column[is_spared] = setup.free(penalised=False).reshape(setup.shape)[is_spared]
+        by_column[aliased] = False
     if not proximal:
         optimum = _by_hessian(setup, replace(setup.f, l2=ridge), options, free)
-        return optimum if base is None else optimum._replace(aliased=aliased)
+        return optimum if aliased is None else optimum._replace(aliased=aliased)
 
-    # Without a penalty, aliasing and separation are still to be settled.
+    held = np.zeros(setup.shape, bool) if options.penalised else ~setup.free(penalised=False).reshape(setup.shape)
+    if aliased is not None:
+        held[aliased] = True
+    # Under bounds a second fit gives the errors and, if there is no penalty, settles aliasing and separation.
     refits = options.bounds is not None and bool(options.covariance or (setup.is_small and not options.penalised))
     penalty = flat_penalty(column_penalty(setup, options, shares), held)
     start = default_start(setup) if options.start is None else options.start
@@ -112,11 +114,11 @@ def _penalised(setup: Setup, options: Options, free: np.ndarray, proximal: bool)
     if options.bounds is None or not refits:
         return optimum
 
-    def fit(f: Objective, start: np.ndarray, held: np.ndarray) -> Optimum:
+    def refit(f: Objective, start: np.ndarray, held: np.ndarray) -> Optimum:
         require_room_for_hessian(len(free))
         return _by_hessian(setup, replace(f, l2=ridge), replace(options, start=start), free & ~held)
 
-    return within_face(setup, options.bounds, optimum, fit)
+    return within_face(setup, options.bounds, optimum, refit)
 
 
 def _by_hessian(setup: Setup, f: Objective, options: Options, free: np.ndarray) -> Optimum:

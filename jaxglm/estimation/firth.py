@@ -9,7 +9,8 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.views import Transformed
 from jaxglm.errors import InputError
-from jaxglm.estimation.optimum import Optimum, Search, require_converged, require_finite_start
+from jaxglm.estimation.optimum import Optimum, require_converged, require_finite_start
+from jaxglm.estimation.search import Search
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.builtin import FIRTH_FAMILIES

@@ -12,8 +12,9 @@ from scipy.optimize import brentq
 from jaxglm.arrays import Array, namespace
 from jaxglm.design.vectors import summarised
 from jaxglm.errors import ConvergenceError
-from jaxglm.estimation.optimum import Optimum, Search
+from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.penalised import PenalisedSearch
+from jaxglm.estimation.search import Search
 from jaxglm.families import rows
 from jaxglm.families.base import Family
 from jaxglm.families.lookup import resolve

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxglm.arrays import Array, namespace
 from jaxglm.errors import SeparationError, listing
-from jaxglm.estimation.optimum import Optimum, Search, Unconverged, require_converged, require_finite_start
+from jaxglm.estimation.optimum import Optimum, Unconverged, require_converged, require_finite_start
+from jaxglm.estimation.search import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.lookup import resolve, unset_option

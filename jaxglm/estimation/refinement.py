@@ -19,13 +19,15 @@ _MOST_EXACT_ENTRIES = 2**18
 def refined_fit(setup: Setup, optimum: Optimum) -> tuple[np.ndarray, float]:
     """The user's coefficients and the summed loss.
 
-    One pass over the data settles both, unless columns are nearly dependent or the fit is nearly exact.
+    One pass over the data settles both, unless columns are nearly dependent, the fit is nearly exact, or undoing the
+    shift costs the intercept its digits.
     """
     f, factor = optimum.f, optimum.factor
     coef = setup.to_user(optimum.params)
     if factor is None:
         return coef, optimum.loss
-    if optimum.inflation < 1e3 and 2 * optimum.loss > 1e-4 * setup.null.squares and not setup.shift.any():
+    intercept_cancels = abs(setup.shift) @ abs(optimum.params) > 1e3 * abs(coef[0])
+    if optimum.inflation < 1e3 and 2 * optimum.loss > 1e-4 * setup.null.squares and not intercept_cancels:
         return coef, optimum.loss
 
     ridge = f.ridge(coef)

@@ -11,6 +11,7 @@ from jaxglm.objectives.objective import Objective
 
 # With these, a mean reaches the edge of its range only at an infinite predictor.
 _OPEN_LINKS = {True: ("logit", "probit", "cloglog"), False: ("log",)}
+_RAREST_SAMPLED = 1000  # a sample says too little about a level with fewer rows
 
 
 class LevelCounts(NamedTuple):
@@ -25,8 +26,10 @@ class LevelCounts(NamedTuple):
         return self.is_level & (self.rows == 0)
 
     @property
-    def rarest(self) -> float:
-        return float(self.rows[self.is_level & ~self.empty].min(initial=np.inf))
+    def suit_a_sample(self) -> bool:
+        """Evenly spaced rows of a sorted panel can miss most levels, and a table of few numbers is quick to read."""
+        rarest = self.rows[self.is_level & ~self.empty].min(initial=np.inf)
+        return bool(rarest >= _RAREST_SAMPLED and (~self.is_level).sum() > 10)
 
 
 def level_counts_of(f: Objective) -> LevelCounts | None:

@@ -73,9 +73,6 @@ class Cells:
         """The open cells whose slope at w is under `limit`."""
         return self.f.map(_saturated, w=w.reshape(self.shape), limit=float(limit), width=self.per_row)
 
-    def count(self, cells: np.ndarray) -> int:
-        return int(cells.sum())
-
     def without(self, separated: np.ndarray) -> Objective:
         """The objective in the limit, where the separated cells no longer pull on the parameters."""
         f = self.f
@@ -96,12 +93,12 @@ class Cells:
         found = self.margins(direction)
         separated = suspects & (found > 0.5)
         tie = float(namespace(found).where(self.counted & ~separated, abs(found), 0).max())
-        if self.count(separated) == 0 or tie > 1e-4:
+        if not separated.any() or tie > 1e-4:
             return None
-        if self.count(separated) < self.count(suspects):
+        if (suspects & ~separated).any():
             still_free, null, margins = self._null_space(separated, free)
         heights = np.maximum(margins @ direction[free & ~still_free], 0.5)
-        margins = margins.multiply(1 / heights[:, None]).tocsr()
+        margins = margins.multiply(1 / heights[:, None])
         return Separation(direction, max(TIE, 1000 * tie), separated, still_free, null, margins)
 
     def spans(self, cells: np.ndarray, free: np.ndarray) -> bool:
@@ -117,7 +114,7 @@ class Cells:
             return free, null, None
         lengths = np.sqrt(gram.diagonal())
         null[abs(null) * lengths[:, None] < TIE * (lengths @ abs(null)) * kept[:, None]] = 0
-        n_tied = max(1, self.count(tied))
+        n_tied = max(1, int(tied.sum()))
         noise = TIE * (lengths @ abs(null)) / np.sqrt(n_tied)
         # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells. A column
         # that is zero in all of those, as a rare level's is, needs no such check.
@@ -129,25 +126,28 @@ class Cells:
         return still_free, null[:, real], self._cone(excluded, null[:, real], noise[real]) if real.any() else None
 
     def _cone(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> Any:
-        """These cells × the directions, sparse. Of cells that are multiples of each other, only the smallest."""
+        """These cells × the directions, sparse and without repeats."""
         import scipy.sparse
 
-        xp = namespace(cells)
-        used = xp.flatnonzero(cells.any(axis=1))
+        used = namespace(cells).flatnonzero(cells.any(axis=1))
         few, cells = replace(self, f=self.f.take_rows(used)), cells[used]
-        scale = few._largest_margins(cells, directions, noise)
+        row, cell = few._distinct(cells, directions, noise)
+        f, chosen, parts = few.f.take_rows(row), cells[row] & np.eye(self.per_row, dtype=bool)[cell], []
+        width = self.per_row * directions.shape[1]
+        for some in even_slices(directions.shape[1], _DIRECTIONS_AT_ONCE):
+            margins = f.map(_clear_margins, chosen, directions=directions[:, some], noise=noise[some], width=width)
+            parts.append(scipy.sparse.coo_array(np.asarray(margins.sum(axis=1))))
+        return scipy.sparse.hstack(parts, format="csr")
+
+    def _distinct(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of cells whose margins are multiples of each other, only the smallest: each one's row, and place in it."""
+        xp, scale = namespace(cells), self._largest_margins(cells, directions, noise)
         scale = np.where(scale > 0, scale, 1)
         mix, width = np.random.default_rng(0).uniform(1, 2, len(scale)), self.per_row * len(scale)
-        keys, sizes = few.f.map(_keys, cells, directions=directions / scale, noise=noise / scale, mix=mix, width=width)
+        keys, sizes = self.f.map(_keys, cells, directions=directions / scale, noise=noise / scale, mix=mix, width=width)
         order = xp.lexsort((sizes.ravel(), keys.ravel()))
-        distinct = order[xp.flatnonzero(xp.diff(keys.ravel()[order], prepend=-np.inf))]
-        row, cell = np.divmod(np.sort(np.asarray(distinct)), self.per_row)
-        f, chosen, parts = few.f.take_rows(row), cells[row] & np.eye(self.per_row, dtype=bool)[cell], []
-        for some in even_slices(len(scale), _DIRECTIONS_AT_ONCE):
-            margins = f.map(_clear_margins, chosen, directions=directions[:, some], noise=noise[some], width=width)
-            parts.append(scipy.sparse.csr_array(np.asarray(margins.sum(axis=1))))
-        cone = scipy.sparse.hstack(parts, format="csr")
-        return cone[np.diff(cone.indptr) > 0]
+        firsts = order[xp.flatnonzero(xp.diff(keys.ravel()[order], prepend=-np.inf))]
+        return np.divmod(np.sort(np.asarray(firsts)), self.per_row)
 
     def _largest_margins(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> np.ndarray:
         width = self.per_row * directions.shape[1]

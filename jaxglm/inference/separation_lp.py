@@ -1,7 +1,6 @@
 """Linear programs on the cone {u : Au ≥ 0}."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -12,6 +11,8 @@ from jaxglm.arrays import even_slices
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.linalg import triangular_inverse
 
+Sparse = scipy.sparse.sparray
+
 # Each program sees only this many more rows than the last; the others are checked against its answer.
 _ROWS_PER_ROUND = 500
 _ZERO = 1e-9
@@ -19,26 +20,24 @@ _NOT_A_SUM = 1e-7
 _MOST_RAYS = 1000  # beyond one for each dimension; their number can grow exponentially with that
 
 
-def widest_direction(a: scipy.sparse.csr_array) -> np.ndarray:
+def widest_direction(a: Sparse) -> np.ndarray:
     """A u with Au ≥ 0 that makes as many rows positive as any can, each of them at least 1."""
     u = np.zeros(a.shape[1])
-    for columns, part in _independent_parts(a):
-        scale = abs(part).max(axis=0)
-        rows = _unit_rows(part / scale)
+    for columns, part, scale in _independent_parts(a):
+        rows = _unit_rows(part)
         direction = np.linalg.solve(rows, np.ones(len(rows))) if _is_invertible(rows) else _widest(rows)
         positive = rows @ direction > 0.5
         if positive.any():
-            u[columns] = direction / scale / (part[positive] @ (direction / scale)).min()
+            u[columns] = direction / scale / (part[positive] @ direction).min()
     return u
 
 
-def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def possible_signs(a: Sparse, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row c of `forms`, whether c·u can be positive, and whether it can be negative, on the cone."""
     positive = forms[:, abs(a).sum(axis=0) == 0].any(axis=1)  # no row bounds these
     negative = positive.copy()
-    for columns, part in _independent_parts(a):
-        scale = abs(part).max(axis=0)
-        rows = _unit_rows(part / scale)
+    for columns, part, scale in _independent_parts(a):
+        rows = _unit_rows(part)
         touched = np.flatnonzero(forms[:, columns].any(axis=1))
         if _is_invertible(rows):  # each form is then a sum of rows in just one way
             shares = np.linalg.solve(rows.T, _unit_rows(forms[np.ix_(touched, columns)] / scale).T)
@@ -53,19 +52,18 @@ def possible_signs(a: scipy.sparse.csr_array, forms: np.ndarray) -> tuple[np.nda
 
 
 @single_threaded_blas()
-def spanning_rays(a: scipy.sparse.csr_array) -> tuple[np.ndarray, bool]:
+def spanning_rays(a: Sparse) -> tuple[np.ndarray, bool]:
     """Columns whose non-negative sums include the whole cone, and whether they are its edges and so give no more.
 
     Some u must make every row positive. It is best if Au = 1, and the rays are then about as long as that u.
     """
     blocks, is_exact = [], True
-    for columns, part in _independent_parts(a):
-        scale = abs(part).max(axis=0)
-        rays, is_finished = _edges(part / scale)
+    for columns, part, scale in _independent_parts(a):
+        rays, is_finished = _edges(part)
         blocks.append(np.zeros((a.shape[1], rays.shape[1])))
         blocks[-1][columns] = rays / scale[:, None]
         is_exact &= is_finished
-    unbounded = np.eye(a.shape[1])[:, abs(a).sum(axis=0) == 0]
+    unbounded = np.equal.outer(np.arange(a.shape[1]), np.flatnonzero(abs(a).sum(axis=0) == 0)).astype(float)
     return np.hstack([*blocks, unbounded, -unbounded]), is_exact
 
 
@@ -128,18 +126,23 @@ def _is_combination(rows: np.ndarray, form: np.ndarray) -> bool:
     return bool(nnls(rows.T, form, maxiter=100 * len(rows))[1] < _NOT_A_SUM)
 
 
-def _independent_parts(a: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Groups of columns that share no row, each with its distinct rows as a dense array. A rare level is one column."""
-    count, labels = connected_components(abs(a).T @ abs(a), directed=False)
-    by_column = a.tocsc()
-    for label in range(count):
-        columns = np.flatnonzero(labels == label)
-        part = by_column[:, columns]
-        if part.nnz:
-            part = part.tocsr()[np.unique(part.indices)]
-            # Equal rows, and no others, have the same product with arbitrary numbers.
-            keys = part @ (np.random.default_rng(0).uniform(1, 2, (len(columns), 2)) / abs(part).sum(axis=0)[:, None])
-            yield columns, part[np.sort(np.unique(keys.view(complex), return_index=True)[1])].toarray()
+def _independent_parts(a: Sparse) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Groups of columns that share no row, each with its rows as a dense array, and what its columns were divided by.
+
+    A rare level is a part of one column.
+    """
+    entries, n_rows = a.tocoo(), a.shape[0]
+    row, column, values = (part[entries.data != 0] for part in (entries.row, entries.col, entries.data))
+    links = scipy.sparse.coo_array((values, (row, n_rows + column)), shape=(sum(a.shape),) * 2)
+    labels = connected_components(links, directed=False)[1][row]
+    order = np.argsort(labels)
+    for own in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else ():
+        rows, i = np.unique(row[own], return_inverse=True)
+        columns, j = np.unique(column[own], return_inverse=True)
+        part = np.zeros((len(rows), len(columns)))
+        part[i, j] = values[own]
+        scale = abs(part).max(axis=0)
+        yield columns, part / scale, scale
 
 
 def _unit_rows(a: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxglm.design.base import dot
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import ConvergenceError, InputError
 from jaxglm.estimation.estimate import Options
-from jaxglm.estimation.optimum import Search
+from jaxglm.estimation.search import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.inference.separation import Cells
 from jaxglm.inputs.term_lookup import term_positions

@@ -151,3 +151,19 @@ def test_zeros_are_separated_where_the_other_rows_fit_exactly(options):
     with pytest.warns(jaxglm.FitWarning, match="Partial separation"):
         model = jaxglm.fit(X, y, weights=weights, **options)
     np.testing.assert_allclose(model.predict(X), y)
+
+
+@pytest.mark.parametrize("n_separable", [1500, 0])
+def test_more_suspects_than_one_linear_program_takes(n_separable, rng):
+    """Far rows fade too, but only those with a last column are separated, and only by two columns together."""
+    X = np.column_stack([rng.normal(size=3000), np.zeros((3000, 2))])
+    y = X[:, 0] + rng.logistic(size=3000) > 0
+    X[:1500, 1:] = rng.normal(size=(1500, 2))
+    y[:1500] = X[:1500, 1] > 2 * X[:1500, 2]
+    if not n_separable:
+        y[abs(X[:1500, 1] - 2 * X[:1500, 2]).argsort()[5]] ^= True
+    with warnings.catch_warnings(action="ignore", category=jaxglm.FitWarning):
+        model = jaxglm.fit(X, y, family="binomial")
+    assert np.isinf(model.linear_predictor(X)).sum() == n_separable
+    if n_separable:
+        assert_allclose(model.coef, [*irls(X[1500:, :1], y[1500:], "binomial")[0], np.inf, -np.inf], rtol=1e-7)

@@ -37,7 +37,7 @@ def compiled_at_once(monkeypatch):
         taken.append(found is not None)
         return found
 
-    monkeypatch.setattr("jaxglm.estimation.optimum.compiled_start", spy)
+    monkeypatch.setattr("jaxglm.estimation.descent.compiled_start", spy)
     return taken
 
 

@@ -11,7 +11,8 @@ from jaxglm.errors import ConvergenceError
 from jaxglm.estimation.absorbed.columns import Within, within
 from jaxglm.estimation.absorbed.rows import LiveRows
 from jaxglm.estimation.nuisance import joint_optimum
-from jaxglm.estimation.optimum import NonFiniteStart, Optimum, Search
+from jaxglm.estimation.optimum import NonFiniteStart, Optimum
+from jaxglm.estimation.search import Search
 from jaxglm.families import rows
 from jaxglm.families.lookup import unset_option
 from jaxglm.objectives.objective import Objective, Sizes
