@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxglm.analysis.rounding import shaken
-from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.arrays import Array, PyTree
 from jaxglm.design import devices
 from jaxglm.design.moments import column_moments
 from jaxglm.design.threads import single_threaded_blas
@@ -32,12 +32,12 @@ _MOST_POINTS = 128  # at a time; more would not make the matrix products any mor
 
 
 @contextmanager
-def precision(f: Callable[..., Array], w0: PyTree) -> Iterator[None]:
-    """Where an instrument runs: in float64 for an objective or a float64 start, and never in a GPU's TF32."""
+def precision(f: Callable[..., Array], w0: PyTree, products: str | None = "highest") -> Iterator[None]:
+    """Where an instrument runs: in float64 for an objective or a float64 start, and by default not in a GPU's TF32."""
     wide = isinstance(f, Objective) or any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(w0))
     with (
         jax.enable_x64(wide or jax.enable_x64.value),
-        jax.default_matmul_precision("highest"),
+        jax.default_matmul_precision(products),
         single_threaded_blas(),  # idle BLAS threads would slow XLA's
         np.errstate(all="ignore"),
     ):
@@ -46,18 +46,36 @@ def precision(f: Callable[..., Array], w0: PyTree) -> Iterator[None]:
 
 def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "Landscape":
     """Of f as it computes now."""
+    w0, data = checked_start(f, w0), on_device(data)
     if isinstance(f, Objective):
-        w0 = np.asarray(w0, np.float64)
-        columns, classes = f.design.shape[1], f.family.support is CLASSES
+        return ObjectiveLandscape(prepared(f, w0, data), w0)
+    function = traced_number(f, w0, data)
+    return Landscape(prepared(function, w0, data), w0, function.results.dtype)
+
+
+def checked_start(f: Callable[..., Array], w0: PyTree) -> PyTree:
+    """As floating-point arrays, which for an objective are NumPy's float64."""
+    if isinstance(f, Objective):
+        w0, columns, classes = np.asarray(w0, np.float64), f.design.shape[1], f.family.support is CLASSES
         if w0.ndim != 1 + classes or len(w0) != columns:
             raise InputError(
                 f"w0 has shape {w0.shape}, and must be ({columns},{' classes' * classes}): "
                 "a row for each column of X, after one for the intercept if there is one."
             )
-        return ObjectiveLandscape(prepared(f, w0, data), w0)
-    w0, data = starting_point(f, w0), on_device(data)
-    function = traced_number(f, w0, data)
-    return Landscape(prepared(function, w0, data), w0, function.results.dtype)
+    else:
+        w0 = starting_point(f, w0)
+    leaves = jax.device_get(jax.tree.leaves(w0))
+    if not (any(leaf.size for leaf in leaves) and all(np.isfinite(leaf).all() for leaf in leaves)):
+        raise InputError("w0 is empty or not finite. Pass the parameters to start from, such as zeros.")
+    return w0
+
+
+def check_first_values(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"f(w0) is {values[~np.isfinite(values)][0]}. Start inside f's domain, and check the data for NaN "
+            "and for a response outside the family's range."
+        )
 
 
 class Landscape:
@@ -65,12 +83,10 @@ class Landscape:
 
     def __init__(self, f: Function, w0: PyTree, result_dtype: Any = np.float64) -> None:
         self.f, self.w0, dtypes = f, w0, [leaf.dtype for leaf in jax.tree.leaves(w0)]
-        self.start = self.flatten(w0) if dtypes else np.empty(0)
-        if not self.start.size or not np.isfinite(self.start).all():
-            raise InputError("w0 is empty or not finite. Pass the parameters to start from, such as zeros.")
+        self.start = self.flatten(w0)
         self.size, self._flat_dtype = self.start.size, jnp.result_type(*dtypes)
         self.dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
-        self.eps = max(float(jnp.finfo(d).eps) for d in (self.dtype, result_dtype) if jnp.issubdtype(d, jnp.floating))
+        self.eps = max(float(jnp.finfo(d).eps) for d in (self.dtype, result_dtype))
         self.rounding = 16 * self.size**0.5 * self.eps  # of an eigenvalue, relative to the largest
         self._flat = flat = Partial(_at_flat, f, w0)
         self._program = cache(lambda function, **static: jitted(function, flat, **static))
@@ -88,12 +104,10 @@ class Landscape:
         return np.ones(self.size)
 
     def check_start(self) -> None:
-        value = self.values(self.start[None])[0]
-        if not np.isfinite(value):
-            raise InputError(
-                f"f(w0) is {value}. Start inside f's domain, and check the data for NaN "
-                "and for a response outside the family's range."
-            )
+        check_first_values(self.values(self.start[None]))
+
+    def value(self, point: np.ndarray) -> float:
+        return self.values(point[None])[0]
 
     def flatten(self, tree: PyTree) -> np.ndarray:
         return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
@@ -110,10 +124,10 @@ class Landscape:
         return jnp.asarray(normal, jnp.promote_types(self._flat_dtype, np.float32))
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(partial(self._run, _values), points)
+        return self._in_batches(points, gradients=False)
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
-        return self._in_batches(partial(self._run, _gradients), points)
+        return self._in_batches(points, gradients=True)
 
     def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """The values at a few points, under the rounding errors that a vector of signs picks."""
@@ -138,10 +152,11 @@ class Landscape:
         """A product with the Hessian makes several arrays for each of f's own, and all should stay in the cache."""
         return min(max(5, 4 * devices.block_entries() // self.width), self._batch)
 
-    def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], points: np.ndarray) -> np.ndarray:
+    def _in_batches(self, points: np.ndarray, gradients: bool) -> np.ndarray:
         size = 1 if len(points) == 1 else self._batch  # so that two shapes are compiled
         batches = np.resize(points, (math.ceil(len(points) / size), size, self.size))
-        return np.concatenate([function(batch) for batch in batches])[: len(points)]
+        found = [self._run(_gradients if gradients else _values, batch) for batch in batches]
+        return np.concatenate(found)[: len(points)]
 
     def _run(self, function: Callable[..., Array], *arrays: np.ndarray) -> np.ndarray:
         return np.asarray(self._program(function)(*(array.astype(self._flat_dtype) for array in arrays)), np.float64)
@@ -162,12 +177,6 @@ class ObjectiveLandscape(Landscape):
         spread = np.sqrt(column_moments(self.f.design, None)[1] / self.f.design.shape[0])
         return np.repeat(1 / np.where(spread > 0, spread, 1), self.size // len(self.w0))
 
-    def values(self, points: np.ndarray) -> np.ndarray:
-        return self._in_passes(lambda batch: self.f.at_points(batch, gradients=False).value, points)
-
-    def gradients(self, points: np.ndarray) -> np.ndarray:
-        return self._in_passes(lambda batch: self.f.at_points(batch, values=False).gradient, points)
-
     def shaken_values(self, points: np.ndarray, signs: np.ndarray) -> np.ndarray:
         family, design = self.f.family, self.f.design
         eta = np.ones(design.n_predictors if isinstance(design, Layout) else self.w0.shape[1:])
@@ -182,17 +191,18 @@ class ObjectiveLandscape(Landscape):
         value, gradient, hessian, sizes = self.f.derivatives(point.reshape(self.w0.shape))
         return value, gradient, np.asarray(hessian), sizes.loss + abs(value)
 
-    def _in_passes(self, function: Callable[[np.ndarray], Array], points: np.ndarray) -> np.ndarray:
+    def _in_batches(self, points: np.ndarray, gradients: bool) -> np.ndarray:
         results = []
         for batch in np.split(points, range(_MOST_POINTS, len(points), _MOST_POINTS)):
             count = 1 if len(points) == 1 else self.f.design.padded(len(batch), _MOST_POINTS)
-            results.append(function(np.resize(batch, (count, *self.w0.shape)))[: len(batch)])
+            padded = np.resize(batch, (count, *self.w0.shape))
+            found = self.f.at_points(padded, values=not gradients, gradients=gradients)
+            results.append((found.gradient if gradients else found.value)[: len(batch)])
         return np.concatenate(results)
 
 
 def _at_flat(f: Function, like: PyTree, point: Array) -> Array:
-    """As a float, even if f counts."""
-    return as_float(f(ravel_pytree(like)[1](point))).astype(point.dtype)
+    return f(ravel_pytree(like)[1](point)).astype(point.dtype)
 
 
 def _gradient(f: Function, point: Array) -> Array:

@@ -24,12 +24,21 @@ class Minimum(NamedTuple):
     is_flat: bool = False  # whether the curvature fades to nothing there, as that of w⁴ does
 
 
-def find_minimum(landscape: Landscape, start: np.ndarray, evaluations: float = np.inf) -> Minimum:
+def find_minimum(landscape: Landscape, start: np.ndarray, penalty: Penalty | None, evaluations: float) -> Minimum:
     """By Newton's method, unless its Hessians would be too large or cost far more than so many `evaluations`."""
-    if landscape.size > min(MOST_DENSE, max(evaluations / 2, 2**22 / landscape.width)):
-        found = quasi_newton(landscape, start, max_steps=int(min(evaluations, 1000)))
-        recedes = _falls_beyond(landscape, found, found.point - start)
-        return found._replace(attained=found.attained and not recedes, recedes=recedes)
+    if penalty is not None:
+        solution = jax.device_get(newton(landscape.f, landscape.unflatten(start), penalty=penalty, history=True))
+        value, losses = float(solution.value), solution.history.values[: solution.steps + 1].astype(np.float64)
+        return Minimum(landscape.flatten(solution.params), value, bool(solution.converged), abs(value), losses)
+    if landscape.size <= min(MOST_DENSE, max(evaluations / 2, 2**22 / landscape.width)):
+        return _by_newton(landscape, start)
+    found = quasi_newton(landscape, start, max_steps=int(min(evaluations, 1000)))
+    recedes = _falls_beyond(landscape, found, found.point - start)
+    return found._replace(attained=found.attained and not recedes, recedes=recedes)
+
+
+def _by_newton(landscape: Landscape, start: np.ndarray) -> Minimum:
+    """In a Python loop, which needs no compilation beyond the landscape's."""
     # The provider takes its tolerances from this dtype.
     rounded = start.astype(np.float64 if landscape.eps < jnp.finfo(np.float32).eps else np.float32)
     sizes, curvatures = [], []
@@ -53,15 +62,9 @@ def find_minimum(landscape: Landscape, start: np.ndarray, evaluations: float = n
 
 
 def _falls_beyond(landscape: Landscape, found: Minimum, move: np.ndarray) -> bool:
-    beyond = landscape.values(found.point[None] + move)[0]
+    beyond = landscape.value(found.point + move)
     level = beyond <= found.value + 16 * landscape.eps * abs(found.value)
     return bool(level and move.any() and landscape.gradients(found.point[None]).any())
-
-
-def penalised_minimum(landscape: Landscape, start: np.ndarray, penalty: Penalty) -> Minimum:
-    found = jax.device_get(newton(landscape.f, landscape.unflatten(start), penalty=penalty, history=True))
-    value, losses = float(found.value), found.history.values[: found.steps + 1].astype(np.float64)
-    return Minimum(landscape.flatten(found.params), value, bool(found.converged), abs(value), losses)
 
 
 def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds: Any = None) -> Minimum:
@@ -69,10 +72,10 @@ def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds
     from scipy.optimize import Bounds, minimize
 
     best: list[Any] = [np.inf, start]
-    unit = abs(np.nan_to_num(landscape.values(start[None])[0], posinf=0, neginf=0)) or 1  # SciPy stops relative to 1
+    unit = abs(np.nan_to_num(landscape.value(start), posinf=0, neginf=0)) or 1  # SciPy stops relative to 1
 
     def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = landscape.values(point[None])[0], landscape.gradients(point[None])[0]
+        value, gradient = landscape.value(point), landscape.gradients(point[None])[0]
         if not np.isfinite(value + gradient.sum()):
             return (best[0] + abs(best[0])) / unit + 1, np.zeros_like(point)  # infinity would end the search
         if value < best[0]:

@@ -97,25 +97,16 @@ def spectrum_at(landscape: Landscape, point: np.ndarray, k: int, products: int, 
     """None where the Hessian is not finite."""
     size, k = landscape.size, min(k, landscape.size)
     exact = size <= max(MOST_DENSE, 16 * k)
+    pairs = _all_pairs(landscape, point) if exact else extremes_at(landscape, point, k, products * 3 // 5, seed)
+    if pairs is None:
+        return None
+    # Each row is one probe's view of the whole spectrum.
     if exact:
-        if not np.isfinite(hessian := landscape.derivatives(point)[2]).all():
-            return None
-        values, vectors = np.linalg.eigh(hessian)
-        ends = np.r_[:k, size - k : size]
-        pairs = lanczos.Eigenpairs(values[ends], vectors.T[ends], np.zeros(2 * k))
-        values, counts, doubts = values[None], np.ones((1, size)), np.zeros((1, size))
+        values, counts, doubts = pairs.values[None], np.ones((1, size)), np.zeros((1, size))
+        pairs = lanczos.Eigenpairs(*(part[np.r_[:k, size - k : size]] for part in pairs))
     else:
-        if not (found := extremes_at(landscape, point, k, products * 3 // 5, seed)):
-            return None
-        pairs = found._replace(errors=found.errors + 16 * landscape.eps * abs(found.values).max())
-        count = min(max(products * 2 // 5 // _QUADRATURE_STEPS, 4), 32)
-        probes = jnp.sign(landscape.noise(count, seed + 1))  # signs give the trace of a diagonal matrix exactly
-        times = partial(landscape.hessian_times, point)
-        values, shares, doubts = lanczos.quadrature(times, probes, pairs.vectors, _QUADRATURE_STEPS)
-        values = np.hstack([np.tile(pairs.values, (count, 1)), values.clip(*pairs.values[[k - 1, k]])])
-        counts = np.hstack([np.ones((count, 2 * k)), shares * (size - 2 * k)])
-        doubts = np.pad(doubts, [(0, 0), (2 * k, 0)])
-    # From here on, each row is one probe's view of the whole spectrum.
+        pairs = pairs._replace(errors=pairs.errors + 16 * landscape.eps * abs(pairs.values).max())
+        values, counts, doubts = _density(landscape, point, pairs, products * 2 // 5, seed + 1)
     below = values < -landscape.rounding * abs(pairs.values).max()
     # Where a node is within its error of 0, the eigenvalues that it stands for lie on both sides.
     unsure = (counts * (abs(values) < doubts)).sum(axis=1).mean() / 2 if below.any() else 0
@@ -137,6 +128,27 @@ def spectrum_at(landscape: Landscape, point: np.ndarray, k: int, products: int, 
         eigenvalues=values.ravel()[order],
         counts=counts.ravel()[order] / len(counts),
     )
+
+
+def _all_pairs(landscape: Landscape, point: np.ndarray) -> lanczos.Eigenpairs | None:
+    if not np.isfinite(hessian := landscape.derivatives(point)[2]).all():
+        return None
+    values, vectors = np.linalg.eigh(hessian)
+    return lanczos.Eigenpairs(values, vectors.T, np.zeros(len(values)))
+
+
+def _density(
+    landscape: Landscape, point: np.ndarray, ends: lanczos.Eigenpairs, products: int, seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each random probe: eigenvalues, how many true ones each stands for, and how far off each may be."""
+    known, count = len(ends.values), min(max(products // _QUADRATURE_STEPS, 4), 32)
+    probes = jnp.sign(landscape.noise(count, seed))  # signs give the trace of a diagonal matrix exactly
+    times = partial(landscape.hessian_times, point)
+    inner, shares, doubts = lanczos.quadrature(times, probes, ends.vectors, _QUADRATURE_STEPS)
+    inner = inner.clip(ends.values[known // 2 - 1], ends.values[known // 2])
+    values = np.hstack([np.tile(ends.values, (count, 1)), inner])
+    counts = np.hstack([np.ones((count, known)), shares * (landscape.size - known)])
+    return values, counts, np.pad(doubts, [(0, 0), (known, 0)])
 
 
 def _mean_and_error(estimates: np.ndarray) -> tuple[float, float]:

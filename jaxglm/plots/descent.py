@@ -43,25 +43,22 @@ def loss_curves(
     from matplotlib import colormaps
 
     ax, values = axis(ax, _WIDE), np.asarray(excess, float).reshape(len(outcomes), -1, len(steps))
-    start, finite = values[..., 0], np.asarray(outcomes) != "diverged"
-    kept, usual = values[finite], np.fmax(abs(start).max(), np.fmax.reduce(abs(values[best or 0]), None))
-    known = np.append(start, kept[kept <= usual * np.where(kept[..., -1:] < kept[..., :1] / 2, _SPIKES, _HEADROOM)])
-    low, high = _fit_view(ax, np.where(known > 0, known.clip(_DEPTH * start.min()), known), not finite.all())
-    values = np.fmin(values, high + 1e3 * abs(high - low)).clip(low - 1e3 * abs(high - low))  # overflows leave the view
+    diverged = np.asarray(outcomes) == "diverged"
+    low, high = _fit_view(ax, _worth_seeing(values, diverged, best or 0), headroom=diverged.any())
+    far = 1e3 * abs(high - low)
+    values = np.fmin(values, high + far).clip(low - far)  # overflows leave the view
     by_size = not isinstance(step_sizes[0], str)
-    colours = (
-        colormaps["viridis"](np.linspace(0, 0.8, len(values))) if by_size else [f"C{i}" for i in range(len(values))]
-    )
-    for index, (runs, size, outcome, colour) in enumerate(zip(values, step_sizes, outcomes, colours, strict=True)):
-        label = f"{size:.3g}" if by_size else literal(size)
+    shades = colormaps["viridis"](np.linspace(0, 0.8, len(values)))
+    for index, (runs, size, outcome) in enumerate(zip(values, step_sizes, outcomes, strict=True)):
+        label = f"{size:.3g}, {outcome}" if by_size else f"{literal(size)}, {outcome}"
+        colour = shades[index] if by_size else f"C{index}"
         # A run that swings would hide the others, so it is drawn thin and beneath them.
         width, layer = (0.7, 2.0) if outcome == "oscillating" else (1.3, 3.0)
         if index == best:
-            width, layer = width + 0.8, layer + 0.5
-            colour, outcome = "crimson" if by_size else colour, f"{outcome}, best"
-        style = {"linestyle": _STYLES[outcomes[index]][0], "color": colour, "linewidth": width, "zorder": layer}
-        ax.plot(steps, runs.mean(axis=0), label=f"{label}, {outcome}", **style)
-        if len(runs) > 1 and outcomes[index] != "diverged":
+            width, layer, label = width + 0.8, layer + 0.5, f"{label}, best"
+            colour = "crimson" if by_size else colour
+        ax.plot(steps, runs.mean(axis=0), label=label, ls=_STYLES[outcome][0], color=colour, lw=width, zorder=layer)
+        if len(runs) > 1 and outcome != "diverged":
             ax.fill_between(steps, runs.min(axis=0), runs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
     if newton is not None:
         ax.plot(newton, "k.-", linewidth=1, label="Newton", zorder=4)
@@ -69,6 +66,15 @@ def loss_curves(
     ax.set(xlabel="step", ylabel=literal(name), xlim=(0, steps[-1]))
     ax.legend(title="step size" if by_size else "at its best step size", **_BESIDE)
     return ax
+
+
+def _worth_seeing(values: np.ndarray, diverged: np.ndarray, best: int) -> np.ndarray:
+    """The starts, and what is not far above them. A spike may be much higher if its run recovers."""
+    starts, kept = values[..., 0], values[~diverged]
+    usual = np.fmax(abs(starts).max(), np.fmax.reduce(abs(values[best]), None))
+    recovers = kept[..., -1:] < kept[..., :1] / 2
+    seen = np.append(starts, kept[kept <= usual * np.where(recovers, _SPIKES, _HEADROOM)])
+    return np.where(seen > 0, seen.clip(_DEPTH * starts.min()), seen)
 
 
 def final_losses(
@@ -93,7 +99,8 @@ def final_losses(
     sizes, outcomes = np.asarray(step_sizes)[order], np.asarray(outcomes)[order].reshape(len(order), -1)
     heights = np.where(outcomes == "diverged", np.inf, np.asarray(excess, float)[order].reshape(outcomes.shape))
     known = np.r_[start, heights.ravel(), others]
-    top = _fit_view(ax, known[known <= _HEADROOM * max(abs(start), np.sort(abs(known))[len(known) // 4])], False)[1]
+    usual = max(abs(start), np.sort(abs(known))[len(known) // 4])
+    _, top = _fit_view(ax, known[known <= _HEADROOM * usual], headroom=False)
     means, heights = np.fmin(heights.mean(axis=1), top), np.fmin(heights, top)
     [line] = ax.plot(sizes, means, linewidth=1, **({"color": "0.6"} if label is None else {"label": literal(label)}))
     ax.fill_between(sizes, heights.min(axis=1), heights.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0)
@@ -185,7 +192,9 @@ def solver_paths(f: Callable[[Any], Any], paths: Mapping[str, Any], *, ax: Axes 
 def _fit_view(ax: Axes, values: np.ndarray, headroom: bool) -> tuple[float, float]:
     """Set a height that holds the finite values, on a logarithmic scale if they are positive and far apart."""
     values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    low, high = values[values > 0].min(initial=values.max()) if values.min() == 0 else values.min(), values.max()
+    low, high = values.min(), values.max()
+    if low == 0:  # which a logarithmic scale can do without
+        low = values[values > 0].min(initial=high)
     if 0 < 10 * low < high or (headroom and low == high > 0):
         margin = max((high / low) ** 0.06, 1.3)
         ax.set(yscale="log", ylim=(low / margin, high * margin * (3 if headroom else 1)))

@@ -230,6 +230,12 @@ def test_options_of_the_loss_and_of_the_start_with_noise_and_aux():
     assert abs(np.corrcoef(noisy)[0, 1]) < 0.15
 
 
+def test_a_grid_reaches_the_start_of_an_objective():
+    f = jaxglm.objective(np.ones((2, 1)), [1.0, 3.0], family="gaussian")
+    s = jaxglm.sweep(f, lambda key, at=0.0: np.full(1, at), [0.5], steps=1, grid={"at": [4.0, 10.0]})
+    np.testing.assert_allclose(s.params, [[3], [6]])
+
+
 def test_sharpness_as_a_metric():
     def f(w):
         return (w**4).sum()

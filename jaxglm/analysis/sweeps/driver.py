@@ -1,7 +1,6 @@
 """Run an optimizer at many step sizes at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxglm.analysis.landscape import precision
 from jaxglm.analysis.sweeps import outcomes
 from jaxglm.analysis.sweeps.costs import recorded_steps
 from jaxglm.analysis.sweeps.plans import Study
@@ -16,7 +16,6 @@ from jaxglm.analysis.sweeps.results import COLUMNS, Sweep, Sweeps, joined
 from jaxglm.analysis.sweeps.runs import run_all
 from jaxglm.analysis.sweeps.variants import variants_of
 from jaxglm.arrays import Array, PyTree
-from jaxglm.design.threads import single_threaded_blas
 from jaxglm.errors import InputError, listing, unknown
 from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
@@ -70,8 +69,10 @@ def sweep(
     step_sizes = None if step_sizes is None else _checked_step_sizes(step_sizes)
     variants = variants_of(f, w0, optimizer, grid, batch_size)
 
-    with _precision(f, w0, dtype):
-        plans = Study(f, w0, data, has_aux, penalty, metrics or {}, seed_list, dtype).plans(variants, step_sizes)
+    # An objective's minimum is found in float64, even for runs in float32. Those multiply as JAX does by default.
+    products = "default" if isinstance(f, Objective) and dtype == np.float32 else None
+    with precision(f, w0 if dtype is None else np.zeros(1, dtype), jax.default_matmul_precision.value or products):
+        plans = Study(f, w0, step_sizes, data, has_aux, penalty, metrics or {}, seed_list, dtype).plans(variants)
         _check_names(plans[0].course.names, select, [*variants[0].labels])
         runs = len(seed_list) * sum(len(plan.descents) for plan in plans)
         if record_every is None:
@@ -109,21 +110,6 @@ def sweep(
                 local_threshold=found.local_threshold,
             )
     return Sweeps(results) if variants[0].labels else results[()]
-
-
-@contextmanager
-def _precision(f: Callable[..., Any], w0: PyTree, dtype: np.dtype | None) -> Iterator[None]:
-    """An objective's minimum is found in float64, even for runs in float32. Those multiply as JAX does by default."""
-    dtypes = [dtype] if dtype else [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(w0)]
-    wide = isinstance(f, Objective) or any(each is not None and each == np.float64 for each in dtypes)
-    products = jax.default_matmul_precision.value or ("default" if isinstance(f, Objective) and dtype == "f4" else None)
-    with (
-        jax.enable_x64(wide or jax.enable_x64.value),
-        jax.default_matmul_precision(products),
-        np.errstate(all="ignore"),
-        single_threaded_blas() if isinstance(f, Objective) else nullcontext(),  # idle BLAS threads would slow XLA's
-    ):
-        yield
 
 
 def _checked_step_sizes(step_sizes: Any) -> np.ndarray:

@@ -18,14 +18,14 @@ from jaxglm.solvers.minibatches import batch_rows, on_rows
 from jaxglm.tracing import traced
 
 
-def in_dtype(tree: PyTree, dtype: np.dtype) -> PyTree:
-    """As JAX arrays, with the real ones in this precision."""
+def in_dtype(tree: PyTree, dtype: np.dtype | None) -> PyTree:
+    """As JAX arrays, with the real ones in this precision, if there is one."""
     return jax.tree.map(
         lambda a: jnp.asarray(a, dtype if jnp.issubdtype(jnp.result_type(a), jnp.floating) else None), tree
     )
 
 
-def quadratic_loss(theory: Theory, w0: Array) -> Loss | None:
+def quadratic_loss(theory: Theory) -> Loss | None:
     """Least squares in terms of XᵀX, whose steps cost the same for any number of rows; None for any other f.
 
     It is expanded about the minimum, so that nothing cancels where the runs end up.
@@ -41,8 +41,8 @@ def quadratic_loss(theory: Theory, w0: Array) -> Loss | None:
     # With nearly collinear columns, the loss on the way there is a small difference of huge terms.
     if not abs(way) @ abs(hessian) @ abs(way) <= 1e4 * (way @ hessian @ way):
         return None
-    terms = in_dtype((minimum, value, gradient, hessian), w0.dtype)
-    quadratic = traced(_quadratic, terms, None, {}, w0)
+    terms = in_dtype((minimum, value, gradient, hessian), theory.w0.dtype)
+    quadratic = traced(_quadratic, terms, None, {}, theory.w0)
     return Loss(quadratic, quadratic, terms)
 
 
@@ -81,10 +81,10 @@ def _linear(data: None, key: None, options: dict[str, Array], w: Array) -> tuple
 LINEAR = Loss(Partial(_linear), Partial(_linear))
 
 
-def compiled_copy(f: Objective, w0: Array) -> Any:
-    """On JAX arrays in the precision of w0."""
-    arrays = in_dtype({name: getattr(f, name) for name in ("design", "y", "weights", "offset")}, w0.dtype)
-    return prepared(replace(f, **arrays), w0)
+def compiled_copy(f: Objective, dtype: np.dtype | None) -> Any:
+    """On JAX arrays in this precision."""
+    arrays = in_dtype({name: getattr(f, name) for name in ("design", "y", "weights", "offset")}, dtype)
+    return prepared(replace(f, **arrays), np.zeros(1, dtype))
 
 
 def loss_by_passes(f: Objective, batch_size: int | None) -> Loss:

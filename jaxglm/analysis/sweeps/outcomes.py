@@ -18,6 +18,11 @@ class Trace(NamedTuple):
     log: np.ndarray  # (runs, records, columns)
     params: PyTree
 
+    @classmethod
+    def blank(cls, runs: int, records: int, metrics: int, w0: PyTree) -> "Trace":
+        params = jax.tree.map(lambda leaf: np.empty((runs, *leaf.shape), leaf.dtype), w0)
+        return cls(np.empty((runs, records, FIRST_METRIC + metrics)), params)
+
     @property
     def losses(self) -> np.ndarray:
         return self.log[..., LOSS]

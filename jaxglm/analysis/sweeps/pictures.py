@@ -46,7 +46,7 @@ def draw(sweeps: list["Sweep"], best: "Sweep", kind: str, metric: str | None, ag
     for each, end in zip(sweeps, ends, strict=True):
         alone = len(sweeps) == 1
         ax = plots.final_losses(
-            _sizes(each),
+            each.tried,
             end,
             each.by_seed(each.outcomes),
             start=start,
@@ -60,26 +60,15 @@ def draw(sweeps: list["Sweep"], best: "Sweep", kind: str, metric: str | None, ag
     return ax
 
 
-def _sizes(s: "Sweep") -> np.ndarray:
-    return s.by_seed(s.step_sizes)[:, 0]
-
-
-def _best_index(s: "Sweep") -> int:
-    return int(np.argmax(_sizes(s) == s.best_step_size))
-
-
 def _curves(sweeps: list["Sweep"], values: list[np.ndarray], best: "Sweep", name: str, excess: bool, ax: Axes) -> Axes:
     if len(sweeps) > 1:
-        lines = [(each, v, _best_index(each)) for each, v in zip(sweeps, values, strict=True)]
-        labels: list[str] | np.ndarray = [f"{each.label}: {_sizes(each)[index]:.3g}" for each, _, index in lines]
+        lines = [(each, v, each.best_index) for each, v in zip(sweeps, values, strict=True)]
+        labels: list[str] | np.ndarray = [f"{each.label}: {each.tried[index]:.3g}" for each, _, index in lines]
     else:
-        order = np.argsort(_sizes(best))
-        spread = order[np.linspace(0, len(order) - 1, _MOST_CURVES - 2).round().astype(int)]
-        edge = np.flatnonzero(_sizes(best) == (best.threshold_bracket or [0])[-1])
-        chosen = order if len(order) <= _MOST_CURVES else order[np.isin(order, [*spread, *edge, _best_index(best)])]
-        lines, labels = [(best, values[0], index) for index in chosen], _sizes(best)[chosen]
+        chosen = _worth_drawing(best)
+        lines, labels = [(best, values[0], index) for index in chosen], best.tried[chosen]
     newton = best.newton_losses if excess and len(sweeps) == 1 else None
-    is_best = [each is best and _sizes(each)[index] == best.best_step_size for each, _, index in lines]
+    is_best = [each is best and each.tried[index] == best.best_step_size for each, _, index in lines]
     return plots.loss_curves(
         best.recorded_steps,
         [v[index] for _, v, index in lines],
@@ -90,6 +79,14 @@ def _curves(sweeps: list["Sweep"], values: list[np.ndarray], best: "Sweep", name
         name=name,
         ax=ax,
     )
+
+
+def _worth_drawing(s: "Sweep") -> np.ndarray:
+    """Step sizes from the whole range, with the best and the first unstable one."""
+    order = np.argsort(s.tried)
+    spread = order[np.linspace(0, len(order) - 1, _MOST_CURVES - 2).round().astype(int)]
+    edge = np.flatnonzero(s.tried == (s.threshold_bracket or [0])[-1])
+    return order if len(order) <= _MOST_CURVES else order[np.isin(order, [*spread, *edge, s.best_index])]
 
 
 def _map(
@@ -107,7 +104,7 @@ def _map(
             parts = {each.settings[against]: end.mean(axis=1)}
         for key, part in parts.items():
             row = rows.setdefault(key, {})
-            for size, value in zip(_sizes(each), part, strict=True):
+            for size, value in zip(each.tried, part, strict=True):
                 row[size] = np.fmin(value, row.get(size, np.inf))
     star = None
     if best.best_run is not None:

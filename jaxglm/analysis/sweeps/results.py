@@ -51,6 +51,11 @@ class Sweep:
         """An array over the runs, as step sizes × seeds × the rest."""
         return values.reshape(-1, len(np.unique(self.seeds)), *values.shape[1:])
 
+    @property
+    def tried(self) -> np.ndarray:
+        """The step sizes, once each."""
+        return self.by_seed(self.step_sizes)[:, 0]
+
     def finals(self, metric: str | None = None) -> np.ndarray:
         """Each run's last loss or metric, and infinity for one that diverged."""
         values = (self.losses if metric is None else self.metrics[metric])[:, -1]
@@ -58,18 +63,22 @@ class Sweep:
 
     @cached_property
     def _ranks(self) -> list[tuple[float, ...]]:
-        """For each step size. Of the runs that end at the minimum, the first to arrive is the best."""
-        arrival, score, loss = (
-            self.by_seed(values).mean(axis=1)
-            for values in (self.steps_to_converge, self.finals(self.select), self.finals())
-        )
-        return list(zip(score if self.select else arrival, arrival if self.select else score, loss, strict=True))
+        """For each step size. Unless a metric decides, the first to converge is the best, and else the lowest."""
+        arrival = self.by_seed(self.steps_to_converge).mean(axis=1)
+        score, loss = (self.by_seed(self.finals(name)).mean(axis=1) for name in (self.select, None))
+        keys = (score, arrival, loss) if self.select else (arrival, loss)
+        return list(zip(*keys, strict=True))
+
+    @property
+    def best_index(self) -> int:
+        """Among those `tried`."""
+        return self._ranks.index(min(self._ranks))
 
     @cached_property
     def best_run(self) -> int | None:
         """Of the best step size, the seed that ends lowest. None if every step size diverged for some seed."""
-        best, scores = self._ranks.index(min(self._ranks)), self.by_seed(self.finals(self.select))
-        return None if np.isposinf(scores[best]).any() else best * scores.shape[1] + int(scores[best].argmin())
+        scores = self.by_seed(self.finals(self.select))[self.best_index]
+        return None if np.isposinf(scores).any() else self.best_index * len(scores) + int(scores.argmin())
 
     @property
     def best_step_size(self) -> float | None:
@@ -86,9 +95,9 @@ class Sweep:
         Noise makes every run oscillate in the end, so there only divergence counts.
         """
         lost = np.isin(self.outcomes, [DIVERGED] if self.noisy else [DIVERGED, OSCILLATING])
-        sizes, unstable = self.by_seed(self.step_sizes)[:, 0], self.by_seed(lost).any(axis=1)
+        sizes, unstable = self.tried, self.by_seed(lost).any(axis=1)
         stable = ~unstable & self.by_seed(self.outcomes != STUCK).any(axis=1)
-        first = sizes[self._ranks.index(min(self._ranks))] if self.has_minimum else sizes[stable].min(initial=np.inf)
+        first = sizes[self.best_index] if self.has_minimum else sizes[stable].min(initial=np.inf)
         high = sizes[unstable & (sizes >= first)].min(initial=np.inf)
         low = sizes[stable & (sizes < high)].max(initial=0)
         if not 0 < low < high < np.inf:
@@ -96,9 +105,8 @@ class Sweep:
         # Kinks make a run tremble at any step size. Away from a smooth minimum, that shows no edge.
         edge = self.losses[lost & (self.step_sizes == high)]
         late = edge[:, self.recorded_steps >= self.recorded_steps[-1] // 2]
-        if not self.has_minimum and (late.max(axis=1) < late.min(axis=1) + 1e-3 * (edge[:, 0] - self.minimum)).all():
-            return None
-        return float(low), float(high)
+        only_trembles = (late.max(axis=1) < late.min(axis=1) + 1e-3 * (edge[:, 0] - self.minimum)).all()
+        return None if only_trembles and not self.has_minimum else (float(low), float(high))
 
     @property
     def observed_threshold(self) -> float | None:
@@ -128,11 +136,9 @@ class Sweep:
         return pictures.draw([self], self, kind, metric, None, ax)
 
     def summary(self) -> str:
-        run = self.best_run
-        if run is None:
+        if self.best_run is None:
             return "every run diverged" if (self.outcomes == DIVERGED).all() else "no step size ends well for all seeds"
-        runs = self.by_seed(np.arange(len(self.seeds)))
-        own = runs[run // runs.shape[1]]
+        own = self.by_seed(np.arange(len(self.seeds)))[self.best_index]
         steps = self.steps_to_converge[own].mean()
         parts = [f"converged in {np.ceil(steps):.0f} steps" if steps < np.inf else _verdict(self.outcomes[own])]
         for name in dict.fromkeys([None, self.select]):
@@ -142,7 +148,7 @@ class Sweep:
         return f"best step size {self.best_step_size:.3g} ({', '.join(parts)})"
 
     def __repr__(self) -> str:
-        sizes, outcomes = self.by_seed(self.step_sizes)[:, 0], self.by_seed(self.outcomes)
+        sizes, outcomes = self.tried, self.by_seed(self.outcomes)
         seeds = f" × {outcomes.shape[1]} seeds" * (outcomes.shape[1] > 1)
         lines = [f"Sweep of {len(sizes)} step sizes{seeds} × {self.recorded_steps[-1]} steps: {self.summary()}"]
         for verdict, group in groupby(np.argsort(sizes), key=lambda index: _verdict(outcomes[index])):
@@ -234,6 +240,8 @@ def _frame(sweeps: list[Sweep]) -> "pd.DataFrame":
     def columns(s: Sweep) -> dict[str, Any]:
         settings = {name: [value] * len(s.seeds) for name, value in s.settings.items()}
         ends = {"outcome": s.outcomes, "loss": s.losses[:, -1]} | {name: m[:, -1] for name, m in s.metrics.items()}
-        return {"step_size": s.step_sizes, "seed": s.seeds} | settings | ends | {COLUMNS[-1]: s.steps_to_converge}
+        return (
+            {"step_size": s.step_sizes, "seed": s.seeds} | settings | ends | {"steps_to_converge": s.steps_to_converge}
+        )
 
     return pd.concat([pd.DataFrame(columns(each)) for each in sweeps], ignore_index=True)

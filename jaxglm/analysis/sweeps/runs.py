@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxglm.analysis.landscape import check_first_values
 from jaxglm.analysis.sweeps.costs import grouped
 from jaxglm.analysis.sweeps.outcomes import FIRST_METRIC, LOSS, SLOPE, Trace
 from jaxglm.analysis.sweeps.plans import Course, Plan, scalars_of
@@ -20,7 +21,6 @@ from jaxglm.arrays import Array, PyTree
 from jaxglm.design.devices import block_entries
 from jaxglm.design.placement import Lane, lanes_for, loop_options, placed
 from jaxglm.design.threads import in_parallel
-from jaxglm.errors import InputError
 from jaxglm.solvers.gradient_descent import Descent
 from jaxglm.solvers.losses import Loss
 from jaxglm.solvers.optimizers import Run, value_dtype
@@ -74,8 +74,7 @@ def run_all(
     traces, alike = [], defaultdict[tuple[Course, Hashable], list[_Member]](list)
     for plan in plans:
         count = len(plan.descents) * len(seeds)
-        log = np.zeros((count, len(recorded), FIRST_METRIC + len(plan.course.names)))
-        traces.append(Trace(log, jax.tree.map(_empty_for(count), plan.course.starts[0])))
+        traces.append(Trace.blank(count, len(recorded), len(plan.course.names), plan.course.starts[0]))
         for first, descent in zip(range(0, count, len(seeds)), plan.descents, strict=True):
             own = traces[-1].take(slice(first, first + len(seeds)))
             alike[plan.course, jax.tree.structure(descent)].append(_Member(descent, own))
@@ -83,12 +82,11 @@ def run_all(
     lanes = lanes_for([(plan.course.loss, plan.course.metrics) for plan in plans])
     if any(plan.course.in_numpy for plan in plans):  # those passes take all the cores themselves
         lanes = lanes[:1]
-    by_kind = [_share_out(course, members, seeds, recorded, lanes) for (course, _), members in alike.items()]
-    # Each lane begins with another kind, so that their programs compile side by side.
+    fleets = [_Fleet(course, members, seeds, recorded, lanes) for (course, _), members in alike.items()]
     work = []
-    for lane in range(len(lanes)):
-        first = lane % len(by_kind)
-        work.append(itertools.chain(*(shares[lane] for shares in by_kind[first:] + by_kind[:first])))
+    for index in range(len(lanes)):
+        first = index % len(fleets)  # each lane begins with another fleet, so that their programs compile side by side
+        work.append(itertools.chain(*(fleet.share(index) for fleet in fleets[first:] + fleets[:first])))
     _side_by_side(work, advance)
     return traces
 
@@ -108,66 +106,54 @@ def _side_by_side(work: list[Iterator[float]], advance: Callable[[float], None])
             advance(amount)
 
 
-def _share_out(
-    course: Course, members: list[_Member], seeds: np.ndarray, recorded: np.ndarray, lanes: list[Lane]
-) -> list[Iterator[float]]:
-    """For each lane, its share of runs that one compiled program serves. After each stretch, it yields the work."""
-    groups = grouped(len(seeds), len(members), course.costs.most_runs, len(lanes))
-    runs_in_group = len(groups[0][0]) * len(groups[0][1])
-    program = partial(
-        jitted,
-        _advance,
-        compiler_options=loop_options(),
-        free=course.loss_is_free(members[0].descent),
-        n_metrics=len(course.names),
-        in_turn=not course.by_passes and runs_in_group * course.costs.record > 8 * block_entries(),
-    )
-    programs = {lane: program(*placed((course.loss, course.metrics), lane)) for lane in set(lanes)}
+class _Fleet:
+    """The runs that one compiled program serves: descents of one structure on one course, with every seed."""
 
-    def share(index: int) -> Iterator[float]:
-        for rows, columns in groups[index :: len(lanes)]:
-            group = [members[column] for column in columns]
-            for steps in _run_group(course, programs[lanes[index]], lanes[index], group, rows, seeds[rows], recorded):
-                yield steps * len(members) * len(seeds) / len(groups)
+    def __init__(
+        self, course: Course, members: list[_Member], seeds: np.ndarray, recorded: np.ndarray, lanes: list[Lane]
+    ) -> None:
+        self.course, self.members, self.seeds, self.recorded, self.lanes = course, members, seeds, recorded, lanes
+        self.groups = grouped(len(seeds), len(members), course.costs.most_runs, len(lanes))
+        self.group_size = len(self.groups[0][0]) * len(self.groups[0][1])
+        in_turn = not course.by_passes and self.group_size * course.costs.record > 8 * block_entries()
+        static = {"free": course.loss_is_free(members[0].descent), "n_metrics": len(course.names), "in_turn": in_turn}
+        program = partial(jitted, _advance, compiler_options=loop_options(), **static)
+        self.programs = {lane: program(*placed((course.loss, course.metrics), lane)) for lane in set(lanes)}
 
-    return [share(index) for index in range(len(lanes))]
+    def share(self, index: int) -> Iterator[float]:
+        """Run this lane's groups. After each stretch of steps, yield how much of the work that was."""
+        for rows, columns in self.groups[index :: len(self.lanes)]:
+            for steps in self._run(rows, [self.members[column] for column in columns], self.lanes[index]):
+                yield steps * len(self.members) * len(self.seeds) / len(self.groups)
 
-
-def _run_group(
-    course: Course,
-    advance: Callable[..., tuple[Run, PyTree, Array]],
-    lane: Lane,
-    members: list[_Member],
-    rows: np.ndarray,
-    seeds: np.ndarray,
-    recorded: np.ndarray,
-) -> Iterator[int]:
-    """Fill in these `rows` of the members' traces. After each stretch of steps, yield how many they were."""
-    starts = jax.tree.map(_stacked, *(course.starts[row] for row in rows))
-    stack, starts = placed((_Stack.of([member.descent for member in members]), starts), lane)
-    runs, passes, steps = _start(stack, starts), course.in_numpy, recorded[-1]
-    kept = np.zeros((len(recorded), len(seeds), len(members), FIRST_METRIC + len(course.names)))
-    done, count = 0, _FIRST_WORK // (course.costs.step * len(seeds) * len(members))
-    while True:
-        count = 1 if passes else max(1, min(count, _MOST_STEPS, steps - done))
-        taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
-        records = np.searchsorted(recorded, taken).clip(max=len(recorded) - 1)
-        wanted = recorded[records] == taken
-        gradients = passes.gradients(runs.training, seeds, done) if passes else None
-        runs, params, log = advance(stack, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
-        _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
-        if passes and wanted[0]:  # the compiled code saw only the penalty
-            kept[records[0], ..., LOSS] += passes.values(params)
-        _check_start(kept[0, ..., LOSS])
-        if done == steps:  # that was a step too many, taken for its record of where it began
-            break
-        done, seconds = done + count, time.monotonic() - began
-        yield count
-        count = int(count * _STRETCH / (seconds + 1e-9))
-    ends = jax.tree.leaves(Trace(np.moveaxis(kept, 0, 2), jax.device_get(params)))
-    for column, member in enumerate(members):
-        for target, end in zip(jax.tree.leaves(member.trace), ends, strict=True):
-            target[rows] = end[:, column]
+    def _run(self, rows: np.ndarray, members: list[_Member], lane: Lane) -> Iterator[int]:
+        """Fill in the members' traces for the seeds in these `rows`."""
+        course, seeds, recorded, advance = self.course, self.seeds[rows], self.recorded, self.programs[lane]
+        starts = jax.tree.map(_stacked, *(course.starts[row] for row in rows))
+        stack, starts = placed((_Stack.of([member.descent for member in members]), starts), lane)
+        runs, passes, steps = _start(stack, starts), course.in_numpy, recorded[-1]
+        kept = np.zeros((len(recorded), len(seeds), len(members), FIRST_METRIC + len(course.names)))
+        done, count = 0, _FIRST_WORK // (course.costs.step * self.group_size)
+        while True:
+            count = 1 if passes else max(1, min(count, _MOST_STEPS, steps - done))
+            taken, began = done + np.arange(_MOST_STEPS), time.monotonic()
+            records = np.searchsorted(recorded, taken).clip(max=len(recorded) - 1)
+            wanted = recorded[records] == taken
+            gradients = passes.gradients(runs.training, seeds, done) if passes else None
+            runs, params, log = advance(stack, seeds, runs, gradients, wanted, np.int32(done), np.int32(count))
+            _keep(kept, np.asarray(log)[:count], records[:count], wanted[:count])
+            if passes and wanted[0]:  # the compiled code saw only the penalty
+                kept[records[0], ..., LOSS] += passes.values(params)
+            check_first_values(kept[0, ..., LOSS])
+            if done == steps:  # that was a step too many, taken for its record of where it began
+                break
+            done, seconds = done + count, time.monotonic() - began
+            yield count
+            count = int(count * _STRETCH / (seconds + 1e-9))
+        ends = jax.tree.leaves(Trace(np.moveaxis(kept, 0, 2), jax.device_get(params)))
+        for column, member in enumerate(members):
+            for target, end in zip(jax.tree.leaves(member.trace), ends, strict=True):
+                target[rows] = end[:, column]
 
 
 def _keep(kept: np.ndarray, log: np.ndarray, records: np.ndarray, wanted: np.ndarray) -> None:
@@ -176,17 +162,6 @@ def _keep(kept: np.ndarray, log: np.ndarray, records: np.ndarray, wanted: np.nda
     firsts = np.flatnonzero(np.diff(records, prepend=-1))
     slopes = np.maximum.reduceat(abs(log[..., SLOPE]), firsts)
     kept[records[firsts], ..., SLOPE] = np.maximum(kept[records[firsts], ..., SLOPE], slopes)
-
-
-def _check_start(losses: np.ndarray) -> None:
-    if not np.isfinite(losses).all():
-        raise InputError(
-            f"f(w0) is {losses[~np.isfinite(losses)][0]}. Start inside f's domain, and check the data for NaN."
-        )
-
-
-def _empty_for(count: int) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda leaf: np.empty((count, *leaf.shape), leaf.dtype)
 
 
 def _stacked(*leaves: Array) -> Array:

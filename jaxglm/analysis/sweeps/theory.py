@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.tree_util import Partial
 
 from jaxglm.analysis.landscape import Landscape, landscape_of
-from jaxglm.analysis.minima import Minimum, find_minimum, penalised_minimum
+from jaxglm.analysis.minima import Minimum, find_minimum
 from jaxglm.analysis.spectra import extreme_eigenvalues
 from jaxglm.analysis.sweeps.costs import entries_made, program_of
 from jaxglm.analysis.sweeps.outcomes import Goal, Trace, ran_away
@@ -70,12 +70,7 @@ class Theory:
 
     @cached_property
     def minimum(self) -> Minimum:
-        return self.search(self.landscape.start)
-
-    def search(self, start: np.ndarray) -> Minimum:
-        if self.penalty is not None:
-            return penalised_minimum(self.landscape, start, self.penalty)
-        return find_minimum(self.landscape, start, self.evaluations)
+        return find_minimum(self.landscape, self.landscape.start, self.penalty, self.evaluations)
 
     def findings(self, trace: Trace, recorded: np.ndarray, tolerance: float) -> Findings:
         """From all the runs on this function."""
@@ -91,7 +86,7 @@ class Theory:
         landscape, first = self.landscape, self.minimum
         minimum, end = first, landscape.flatten(trace.take(best).params)
         if losses[best, -1] < first.value - 1e3 * landscape.eps * (first.size + abs(first.value)) and not first.recedes:
-            minimum = self.search(end)  # a run found a lower valley
+            minimum = find_minimum(landscape, end, self.penalty, self.evaluations)  # a run found a lower valley
         # A network can have one valley that leads to infinity, and a minimum in another.
         has_minimum = True if minimum.attained else False if minimum.recedes and self.looks_convex else None
         is_zero = _is_zero(min(minimum.value, lowest), start, landscape.eps)
@@ -111,7 +106,7 @@ class Theory:
     def _rise_near(self, minimum: Minimum, share: float) -> float:
         """Of f, over this share of the way from the minimum to the start. For a quadratic it is share² of the whole."""
         point = minimum.point + share * (self.landscape.start - minimum.point)
-        value = self.landscape.values(point[None])[0] + (self.penalty.value(point) if self.penalty else 0)
+        value = self.landscape.value(point) + (self.penalty.value(point) if self.penalty else 0)
         return value - minimum.value if minimum.attained and value > minimum.value else np.inf
 
     @cached_property
