@@ -59,26 +59,19 @@ class Penalty:
 
     __radd__ = __add__
 
-    def on(self, params: PyTree, intercept: bool = False) -> "Penalty":
-        """With one entry for each flat parameter. With `intercept`, what does not cover the first row spares it."""
+    def on(self, params: PyTree, intercept: bool | Array = False) -> "Penalty":
+        """With one entry for each flat parameter.
+
+        With `intercept`, what does not cover the first row spares it. If that is a mask, single numbers spare those.
+        """
         fields: dict[str, Array] = {}
         for term in self.terms or (self,):
             for name, given in term._fields.items():
-                flat = (
-                    _fitted_matrix(given, params, intercept)
-                    if name == "matrix"
-                    else _spread(name, given, params, intercept)
-                )
+                flat = _spread(name, given, params, intercept)
                 fields[name] = _combined(name, fields[name], flat) if name in fields else flat
         if "lower" in fields:
             fields["lower"] = _ordered(fields["lower"], fields["upper"])
         return Penalty(**fields)
-
-    def only_where(self, mask: Array) -> "Penalty":
-        """With each single number applied only to the parameters in the mask."""
-        single = {name: value for name, value in self._fields.items() if getattr(value, "ndim", None) == 0}
-        masked = {name: namespace(mask, value).where(mask, value, _NEUTRAL[name]) for name, value in single.items()}
-        return replace(self, **masked, terms=tuple(term.only_where(mask) for term in self.terms))
 
     @property
     def _fields(self) -> dict[str, PyTree]:
@@ -140,7 +133,7 @@ class Penalty:
     def norms(self, w: Array) -> Array:
         """The lasso's and the groups' part of the value."""
         total = 0 if self.l1 is None else matmul(self.l1, abs(w))
-        return total if self.groups is None else total + matmul(w, replace(self, l1=None).slope(w))
+        return total if self.groups is None else total + matmul(w, self._group_slope(w))
 
     def change(self, w: Array, move: Array) -> Array:
         """How much the norms grow from w to w + move. Subtracting their values would cancel."""
@@ -162,12 +155,12 @@ class Penalty:
 
     def slope(self, w: Array) -> Array:
         """The gradient of the norms, with 0 at their kinks."""
-        xp = namespace(w)
-        slope = xp.zeros_like(w) if self.l1 is None else self.l1 * xp.sign(w)
-        if self.groups is None:
-            return slope
+        slope = 0 * w if self.l1 is None else self.l1 * namespace(w).sign(w)
+        return slope if self.groups is None else slope + self._group_slope(w)
+
+    def _group_slope(self, w: Array) -> Array:
         norms = self.group_norms(w)
-        return slope + self.group_l1**2 * w / xp.where(norms == 0, 1, norms)
+        return self.group_l1**2 * w / namespace(w).where(norms == 0, 1, norms)
 
     def optimality_gap(self, w: Array, gradient: Array) -> Array:
         """The smallest subgradient of a loss with this gradient plus the penalty. It is zero at their minimum."""
@@ -225,12 +218,14 @@ class Penalty:
         return jnp.zeros_like(values).at[index].add(values)[index]
 
     def group_norms(self, w: Array) -> Array:
-        """For each parameter, what its group adds to the penalty."""
-        return _root(self.group_sums((self.group_l1 * w) ** 2))
+        """For each parameter, what its group adds to the penalty. At 0 its derivative is 0."""
+        squares = self.group_sums((self.group_l1 * w) ** 2)
+        xp = namespace(squares)
+        return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
     def _dual_norms(self, gradient: Array) -> Array:
-        xp = namespace(gradient, self.group_l1)
-        return _root(self.group_sums((gradient / xp.where(self.group_l1 == 0, np.inf, self.group_l1)) ** 2))
+        strengths = namespace(gradient).where(self.group_l1 == 0, np.inf, self.group_l1)
+        return self.group_sums((gradient / strengths) ** 2) ** 0.5
 
 
 def l1(strength: PyTree) -> Penalty:
@@ -274,12 +269,6 @@ def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
     penalty = Penalty(lower=_numbers(lower, -np.inf), upper=_numbers(upper, np.inf))
     _require_overlap([penalty])
     return penalty
-
-
-def _root(squares: Array) -> Array:
-    """With derivative 0 at 0."""
-    xp = namespace(squares)
-    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
 
 
 def _strength(strength: PyTree, name: str) -> PyTree:
@@ -334,8 +323,13 @@ def _ravel(params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
     return ravel_pytree(params)
 
 
-def _spread(name: str, given: PyTree, params: PyTree, intercept: bool) -> Array:
+def _spread(name: str, given: PyTree, params: PyTree, intercept: bool | Array) -> Array:
     """One value for each flat parameter."""
+    if not isinstance(intercept, bool):
+        flat = _spread(name, given, params, False)
+        return namespace(flat, intercept).where(intercept, _NEUTRAL[name], flat) if np.ndim(given) == 0 else flat
+    if name == "matrix":
+        return _fitted_matrix(given, params, intercept)
     w = _ravel(params)[0]
     xp = namespace(w, *jax.tree.leaves(given))
     dtype = np.int32 if name == "groups" else xp.result_type(w, float)

@@ -14,11 +14,11 @@ from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
 from jaxglm.families.lookup import resolve, unset_option
 from jaxglm.inference.separation import limiting_signs
-from jaxglm.objectives.objective import Derivatives, Objective, on_columns
+from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
 from jaxglm.solvers.limited_memory import limited_memory
-from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form, evaluate
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form
 
 _ACCURACY = 1e-17
 _STEPS_PER_NEWTON = 10  # of L-BFGS, which count as one towards max_steps
@@ -86,8 +86,7 @@ class PenalisedSearch(Search):
     tilt: np.ndarray | None = None  # as for `Proximal`
 
     def find(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Optimum:
-        (at,) = evaluate(f, self.shape, [self.penalty.clip(start)])
-        require_finite_evaluation(at)
+        at = evaluate_start(f, self.penalty.clip(start).reshape(self.shape))
         is_ridge = not self.penalty.l1.any() and self.penalty.groups is None and self.penalty.lower is None
         with progress("Fitting") as advance:
             if len(self.shape) > 1 and is_ridge and not can_form(len(f.y), *self.shape):
@@ -95,9 +94,8 @@ class PenalisedSearch(Search):
                 state = limited_memory(f, w, ridge, _STEPS_PER_NEWTON * self.max_steps, advance)
                 params = state.params
             else:
-                (state,) = Proximal(f, self.shape, _ACCURACY, self.tilt).solve(
-                    at, [self.penalty], self.max_steps, advance
-                )
+                solver = Proximal(f, self.shape, _ACCURACY, self.tilt)
+                (state,) = solver.solve(at, [self.penalty], self.max_steps, advance)
                 params = best_of(state)
         optimum = optimum_at(f, params.reshape(self.shape), state.steps)
         if not (self.may_recede and state.receding >= 3):
@@ -108,8 +106,10 @@ class PenalisedSearch(Search):
         return np.asarray(self.penalty.spares(self.penalty.l1))
 
 
-def require_finite_evaluation(at: Evaluation) -> None:
-    require_finite_start(Derivatives(at.value, at.gradient, None, at.sizes))
+def evaluate_start(f: Objective, w: np.ndarray) -> Evaluation:
+    derivatives = f.derivatives(w, None)
+    require_finite_start(derivatives)
+    return Evaluation(w.ravel(), derivatives.value, derivatives.gradient, derivatives.sizes)
 
 
 def optimum_at(f: Objective, w: np.ndarray, steps: int) -> Optimum:

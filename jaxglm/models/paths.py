@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxglm.estimation.edges import with_barrier
 from jaxglm.estimation.estimate import Options, default_start
 from jaxglm.estimation.level_shifts import settle_levels
 from jaxglm.estimation.optimum import require_converged
-from jaxglm.estimation.penalised import base_fit, flat_penalty, optimum_at, require_finite_evaluation
+from jaxglm.estimation.penalised import base_fit, evaluate_start, flat_penalty, optimum_at
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of, tie_breaking_tilt
 from jaxglm.estimation.setup import Setup
 from jaxglm.families.builtin import reaches_edge
@@ -25,13 +24,11 @@ from jaxglm.models.assembly import assemble
 from jaxglm.models.folds import Fold, are_labels, held_out_losses, make_folds
 from jaxglm.models.glm import GLM
 from jaxglm.models.prologue import prepared
-from jaxglm.objectives.objective import Objective, on_columns, total_weight
+from jaxglm.objectives.objective import Objective, total_weight
 from jaxglm.penalties import Penalty
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
-from jaxglm.solvers.continuation import Stretch, follow
-from jaxglm.solvers.proximal import evaluate
-from jaxglm.solvers.solution import Status
+from jaxglm.solvers.continuation import Stretch, follow, has_converged
 
 _BARRIER = 1e-6  # of the mean response
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
@@ -166,10 +163,11 @@ def fit_path(
         start, unit = _opening(setup, options)
         strengths = _grid(setup, start, unit, l1_ratio, penalties, min_ratio)
         with progress("Penalty path", len(strengths) * (1 + len(made))) as advance:
-            stretches = list(
-                _follow(setup, start, unit, strengths, options, advance, tie_breaking_tilt(setup, unit, start))
-            )
+            tilt = tie_breaking_tilt(setup, unit, start)
+            stretches = list(_follow(setup, start, unit, strengths, options, advance, tilt))
             fold_losses = np.array([_held_out(setup, fold, strengths, options, advance) for fold in made])
+        coefs = np.array([setup.to_user(params) for stretch in stretches for params in stretch.params])
+        settle_levels(coefs, setup, options)
         path = PenaltyPath(
             terms=np.array(setup.problem.terms, object),
             intercept=setup.f.intercept,
@@ -177,7 +175,7 @@ def fit_path(
             classes=setup.classes,
             l1_ratio=float(l1_ratio),
             penalties=strengths,
-            coefs=_coefficients(setup, stretches, options),
+            coefs=coefs,
             loss_name="loss" if setup.f.family.saturated is None else "deviance",
         )
         return _validated(path, setup, options, stretches, made, fold_losses) if made else path
@@ -196,8 +194,7 @@ def _opening(setup: Setup, options: Options) -> tuple[np.ndarray, Penalty]:
 
 
 def _grid(setup: Setup, start: np.ndarray, unit: Penalty, l1_ratio: float, asked: Any, min_ratio: Any) -> np.ndarray:
-    (at,) = evaluate(setup.f, start.shape, [start.ravel()])
-    require_finite_evaluation(at)
+    at = evaluate_start(setup.f, start)
     if not isinstance(asked, Integral):
         given = np.sort(as_numbers(asked, "penalties").astype(np.float64).ravel())[::-1]
         if not (len(given) and (given > 0).all() and np.isfinite(given).all()) or min_ratio is not None:
@@ -228,17 +225,18 @@ def _follow(
 ) -> Iterator[Stretch]:
     stretches: Iterable[Stretch] = follow(setup.f, start, unit, strengths, options.max_steps, tilt)
     if reaches_edge(setup.f.family):  # a path that jams on the edge of the link's domain is followed just inside it
-        stretches = list(takewhile(lambda stretch: stretch.last.status == Status.CONVERGED, stretches))
-        if sum(len(stretch.params) for stretch in stretches) < len(strengths):
+        stretches = list(stretches)
+        if not has_converged(stretches[-1].states[-1]):
             inside = with_barrier(setup.f, _BARRIER * setup.null.mean)
             stretches = follow(inside, start, unit, strengths, options.max_steps, tilt)
     for stretch in stretches:
-        if setup.f.family.predictors and stretch.last.receding >= 3 and stretch.last.status != Status.CONVERGED:
+        last = stretch.states[-1]
+        if setup.f.family.predictors and last.receding >= 3 and not has_converged(last):
             raise ConvergenceError(
                 "An intercept goes to infinity, as it does without excess zeros, so there is no path. `fit` with one "
                 "penalty says which. Use the simpler family that is its limit."
             )
-        require_converged(stretch.last, options.max_steps)
+        require_converged(last, options.max_steps)
         advance(len(stretch.params))
         yield stretch
 
@@ -248,11 +246,8 @@ def _held_out(
 ) -> np.ndarray:
     """The mean loss at each penalty. Nothing in the fit, not even the columns' scales, sees the held-out rows."""
     training, judge = setup.reweighted(fold.training), setup.f.take_rows(fold.held_out)
-    totals = []
-    for stretch in _follow(training, *_opening(training, options), strengths, options, advance):
-        points = stretch.params.reshape(len(stretch.params), -1, *setup.shape[1:])
-        totals.append(held_out_losses(training, on_columns(judge, stretch.columns), points))
-    losses = np.concatenate(totals)
+    stretches = _follow(training, *_opening(training, options), strengths, options, advance)
+    losses = np.concatenate([held_out_losses(training, judge, stretch.params) for stretch in stretches])
     if judge.family.saturated is not None:
         losses = 2 * (losses - judge.reduce(_least_loss))
     return losses / total_weight(judge)
@@ -261,18 +256,6 @@ def _held_out(
 def _least_loss(f: Objective) -> Array:
     assert f.family.saturated is not None
     return times_weights(f.family.saturated(f.y, *f.family.arguments), f.weights).sum()
-
-
-def _coefficients(setup: Setup, stretches: list[Stretch], options: Options) -> np.ndarray:
-    coefs, done = np.zeros((sum(len(stretch.params) for stretch in stretches), *setup.shape)), 0
-    for stretch in stretches:
-        for params in stretch.params:
-            coefs[done, stretch.columns] = params.reshape(-1, *setup.shape[1:])
-            if setup.shift.any():
-                coefs[done] = setup.to_user(coefs[done])
-            done += 1
-    settle_levels(coefs, setup, options)
-    return coefs
 
 
 def _validated(
@@ -285,7 +268,7 @@ def _validated(
     best = int(np.argmin(losses))
     one_se = int(np.argmax(losses <= losses[best] + errors[best]))
     _warn_at_edge(path, best)
-    steps = np.concatenate([stretch.steps for stretch in stretches])
+    steps = [state.steps for stretch in stretches for state in stretch.states]
 
     def model(index: int) -> GLM:
         strength = float(path.penalties[index])

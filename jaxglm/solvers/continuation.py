@@ -31,10 +31,8 @@ _SHARED_PASS = 2**20
 class Stretch(NamedTuple):
     """Consecutive points of a path. The last state has not converged if the path ends early."""
 
-    columns: np.ndarray  # all others have coefficient zero
-    params: np.ndarray  # points × flat parameters of those columns
-    steps: list[int]
-    last: State
+    params: np.ndarray  # points × the shape of the coefficients
+    states: list[State]
 
 
 def follow(
@@ -52,13 +50,13 @@ def follow(
         columns = _likely_columns(np.maximum(now, later), f, spare)
         if len(columns) == p:
             states = _solve(whole, at, unit, coming, max_steps)
-            at = states[-1].at.memory.evaluation
+            params, at = np.array([best_of(state) for state in states]), states[-1].at.memory.evaluation
         else:
-            states, at = _solve_screened(whole, columns, at, unit, coming, max_steps)
+            params, states, at = _solve_screened(whole, columns, at, unit, coming, max_steps)
             spare = _SPARE_COLUMNS if states else 4 * spare
         if states:
-            yield Stretch(columns, np.array([best_of(s) for s in states]), [s.steps for s in states], states[-1])
-            if not _has_converged(states[-1]):
+            yield Stretch(params.reshape(-1, *start.shape), states)
+            if not has_converged(states[-1]):
                 return
         done += len(states)
         # How the gradient changes as the strength falls.
@@ -98,21 +96,21 @@ def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarra
     states: list[State] = []
     if n * p > _SHARED_PASS and n > 10 * at.params.size and can_form(n, p, at.params.size // p):
         together = solver.solve(at, [unit.times(strength) for strength in strengths], max_steps)
-        states = list(takewhile(_has_converged, together))  # their shared Hessian may not suit the rest
-    while len(states) < len(strengths) and all(map(_has_converged, states[-1:])):
+        states = list(takewhile(has_converged, together))  # their shared Hessian may not suit the rest
+    while len(states) < len(strengths) and all(map(has_converged, states[-1:])):
         at = states[-1].at.memory.evaluation if states else at
         states += solver.solve(at, [unit.times(strengths[len(states)])], max_steps)
     return states
 
 
-def _has_converged(state: State) -> bool:
+def has_converged(state: State) -> bool:
     return bool(state.status == Status.CONVERGED)
 
 
 def _solve_screened(
     whole: Proximal, columns: np.ndarray, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int
-) -> tuple[list[State], Evaluation]:
-    """The states that are optimal for all columns, and the whole problem's evaluation where they end."""
+) -> tuple[np.ndarray, list[State], Evaluation]:
+    """The parameters and states that are optimal for all columns, and the whole problem's evaluation where they end."""
     f = on_columns(whole.f, columns)
     kept = np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
     solver = Proximal(
@@ -121,11 +119,11 @@ def _solve_screened(
     start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
     states = _solve(solver, start, unit.take(kept), strengths, max_steps)
 
-    points = np.resize([state.params for state in states], (f.design.padded(len(states), _STRETCH), *solver.shape))
-    width = points.size // len(columns)
-    gradients = whole.f.design.reduce(by_point, f.map(_slopes, points=points, width=width), width=width)[: len(states)]
     found = np.zeros((len(states), at.params.size))
     found[:, kept] = [best_of(state) for state in states]
+    points = np.resize(found[:, kept], (f.design.padded(len(states), _STRETCH), *solver.shape))
+    width = points.size // len(columns)
+    gradients = whole.f.design.reduce(by_point, f.map(_slopes, points=points, width=width), width=width)[: len(states)]
     beyond = np.array(list(map(unit.eagerness, found, gradients))) > strengths[: len(states), None] * (1 + 1e-9)
     beyond[:, kept] = False
     n_valid = int(np.argmax(np.append(beyond.any(axis=1), True)))
@@ -133,7 +131,7 @@ def _solve_screened(
     index = min(n_valid, len(states) - 1)
     params, gradient, ending = np.zeros(at.params.size), gradients[index], states[index].at.memory.evaluation
     params[kept], gradient[kept] = ending.params, ending.gradient
-    return states[:n_valid], ending._replace(params=params, gradient=gradient)
+    return found[:n_valid], states[:n_valid], ending._replace(params=params, gradient=gradient)
 
 
 def _slopes(f: Objective, *, points: Array) -> Array:

@@ -89,7 +89,7 @@ def expander(f: Function, w0: PyTree, penalty: Penalty) -> Callable[[Array], Exp
     if isinstance(f, Objective) and not f.family.has_layout:
         preconditioner = _by_columns(f.on_device(), w0, penalty)
     else:
-        preconditioner = _by_sketches(lambda v: linearised(start)[1](v), w0)
+        preconditioner = _by_sketches(lambda v: linearised(penalty.clip(start))[1](v), w0)
 
     def by_products(w: Array) -> Expansion:
         (gradient, times, value), solve = linearised(w), preconditioner(unravel(w))

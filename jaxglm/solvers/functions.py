@@ -47,9 +47,10 @@ def penalty_for(f: Function, w0: PyTree, penalty: Penalty | None) -> Penalty:
     """The penalty with one entry for each flat parameter. Like its own `l2`, it spares an objective's intercept."""
     if not isinstance(penalty, Penalty | None):
         raise InputError(f"penalty={penalty!r} must come from jaxglm.penalties, as in l1(0.1) + box(0, None).")
-    if penalty and isinstance(f, Objective) and isinstance(f.design, Layout):  # its cuts and constants are intercepts
-        penalty = penalty.only_where(f.design.columns > 0)
-    return (penalty or Penalty()).on(starting_point(f, w0), intercept=isinstance(f, Objective) and f.intercept)
+    intercept: bool | Array = isinstance(f, Objective) and f.intercept
+    if isinstance(f, Objective) and isinstance(f.design, Layout):  # its cuts and constants are intercepts
+        intercept = f.design.columns == 0
+    return (penalty or Penalty()).on(starting_point(f, w0), intercept)
 
 
 def on_host(f: Objective) -> Objective | None:

@@ -146,18 +146,19 @@ def _probe(
     expand: Callable[[Array], Expansion],
     penalty: Penalty,
     start: Array,
-    total: Callable[[Array], Array] | None,
+    total: Function | None,
     w: Array,
     previous: Probe | None,
 ) -> Probe:
     """Its memory is where its direction ends. With the function's `total`, it looks around before it stops."""
-    xp, norms = namespace(w), replace(penalty, l2=None, matrix=None)
+    norms = replace(penalty, l2=None, matrix=None)  # the expansion has the rest
     w = norms.clip(w)
     at, cost = expand(w), norms.norms(w)
-    value, gradient, at = at.value + cost, norms.optimality_gap(w, at.gradient), at._replace(size=at.size + cost)
+    at = at._replace(size=at.size + cost)
+    value, gradient = at.value + cost, norms.optimality_gap(w, at.gradient)
     extent = matmul(at.diagonal, w**2)
     stopping = _rounding_rule(at, extent, start)
-    relative = float(xp.finfo(start.dtype).eps) ** 0.75
+    relative = float(jnp.finfo(start.dtype).eps) ** 0.75
     if at.matrix is None:
         assert previous is not None
         relative = _forcing(value, gradient, at.size, stopping, previous)
@@ -175,9 +176,12 @@ def _probe(
         target, decrement = w + direction, promised_decrease(at.matrix, gradient, direction)
     decrement += 0 * (at.diagonal.sum() + gradient.sum())  # derivatives that are not finite must not pass for zeros
     probe = Probe(w, value, gradient, direction, decrement, stopping, target)
-    if total is None:
-        return probe
+    return probe if total is None else _looked_around(probe, at, norms, start, total)
 
+
+def _looked_around(probe: Probe, at: Expansion, norms: Penalty, start: Array, total: Function) -> Probe:
+    """The probe, or one that leads on if it was about to stop where there is no minimum."""
+    w, value, gradient, direction, decrement, stopping, _ = probe
     within = jax.value_and_grad(lambda w: total(norms.clip(w)))
     wanted = stopping.is_met(decrement, stalled=True)
     movable = norms.is_free(w) | (gradient != 0) | (at.gradient == 0)  # not pressed against a bound or a kink

@@ -23,6 +23,18 @@ class Survey(NamedTuple):
     is_level: Array  # whether the value differed nowhere
 
 
+class _Ray(NamedTuple):
+    """The search along one line. Places on it are multiples of the line."""
+
+    following: Array  # where to look next
+    near: Array  # the farthest place at which the value has not risen
+    far: Array  # the nearest at which it has
+    best: Array
+    decrease: Array
+    done: Array
+    looks: Array
+
+
 def survey(
     value_and_gradient: Callable[[Array], tuple[Array, Array]],
     at: Expansion,
@@ -72,8 +84,8 @@ def _look(
     """Go out along `line` while the value does not rise. If it leaps, search the stretch that was skipped."""
     xp = namespace(w)
 
-    def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, length, near, far, best, decrease, _ = carry
+    def look(ray: _Ray) -> _Ray:
+        length, near, far, best, decrease, _, looks = ray
         there, gradient = value_and_gradient(w + length * line)
         rise, slope = there - value, length * matmul(gradient, line)
         noise = rounding + 16 * xp.finfo(w.dtype).eps * matmul(diagonal, (length * line) ** 2)
@@ -85,9 +97,9 @@ def _look(
         following = xp.where(far == np.inf, 4 * length, xp.where(near == 0, far / 8, (near + far) / 2))
         is_minimum = beyond & (rise > 0) & (rise + abs(slope) < 4096 * noise)
         done = is_minimum | ((decrease > 0) & (far < np.inf)) | (following > 64) | ~line.any()
-        return count + 1, following, near, far, best, decrease, done
+        return _Ray(following, near, far, best, decrease, done, looks + 1)
 
     zero, first = xp.zeros_like(value), xp.minimum(xp.sqrt(64 * rounding / abs(bend)), 1)
-    start = (0, first, zero, zero + np.inf, zero, zero, np.False_)
-    *_, far, best, decrease, _ = loop(lambda c: (c[0] < _MOST_LOOKS) & ~c[-1], look, start, traced=xp is not np)
-    return Survey(best * line, decrease, (far == np.inf) & (decrease == 0))
+    start = _Ray(first, near=zero, far=zero + np.inf, best=zero, decrease=zero, done=np.False_, looks=0)
+    ray = loop(lambda ray: (ray.looks < _MOST_LOOKS) & ~ray.done, look, start, traced=xp is not np)
+    return Survey(ray.best * line, ray.decrease, (ray.far == np.inf) & (ray.decrease == 0))

@@ -65,7 +65,8 @@ class Sketched(NamedTuple):
     def of(cls, images: Array) -> "Sketched":
         """From the Hessian's products with a few matrices of noise. Each of their columns samples those directions."""
         xp = namespace(images)
-        basis, sizes, _ = xp.linalg.svd(xp.nan_to_num(xp.concatenate(images, axis=1)), full_matrices=False)
+        samples = xp.nan_to_num(xp.concatenate(images, axis=1), posinf=0, neginf=0)
+        basis, sizes, _ = xp.linalg.svd(samples, full_matrices=False)
         rank = len(sizes) // 2  # the others are sampled too poorly
         floor = xp.maximum(sizes[rank], xp.finfo(sizes.dtype).eps ** 0.25 * sizes[0])
         return cls(basis[:, :rank], xp.where(sizes > floor, 1 - floor / sizes, 0)[:rank, None])

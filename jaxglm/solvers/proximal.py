@@ -198,15 +198,32 @@ class _WorkingHessian:
     def expansion(self, at: Evaluation, gradient: np.ndarray, ridge: np.ndarray, has_groups: bool) -> Expansion:
         """The loss and the ridge to second order, in the kept parameters."""
         if self.matrix is None:
-            return _by_products(self._part, at.params.reshape(self.shape)[self.columns], gradient, ridge, at.sizes.loss)
+            return self._by_products(at, gradient, ridge)
         # Most of a Hessian's change is a change of scale.
         scale = at.sizes.curvature / self._formed_at.sizes.curvature
         scale = scale if 0 < scale < np.inf else 1.0
         if has_groups:  # their curvature changes with every move, so no factor lasts
-            return Expansion.formed(0, gradient, scale * self.matrix + np.diag(ridge), 0)
+            return Expansion.formed(at.value, gradient, scale * self.matrix + np.diag(ridge), at.sizes.loss)
         if self._factor is None or not self._factor.adapt(scale, ridge):
             self._factor = UpdatedCholesky(self.matrix, scale, ridge)
-        return Expansion(0, gradient, 0, self._factor.times, self._factor.diagonal, solve=self._factor.solve)
+        factor = self._factor
+        return Expansion(at.value, gradient, at.sizes.loss, factor.times, factor.diagonal, solve=factor.solve)
+
+    def _by_products(self, at: Evaluation, gradient: np.ndarray, ridge: np.ndarray) -> Expansion:
+        """With v ↦ Xᵀ(ℓ″·Xv) + ridge·v for the Hessian, which standardised columns precondition."""
+        f, w, k = self._part, at.params.reshape(self.shape)[self.columns], self.n_classes
+        curvature = f.map(_typical_curvature, w=w, width=k)
+        columns = Standardised.of(f, curvature, ridge[::k])
+
+        def times(v: np.ndarray) -> Array:
+            if f.family.is_vector:  # ℓ″ is too large to keep
+                return f.hessian_times(w, v[None])[0] + ridge * v
+            return f.design.reduce(gram_times, curvature, v=v) + ridge * v
+
+        def precondition(right: np.ndarray, free: np.ndarray) -> Array:
+            return columns.solve(right.reshape(-1, k), active=free.reshape(-1, k)).ravel()
+
+        return Expansion(at.value, gradient, at.sizes.loss, times, columns.variances.repeat(k) + ridge, precondition)
 
     def _is_stale(self, at: Evaluation, ratio: float) -> bool:
         if self.f.family.is_least_squares:
@@ -265,22 +282,6 @@ def _hessian_of(f: Objective, *, w: Array, columns: Array | None) -> Array:
     """Of a block, in the columns whose coefficients are w."""
     f = f if columns is None else on_columns(f, columns)
     return chain_curvature(f.design, steering_curvature(f, w))
-
-
-def _by_products(f: Objective, w: np.ndarray, gradient: np.ndarray, ridge: np.ndarray, size: float) -> Expansion:
-    """With v ↦ Xᵀ(ℓ″·Xv) + ridge·v for the Hessian, which standardised columns precondition."""
-    curvature, by_column = f.map(_typical_curvature, w=w, width=w[0].size), (len(w), -1)
-    columns = Standardised.of(f, curvature, ridge.reshape(by_column)[:, 0])
-
-    def times(v: np.ndarray) -> np.ndarray:
-        if f.family.is_vector:  # ℓ″ is too large to keep
-            return np.asarray(f.hessian_times(w, v[None])[0] + ridge * v)
-        return np.asarray(f.design.reduce(gram_times, curvature, v=v) + ridge * v)
-
-    def precondition(right: np.ndarray, free: np.ndarray) -> np.ndarray:
-        return columns.solve(right.reshape(by_column), active=free.reshape(by_column)).ravel()
-
-    return Expansion(0, gradient, size, times, np.repeat(columns.variances, w[0].size) + ridge, precondition)
 
 
 def _typical_curvature(f: Objective, *, w: Array) -> Array:

@@ -6,6 +6,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxglm
+from jaxglm.solvers import proximal
 from tests import accelerator
 from tests.problems import problem
 
@@ -123,6 +124,17 @@ def test_wide_paths_of_groups_and_bounds(rng):
     for l1, coef in zip(path.penalties, path.coefs, strict=True):
         pull, w = X.T @ (y - coef[0] - X @ coef[1:]) / 60 - l1, coef[1:]
         assert_allclose(np.clip(w + pull, 0, 0.5), w, atol=1e-7)
+
+
+def test_groups_and_bounds_without_a_hessian(rng, monkeypatch):
+    monkeypatch.setattr(proximal, "LARGEST_HESSIAN", 0)
+    X, labels = rng.normal(size=(50, 60)) + rng.normal(size=(50, 1)), np.arange(60) // 3
+    y = X[:, :6].sum(axis=1) + rng.normal(size=50)
+    model = jaxglm.fit(X, y, family="gaussian", l1=0.02, penalty_groups=labels)
+    assert_group_optimal(X, y - model.predict(X), model.coef[1:], labels, 0.02)
+    model = jaxglm.fit(X, y, family="gaussian", l1=0.002, bounds=(0, 0.5))
+    w, pull = model.coef[1:], X.T @ (y - model.predict(X)) / 50 - 0.002
+    assert_allclose(np.clip(w + pull, 0, 0.5), w, atol=1e-8)
 
 
 def test_a_group_has_all_classes_of_its_columns():

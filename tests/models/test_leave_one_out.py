@@ -142,6 +142,22 @@ def test_repeated_rows_in_clusters_get_folds(rng):
     assert 5 * fooled < single / 2 < clustered.l2 < 3 * single
 
 
+def test_bounds_get_folds():
+    X, y = problem("gaussian", 60, 10)
+    with pytest.warns(jaxglm.FitWarning, match="off its bound"):
+        model = jaxglm.fit(X, y, family="gaussian", l2="auto", bounds=(0, None))
+    assert model.l2_criterion == "folds"
+    assert_allclose(model.coef, jaxglm.fit(X, y, family="gaussian", l2=model.l2, bounds=(0, None)).coef, atol=1e-8)
+
+
+def test_wide_classes_get_the_minimum_too():
+    rng = np.random.default_rng(0)
+    hidden = rng.normal(size=(60, 3))
+    X, y = hidden @ rng.normal(size=(3, 90)) + rng.normal(size=(60, 90)), hidden[:, 0] + rng.logistic(size=60) / 2 > 0
+    l2 = jaxglm.fit(X, y, family="binomial", l2="auto").l2
+    assert np.argmin([criterion(X, y, l2 * factor, family="binomial") for factor in (1, 0.9, 1.1, 0.01, 100)]) == 0
+
+
 def test_the_estimators_choose_too():
     X, y = problem("binomial", 90, 25)
     assert GLMClassifier(l2="auto").fit(X, y).l2_ == jaxglm.fit(X, y, family="binomial", l2="auto").l2

@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import jaxglm
-from jaxglm.penalties import box, group_l1, l1, l2, quadratic
+from jaxglm.penalties import Penalty, box, group_l1, l1, l2, quadratic
+from jaxglm.solvers.conjugate_gradients import conjugate_gradients
+from jaxglm.solvers.expansions import expander
 from jaxglm.solvers.functions import penalty_for
 
 
@@ -120,6 +122,30 @@ def test_a_large_softmax_and_its_hypergradient(x64, rng):
     assert_matches_differences(lambda t: held_out(solved(t).params), np.array([0.01, 0.2]), rtol=1e-4)
 
 
+def test_a_plain_function_of_a_matrix_is_preconditioned(x64, rng):
+    X = (
+        rng.normal(size=(400, 150))
+        * np.maximum(np.logspace(2, -10, 150), 0.01)
+        @ np.linalg.qr(rng.normal(size=(150, 150)))[0]
+    )
+    Y, w0 = rng.normal(size=(400, 7)), {"bias": jnp.zeros(7), "w": jnp.zeros((7, 150))}
+
+    def f(params):
+        return ((X @ params["w"].T - Y) ** 2).sum() / 2 + sum((part**2).sum() for part in params.values())
+
+    @jax.jit
+    def products(right):
+        at = expander(f, w0, Penalty())(0 * right)
+        options = {"relative": 1e-16, "max_steps": 5000}
+        return [
+            conjugate_gradients(at.times, right, precondition=p, **options).steps for p in (at.precondition, jnp.copy)
+        ]
+
+    with_sketch, without = products(rng.normal(size=1057))
+    assert 5 * with_sketch < without
+    assert_allclose(jaxglm.newton(f, w0).params["w"].T, np.linalg.solve(X.T @ X + 2 * np.eye(150), X.T @ Y), atol=1e-8)
+
+
 def test_many_parameters_from_a_saddle():
     def f(w):
         return ((w["u"] * w["v"] - jnp.linspace(1, 2, 20_000)) ** 2 + (w["u"] - w["v"]) ** 2).mean()
@@ -139,3 +165,16 @@ def test_float32_brings_each_of_many_parameters_to_its_minimum(rng):
 def test_the_cuts_of_an_ordinal_objective_are_spared():
     f, w = jaxglm.objective(np.ones((3, 2)), [0, 1, 2], family="ordinal"), np.array([1.0, 2, -9, 9])
     assert penalty_for(f, w, l1(1) + l2(2) + box(0, None) + l1([1, 0, 0, 0])).value(w) == 9
+
+
+@pytest.mark.parametrize(
+    ("f", "w0", "options", "message"),
+    [
+        (jnp.sum, np.array([1j]), {}, "complex"),
+        (jnp.sum, 0.0, {"penalty": 0.1}, "must come from jaxglm.penalties"),
+        (jaxglm.objective([[1.0]], [1.0], family="gaussian"), np.zeros(1), {"data": 1.0}, "holds its own data"),
+    ],
+)
+def test_refusals(f, w0, options, message):
+    with pytest.raises(jaxglm.InputError, match=message):
+        jaxglm.newton(f, w0, **options)
