@@ -43,7 +43,7 @@ class Traced:
 
     program: Program
     constants: list[Array]
-    source: Callable[..., PyTree] | None = None  # flattening drops it, so that it never enters a cache
+    source: Callable[..., PyTree] | None = None  # flattening drops it where a cache could get it
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         program, accepted = self.program, self.accepts(*arguments)
@@ -85,12 +85,12 @@ class Traced:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.source, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._examples))
 
-    def tree_flatten(self) -> tuple[list[Array], Program]:
-        return self.constants, self.program
+    def tree_flatten(self) -> tuple[list[Array], tuple[Program, Any]]:
+        return self.constants, (self.program, None if self.program.cacheable else self.source)
 
     @classmethod
-    def tree_unflatten(cls, program: Program, constants: list[Array]) -> "Traced":
-        return cls(program, list(constants))
+    def tree_unflatten(cls, static: tuple[Program, Any], constants: list[Array]) -> "Traced":
+        return cls(static[0], list(constants), static[1])
 
 
 def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _ORDERS) -> Traced:

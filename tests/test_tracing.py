@@ -97,6 +97,14 @@ def test_other_arrays_compile_nothing(name, size, caplog):
     assert compilations(caplog, lambda: solve(second)) == 0
 
 
+def test_a_rule_on_the_functions_own_value_steers_a_descent():
+    sloped = rule_on_its_own_value(jnp.full(2, 1.5))
+    options = {"data": np.ones(4), "batch_size": 2, "steps": 1}
+    one = jaxglm.gradient_descent(lambda w, data: sloped(w) * data.mean(), 0.0, 1.0, **options)
+    many = jaxglm.sweep(lambda w, data: sloped(w) * data.mean(), 0.0, [1.0], **options)
+    assert_allclose([one.params, many.params[0]], -3)
+
+
 def test_fit_sees_a_jitted_loss_anew():
     fits = [jaxglm.fit(ONES, Y, family=jax.jit(expectile(t)), intercept=False) for t in jnp.array([0.1, 0.9])]
     assert_allclose([model.coef[0] for model in fits], [1, 9], rtol=1e-6)

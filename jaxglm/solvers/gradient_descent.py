@@ -17,7 +17,7 @@ from jaxglm.penalties import Penalty
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 from jaxglm.solvers.functions import Function, penalty_for, starting_point
 from jaxglm.solvers.losses import Loss, loss_of
-from jaxglm.solvers.optimizers import Optimizer, Rule, Run, Setting, check_optimizer, has_kinks, rule_maker, value_dtype
+from jaxglm.solvers.optimizers import Optimizer, Rule, Run, Setting, check_optimizer, rule_maker, value_dtype
 from jaxglm.solvers.solution import History, Solution, Status
 from jaxglm.tracing import jitted
 
@@ -47,7 +47,8 @@ class Descent(NamedTuple):
 
     def steps_show_the_loss(self, loss: Loss) -> bool:
         """Whether the value that a step gets for nothing is the one that `evaluate` would give."""
-        return not (loss.is_noisy or self.rule.init.results.averages or has_kinks(self.penalty))
+        is_smooth = self.penalty is None or self.penalty.is_smooth
+        return is_smooth and not loss.is_noisy and not self.rule.init.results.averages
 
 
 def rules_on(

@@ -158,7 +158,7 @@ def _traced_rule(
         setting: Setting, run: Run, step: Array, value: Array, gradient: PyTree, f: Function, penalty: Penalty | None
     ) -> tuple[Run, PyTree]:
         size, rule = build(setting)
-        if penalty is not None and has_kinks(penalty):
+        if penalty is not None and not penalty.is_smooth:
             return _proximal_update(rule, run, gradient, penalty, size(step) if callable(size) else size)
         extra = _extra_arguments(run.state, f, value, gradient)
         moves, state = optax.with_extra_args_support(rule).update(gradient, run.state, run.params, **extra)
@@ -184,10 +184,6 @@ def _extra_arguments(state: PyTree, f: Function, value: Array, gradient: PyTree)
         return {"grad_fn": lambda params, _: jax.grad(f)(params)}
     usual = {"value": value, "grad": gradient, "value_fn": f}
     return usual | {"obj_fn": f} if _parts(state, optax.contrib.HutchinsonState) else usual
-
-
-def has_kinks(penalty: Penalty | None) -> bool:
-    return penalty is not None and any(term is not None for term in (penalty.l1, penalty.groups, penalty.lower))
 
 
 def value_dtype(params: PyTree) -> np.dtype:

@@ -236,6 +236,13 @@ def test_a_grid_reaches_the_start_of_an_objective():
     np.testing.assert_allclose(s.params, [[3], [6]])
 
 
+@pytest.mark.parametrize("every", [2, 100])
+def test_few_records_change_no_verdict(every):
+    s = jaxglm.sweep(lambda w: (w - 1) ** 2, 0.0, [0.001, 0.3, 1, 1.05], steps=100, record_every=every)
+    assert s.outcomes.tolist() == ["slow", "converged", "oscillating", "diverged"]
+    np.testing.assert_allclose(s.losses[0], 0.998 ** (2 * np.arange(0, 101, every)), rtol=1e-5)
+
+
 def test_sharpness_as_a_metric():
     def f(w):
         return (w**4).sum()

@@ -77,9 +77,10 @@ def sweep(
         runs = len(seed_list) * sum(len(plan.descents) for plan in plans)
         if record_every is None:
             charged = [p.course.costs for p in plans if p.course.names or not p.course.loss_is_free(p.descents[0])]
-            recorded = recorded_steps(steps, runs, charged)
+            shown = recorded_steps(steps, runs, charged)
         else:
-            recorded = np.append(np.arange(0, steps, require_count("record_every", record_every)), steps)
+            shown = np.append(np.arange(0, steps, require_count("record_every", record_every)), steps)
+        recorded = np.union1d(shown, outcomes.steps_to_judge(steps, all(plan.course.is_noisy for plan in plans)))
         with progress("Sweeping", steps * runs) as advance:
             traces = run_all(plans, seed_list, recorded, advance)
 
@@ -90,16 +91,18 @@ def sweep(
         for variant, plan, trace in zip(variants, plans, traces, strict=True):
             found = findings[plan.theory]
             verdicts = outcomes.classify(trace, recorded, found.goal, plan.course.is_noisy)
+            log = trace.log[:, np.isin(recorded, shown)]
             results[variant.key] = Sweep(
                 step_sizes=np.repeat(plan.step_sizes, len(seed_list)),
                 seeds=np.tile(seed_list.astype(int), len(plan.step_sizes)),
                 settings=variant.labels,
                 params=trace.params,
-                losses=trace.losses,
-                metrics={name: trace.log[..., i] for i, name in enumerate(plan.course.names, outcomes.FIRST_METRIC)},
-                recorded_steps=recorded,
+                losses=log[..., outcomes.LOSS],
+                metrics={name: log[..., i] for i, name in enumerate(plan.course.names, outcomes.FIRST_METRIC)},
+                recorded_steps=shown,
                 outcomes=verdicts,
                 steps_to_converge=outcomes.steps_to_converge(trace, recorded, found.goal, verdicts),
+                swings=np.ptp(trace.losses[:, recorded >= steps // 2], axis=1),
                 select=None if select == "loss" else select,
                 noisy=plan.course.is_noisy,
                 minimum=found.goal.lowest,

@@ -56,6 +56,12 @@ class Goal(NamedTuple):
         return np.clip(self.tolerance * (start - self.lowest), 0, self.most_excess) + self.noise(start)
 
 
+def steps_to_judge(steps: int, noisy: bool) -> np.ndarray:
+    """The fewest records for a verdict: the quarters, and without noise the last steps, which show a swing."""
+    quarters = steps * np.arange(5) // 4
+    return quarters if noisy else np.union1d(quarters, np.arange(max(steps - 3, 0), steps))
+
+
 def ran_away(trace: Trace, steps: np.ndarray) -> np.ndarray:
     """The runs that overflowed, or whose steps grow without end, uphill or down into a bottomless pit."""
     start, final = trace.losses[:, 0], trace.losses[:, -1]

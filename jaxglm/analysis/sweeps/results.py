@@ -34,6 +34,7 @@ class Sweep:
     recorded_steps: np.ndarray  # (records,): every step of a small problem, and fewer of a large one
     outcomes: np.ndarray  # "converged", "slow", "stuck", "oscillating" or "diverged"
     steps_to_converge: np.ndarray  # infinite unless converged
+    swings: np.ndarray  # the range of the loss over the second half of the steps
     select: str | None  # the metric that chooses the best run, or None for the loss
     noisy: bool  # whether the steps saw minibatches or the loss's own noise
     minimum: float  # the best value known, from the runs or from Newton's method
@@ -103,9 +104,8 @@ class Sweep:
         if not 0 < low < high < np.inf:
             return None
         # Kinks make a run tremble at any step size. Away from a smooth minimum, that shows no edge.
-        edge = self.losses[lost & (self.step_sizes == high)]
-        late = edge[:, self.recorded_steps >= self.recorded_steps[-1] // 2]
-        only_trembles = (late.max(axis=1) < late.min(axis=1) + 1e-3 * (edge[:, 0] - self.minimum)).all()
+        edge = lost & (self.step_sizes == high)
+        only_trembles = (self.swings[edge] < 1e-3 * (self.losses[edge, 0] - self.minimum)).all()
         return None if only_trembles and not self.has_minimum else (float(low), float(high))
 
     @property

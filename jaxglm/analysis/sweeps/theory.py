@@ -23,7 +23,7 @@ from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.functions import Function
 from jaxglm.solvers.losses import Loss
-from jaxglm.solvers.optimizers import has_kinks, needs_values, started
+from jaxglm.solvers.optimizers import needs_values, started
 from jaxglm.tracing import jitted, traced
 
 # With more parameters than this, a function that is not convex has too many minima for any one to matter.
@@ -166,7 +166,7 @@ class Theory:
 
 def theory_of(loss: Loss, w0: PyTree, options: dict[str, Array], penalty: Penalty | None) -> Theory:
     """Of a plain function. A smooth penalty counts as part of it."""
-    smooth, kinked = (None, penalty) if has_kinks(penalty) else (penalty, None)
+    smooth, kinked = (penalty, None) if penalty is None or penalty.is_smooth else (None, penalty)
     sources = [frozenset([index]) for index in range(len(jax.tree.leaves(w0)))]
     has_layers = _has_layers(program_of(loss.on_all), sources)
     # One draw of a loss's noise has a minimum of its own, and a search on many rows would outlast their minibatches.
