@@ -106,7 +106,7 @@ def tie_breaking_tilt(setup: Setup, penalty: Penalty, start: np.ndarray) -> np.n
     """Factors just above 1 for the flat strengths, which choose among a lasso's equally good solutions.
 
     There are several where levels add up to another term, or classes can share a constant. Interactions then give way
-    first, and next the commoner levels. The gradient at the start orders the rest, so no name decides.
+    first, and next the commoner levels. The rest go by a number that their rows' data give, and not by name.
     """
     encoder, n_classes = setup.problem.encoder, math.prod(setup.shape[1:])
     may_tie = n_classes % 2 == 0 or bool(getattr(innermost(encoder), "variables", ()))
@@ -116,9 +116,10 @@ def tie_breaking_tilt(setup: Setup, penalty: Penalty, start: np.ndarray) -> np.n
     for name, positions in whole_terms(encoder, setup.f.intercept).items():
         degrees[positions] = len(variables[name])
     sizes = column_moments(setup.f.design, setup.f.weights)[1]
-    gradient = setup.f.derivatives(start.reshape(setup.shape), None).gradient
+    w = start.reshape(setup.shape)
+    signatures = setup.f.hessian_times(w, setup.f.derivatives(w, None).gradient[None])[0]
     # In float32, so that rounding does not part equals.
-    keys = np.float32([gradient, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)])
+    keys = np.float32([signatures, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)])
     ranks = np.lexsort(keys).argsort()
     return 1 + _TILT * np.sqrt(ranks / len(ranks))  # sums of roots do not tie
 
