@@ -91,7 +91,7 @@ def _on_independent_columns(
 ) -> Descent:
     """Aliased columns are held at 0, and nearly dependent ones are made orthonormal."""
     f, by_column = provider.f, provider.free.reshape(len(shift), -1)
-    columns = by_column.any(axis=1)
+    columns = np.asarray(by_column.any(axis=1))
     has_same_classes = (by_column[columns] == by_column[columns][:1]).all()
     if f.has_ridge or not has_same_classes:
         return Descent(f, provider.free, provider, provider.probe(start, derivatives, rows.observed, None))

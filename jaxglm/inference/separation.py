@@ -146,7 +146,7 @@ class Cells:
         mix, width = np.random.default_rng(0).uniform(1, 2, len(scale)), self.per_row * len(scale)
         keys, sizes = self.f.map(_keys, cells, directions=directions / scale, noise=noise / scale, mix=mix, width=width)
         order = xp.lexsort((sizes.ravel(), keys.ravel()))
-        firsts = order[xp.flatnonzero(xp.diff(keys.ravel()[order], prepend=-np.inf))]
+        firsts = order[xp.flatnonzero(xp.diff(keys.ravel()[order], prepend=-np.inf) > 1e-13)]
         return np.divmod(np.sort(np.asarray(firsts)), self.per_row)
 
     def _largest_margins(self, cells: Array, directions: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Linear programs on the cone {u : Au ≥ 0}."""
+"""The cone {u : Au ≥ 0}: a direction deep inside it, the signs that forms take on it, and its edges."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,6 @@ from jaxglm.arrays import even_slices
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.linalg import triangular_inverse
 
-Sparse = scipy.sparse.sparray
-
 # Each program sees only this many more rows than the last; the others are checked against its answer.
 _ROWS_PER_ROUND = 500
 _ZERO = 1e-9
@@ -20,7 +18,7 @@ _NOT_A_SUM = 1e-7
 _MOST_RAYS = 1000  # beyond one for each dimension; their number can grow exponentially with that
 
 
-def widest_direction(a: Sparse) -> np.ndarray:
+def widest_direction(a: scipy.sparse.sparray) -> np.ndarray:
     """A u with Au ≥ 0 that makes as many rows positive as any can, each of them at least 1."""
     u = np.zeros(a.shape[1])
     for columns, part, scale in _independent_parts(a):
@@ -32,9 +30,9 @@ def widest_direction(a: Sparse) -> np.ndarray:
     return u
 
 
-def possible_signs(a: Sparse, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def possible_signs(a: scipy.sparse.sparray, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row c of `forms`, whether c·u can be positive, and whether it can be negative, on the cone."""
-    positive = forms[:, abs(a).sum(axis=0) == 0].any(axis=1)  # no row bounds these
+    positive = np.count_nonzero(forms[:, abs(a).sum(axis=0) == 0], axis=1) > 0  # no row bounds those columns
     negative = positive.copy()
     for columns, part, scale in _independent_parts(a):
         rows = _unit_rows(part)
@@ -52,14 +50,15 @@ def possible_signs(a: Sparse, forms: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 @single_threaded_blas()
-def spanning_rays(a: Sparse) -> tuple[np.ndarray, bool]:
+def spanning_rays(a: scipy.sparse.sparray, rounding: float = 0.0) -> tuple[np.ndarray, bool]:
     """Columns whose non-negative sums include the whole cone, and whether they are its edges and so give no more.
 
     Some u must make every row positive. It is best if Au = 1, and the rays are then about as long as that u.
+    Columns that are dependent to within `rounding` leave the cone open both ways.
     """
     blocks, is_exact = [], True
     for columns, part, scale in _independent_parts(a):
-        rays, is_finished = _edges(part)
+        rays, is_finished = _edges(part, rounding)
         blocks.append(np.zeros((a.shape[1], rays.shape[1])))
         blocks[-1][columns] = rays / scale[:, None]
         is_exact &= is_finished
@@ -67,13 +66,13 @@ def spanning_rays(a: Sparse) -> tuple[np.ndarray, bool]:
     return np.hstack([*blocks, unbounded, -unbounded]), is_exact
 
 
-def _edges(a: np.ndarray) -> tuple[np.ndarray, bool]:
+def _edges(a: np.ndarray, rounding: float) -> tuple[np.ndarray, bool]:
     """The double description method: start from as many rows as the rank, and cut the cone with one more at a time."""
     if a.shape[1] == 1:
         return 1 / a[[abs(a).argmax()]], True
     # Pivoting picks rows that are no sum of others, which for a factor's levels are all that matter.
     axes, triangle, _ = scipy.linalg.qr(a.T, pivoting=True)
-    rank = np.count_nonzero(abs(triangle.diagonal()) > _ZERO * abs(triangle[0, 0]))
+    rank = np.count_nonzero(abs(triangle.diagonal()) > max(rounding, 1e-15) * abs(triangle[0, 0]))
     basis, lines = axes[:, :rank] @ triangular_inverse(triangle[:rank, :rank]).T, axes[:, rank:]
     rows = a @ basis
     rows = rows[np.argsort(rows.min(axis=1))]  # the deepest cuts first
@@ -91,7 +90,8 @@ def _cut_by_all(rows: np.ndarray) -> tuple[np.ndarray, bool]:
             heights = left[depths.argmin()] @ rays
             left, kept = left[depths < -_ZERO], heights >= -_ZERO
             pairs = _neighbours(on_face, np.flatnonzero(heights > _ZERO), np.flatnonzero(~kept), rank)
-            if pairs is None or kept.sum() + pairs.shape[1] > rank + _MOST_RAYS:
+            # Without any pair, the cone is thinner than rounding.
+            if pairs is None or not pairs.size or kept.sum() + pairs.shape[1] > rank + _MOST_RAYS:
                 return rays, False
             above, below = pairs
             share = heights[above] / (heights[above] - heights[below])
@@ -126,7 +126,7 @@ def _is_combination(rows: np.ndarray, form: np.ndarray) -> bool:
     return bool(nnls(rows.T, form, maxiter=100 * len(rows))[1] < _NOT_A_SUM)
 
 
-def _independent_parts(a: Sparse) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _independent_parts(a: scipy.sparse.sparray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Groups of columns that share no row, each with its rows as a dense array, and what its columns were divided by.
 
     A rare level is a part of one column.

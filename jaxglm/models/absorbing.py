@@ -33,56 +33,51 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
     if options.covariance in ("HC2", "HC3"):
         raise InputError(f"{options.covariance} needs each row's leverage, which absorbed effects hide. Use 'HC1'.")
     f, encoder, table = setup.f, cast(Any, setup.problem.encoder), cast(Table, setup.problem.design)
-    (n, width), p = table.shape, len(encoder.terms)
-    needed = 8 * p * (4 * n + 4 * width + 6 * p)
-    require_memory(needed, f"Absorbing effects from {p:,} columns", "Move the widest factors after the bar.")
-    levels = [table.to_rows(factor.columns) for factor in table.coded[-len(encoder.absorbed) :]]
-    factors = Crossed(levels, list(encoder.absorbed_columns.values()))
+    factors, n, p = _factors_of(table, encoder), len(f.y), len(encoder.terms)
     weights = np.ones(n) if f.weights is None else f.weights
     target = _working_response(setup, factors.codes[factors.widest], weights)
     live = LiveRows(table, factors, weights, f.map(open_sides)[:, 0] if can_separate(f) else np.zeros(n))
     optimum, columns = absorbed_optimum(f, factors, live, target, options.max_steps)
+    coef = columns.to_design(optimum.params)
 
-    # A term that the live rows do not determine is aliased if the separated ones do not either.
+    # A term that the live rows do not determine is aliased if the separated ones do not either, and else infinite.
     limit, whole, n_separated = None, columns, int(live.separated.sum())
-    null: np.ndarray | None = columns.loose + columns.null.sum(axis=1)
     if n_separated:
         whole = columns if columns.kept.all() else within(table, factors, weights, target)
         limit = live.limit(columns, lost=columns.null[:, whole.kept[~columns.kept]])
-        null = None if whole.kept.all() else whole.loose + whole.null.sum(axis=1)
-        encoder = encoder.without_separated(np.append(0, limit.drift), limit.tie, live.weights @ factors.matrix > 0)
+        drift = np.append(0, np.asarray(limit.drift))
+        encoder = encoder.without_separated(drift, limit.tie, live.weights @ factors.matrix > 0)
 
-    counted = setup.reweighted(optimum.f.weights)
-    counts = counted.f.weights > 0
+    counted, counts = setup.reweighted(optimum.f.weights), np.asarray(optimum.f.weights) > 0
     sizes = 1.0 * counts @ factors.matrix
-    n_levels = {name: int(np.count_nonzero(sizes[part])) for name, part in encoder.absorbed_columns.items()}
-    spare = np.array([*n_levels.values()]) - 1
-    rank = int(columns.kept.sum() + spare.sum() + 1)
-    loss, slope, information = replace(optimum.f, weights=live.weights).map(
-        Objective.row_terms, w=optimum.params, order=rows.information(optimum.f.family)
-    )
+    n_levels = np.array([np.count_nonzero(sizes[part]) for part in factors.parts])
+    n_effects = int((n_levels - 1).sum()) + 1
+    rank = int(columns.kept.sum()) + n_effects
+    with_singletons, order = replace(optimum.f, weights=live.weights), rows.information(optimum.f.family)
+    loss, slope, information = with_singletons.map(Objective.row_terms, w=optimum.params, order=order)
     pearson = np.nansum(slope**2 / information) if f.family.estimates_dispersion else np.nan
     statistics = statistics_of(counted, optimum._replace(loss=loss @ counts, pearson=pearson), options, rank)
 
     clusterings, covariance = clusterings_of(setup), Covariance(None)
-    if options.covariance and not (optimum.caution and f.family.name == "huber"):  # then its threshold is 0
+    has_zero_threshold = optimum.caution and f.family.name == "huber"
+    if options.covariance and not has_zero_threshold:
         informed = columns if f.family.is_least_squares else _informed(columns, factors, information, live.weights)
-        nested = [any(_is_nested(codes, way, counts) for way in clusterings) for codes in factors.codes]
-        charged, dispersion = rank - spare @ nested, statistics.dispersion or 0.0
+        is_nested = [any(_is_nested(codes, way, counts) for way in clusterings) for codes in factors.codes]
+        charged, dispersion = rank - (n_levels - 1) @ is_nested, statistics.dispersion or 0.0
         covariance = _covariance(optimum, informed, information, options.covariance, dispersion, charged, clusterings)
 
-    coef = columns.to_design(optimum.params)
     has_shares = f.family.is_binomial and (f.y % 1).any()
-    outcomes = setup.problem.columns.get("trials", weights if has_shares else 1)
+    outcomes: Any = setup.problem.columns.get("trials", weights if has_shares else 1)
     absorbed = Absorbed(
         coef=coef,
-        null=null,
+        # The limit knows the rows that the live levels do not connect.
+        null=None if limit and whole.kept.all() else whole.loose + whole.null.sum(axis=1),
         limit=limit,
         effects=_effects(factors, sizes, counts, coef, columns, limit),
-        n_levels=n_levels,
+        n_levels=dict(zip(encoder.absorbed, n_levels.tolist(), strict=True)),
         n_singletons=setup.null.n_rows - counted.null.n_rows - n_separated,
         n_separated=n_separated,
-        rows_per_effect=float(np.sum(outcomes * counts) / (spare.sum() + 1)),
+        rows_per_effect=float(np.sum(outcomes * counts) / n_effects),
     )
     return described(
         setup,
@@ -102,6 +97,14 @@ def absorbed_model(setup: Setup, options: Options) -> GLM:
         rank=rank,
         absorbed=absorbed,
     )
+
+
+def _factors_of(table: Table, encoder: Any) -> Crossed:
+    (n, width), p = table.shape, len(encoder.terms)
+    needed = 8 * p * (4 * n + 4 * width + 6 * p)
+    require_memory(needed, f"Absorbing effects from {p:,} columns", "Move the widest factors after the bar.")
+    levels = [table.to_rows(factor.columns) for factor in table.coded[-len(encoder.absorbed) :]]
+    return Crossed(levels, list(encoder.absorbed_columns.values()))
 
 
 def _working_response(setup: Setup, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -147,7 +150,7 @@ def _covariance(
     if (values < 1e-12 * abs(information).sum()).any():
         warn(FLAT_MINIMUM)
         return Covariance(None)
-    bread, n = vectors / np.sqrt(values), np.count_nonzero(f.weights)
+    bread, n = vectors / np.sqrt(values), np.count_nonzero(np.asarray(f.weights))
     correction = (n if kind == "HC1" else n - 1) / (n - charged) if n > charged else np.nan
     if kind == "classical" or rank == 0:
         return Covariance(basis @ bread * (dispersion * (1 if f.family.is_least_squares else correction)) ** 0.5)

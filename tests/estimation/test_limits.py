@@ -131,3 +131,11 @@ def test_an_average_over_factors_that_only_a_separated_row_connects(formula):
 def test_an_average_of_levels_that_each_lack_a_class():
     model = jaxglm.fit("y ~ g", {"g": list("aabbcc"), "y": list("pqqrrp")}, family="multinomial")
     assert_allclose(model.predict({"g": ["a", "new"]}, unseen="average"), [[0.5, 0.5, 0], [np.nan] * 3])
+
+
+def test_a_slope_that_separates_a_group_far_from_its_origin():
+    x, group = np.append([-1, -1, 1, 1], np.linspace(-1, 1, 1000)), np.arange(1004) >= 4
+    y = np.where(group, x > 0, np.arange(1004) % 2)
+    model = jaxglm.fit({"x": 1e6 + x, "group": group, "both": (1e6 + x) * group}, y, family="binomial")
+    new = 1e6 + np.array([-2, -0.002, 0, 0.002, 2])
+    assert_array_equal(model.predict({"x": new, "group": [True] * 5, "both": new}), [0, 0, np.nan, 1, 1])

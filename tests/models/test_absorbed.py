@@ -353,3 +353,23 @@ def test_opposite_infinite_levels_decide_only_the_rows_that_showed_which_wins(fo
     new = {"firm": ["also", "a", "always", "also", "b"], "year": ["bad", "only", "bad", "v", "bad"]}
     assert_array_equal(model.predict(new), [np.nan, np.nan, 1, 1, 0])
     assert_allclose(model.predict(data), [0.5] * 8 + [1, 1, 1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("response", "options"),
+    [
+        ("I(y * (1 + 9 * (shop < 3)))", {"family": lambda eta, y: jnp.log1p((y - eta) ** 2)}),  # concave at the start
+        ("I(cost + 1)", {"family": "gamma", "link": "identity"}),  # the start has a negative mean
+    ],
+)
+def test_a_poor_start_still_ends_where_the_slopes_cancel(panel, response, options):
+    model = fit(f"{response} ~ x | region + year", panel, **options)
+    dummies = fit(f"{response} ~ x + C(region) + C(year)", panel, **options)
+    assert_allclose(model.predict(panel), dummies.predict(panel), atol=1e-6)
+
+
+def test_an_effect_that_its_level_and_a_term_pull_opposite_ways_has_no_sign():
+    rows = [("a", 0, 0), ("a", 0, 1), ("a", 1, 1), ("never", 0, 0), ("paid", 1, 1), ("even so", 1, 0)]
+    model = fit("won ~ paid | firm", pd.DataFrame(rows, columns=["firm", "paid", "won"]), family="binomial")
+    effects = model.absorbed_effects()["firm"][["a", "never", "paid", "even so"]]
+    assert_allclose(effects, [0, -np.inf, np.nan, -np.inf], atol=1e-9)

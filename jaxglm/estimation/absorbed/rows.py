@@ -61,7 +61,7 @@ class LiveRows:
         cone = sparse.csr_array(gains * (abs(gains) > columns.tie))
         rises, falls = possible_signs(cone, lost[: len(columns.kept)])
         signs = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf])
-        rivals = np.hstack([further, loose, -loose, lost @ spanning_rays(cone)[0]])
+        rivals = np.hstack([further, loose, -loose, lost @ spanning_rays(cone, columns.tie)[0]])
         limit = Limit(self.direction, columns.tie, signs).with_rivals(rivals)
         return limit.trusting(self.table.take_rows(np.flatnonzero(self.separated)), None)
 
