@@ -230,7 +230,7 @@ class _WorkingHessian:
             return False
         move = (at.params - self._formed_at.params)[self.kept]
         drift = move @ self.matrix @ move / residual_scale(at.sizes)
-        return bool(ratio > 0.03 or not drift < (1e-4 if self._cost(self.columns.sum()) < _FREE_HESSIAN else 7e-3))
+        return bool(ratio > 0.03 or not drift < (1e-4 if self._cost(self.columns.sum()) < _FREE_HESSIAN else 2e-2))
 
     def _chosen(self, points: list[Evaluation], penalties: Sequence[Penalty]) -> np.ndarray:
         (n, p), middle = self.f.design.shape, points[len(points) // 2]
