@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # The more a row's mean is in doubt, the finer the quadrature over it must be. The doubt is the mean's range over
 # ±3 standard errors, in standard deviations of the response.
 _DOUBTS, _NODES = (0.5, 5), (5, 31, 1001)
+_VAST = 1e50  # a mean is cut off here, where its variance is still finite. An end that depends on that is infinite.
 Parameters = Callable[[Array, Array], tuple[Array, ...]]
 
 
@@ -89,7 +90,7 @@ def prediction_intervals(
         counts = np.take(_NODES, np.digitize(doubt, _DOUBTS))
         for count in np.unique(counts):
             some, (nodes, masses) = counts == count, _quadrature(count)
-            means = _means(model.family, eta[some] + error[some] * nodes)
+            means = _means(model.family, eta[some] + error[some] * nodes).clip(-_VAST, _VAST)
             for end, share in enumerate((tail, 1 - tail)):
                 ends[some, end] = _quantile(share, distribution, parameters, means, size[some], masses)
     return encoded.spread(ends)
@@ -201,12 +202,19 @@ def _quantile(
     def excess(value: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return distribution.cdf(value[:, None], *parameters(means[rows], size[rows])) @ masses - share
 
-    # It lies between the quantiles for the least and the greatest mean, which for small counts are often equal.
-    low, high = (distribution.ppf(share, *parameters(end, size[:, 0])) for end in (means.min(1), means.max(1)))
-    rows = np.flatnonzero(high - low > 1e-10 * abs(low))
+    def bound(mean: np.ndarray, deviations: float) -> np.ndarray:
+        own = parameters(mean, size[:, 0])
+        centre, variance = distribution.stats(*own)
+        spread = 1.01 * np.sqrt(variance) + 1e-9 * abs(centre)  # with room for rounding
+        return np.clip(centre + deviations * spread, *distribution.support(*own))
+
+    # Cantelli's inequality brackets it. SciPy's own quantiles would be closer, but can hang on very large counts.
+    odds = math.sqrt(share / (1 - share))
+    low, high = bound(means.min(axis=1), -1 / odds), bound(means.max(axis=1), odds)
+    rows = np.flatnonzero(low < high)
     if len(rows) and hasattr(distribution, "pmf"):  # the root is a jump, at a whole number
         found = find_root(excess, (low[rows] - 0.25, high[rows]), args=(rows,), tolerances={"xatol": 0.9})
         high[rows] = np.floor(found.bracket[1])
     elif len(rows):
         high[rows] = find_root(excess, (low[rows], high[rows]), args=(rows,), tolerances={"xrtol": 1e-10}).x
-    return high
+    return np.where(high > 1e-6 * _VAST, np.inf, high)

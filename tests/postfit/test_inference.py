@@ -378,3 +378,11 @@ def test_effects_of_text_in_an_expression_and_of_a_column_that_is_also_the_expos
     slope = model.predict(data) * (model.coef[1] + 1 / data.t)
     effects = model.marginal_effects(data).effect
     assert_allclose(effects[["t", "g[T.b]", "g[T.c]"]], [slope.mean(), 0, step.mean()], rtol=1e-7)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_prediction_intervals_far_beyond_the_data_are_found(family):
+    model = jaxglm.fit(np.linspace(0, 1, 6), [9, 1, 14, 2, 25, 6], family=family)
+    found, of_mean = model.prediction_intervals([20, 400]), model.mean_intervals([20, 400])
+    assert_allclose(np.log(found[0, 1]), np.log(of_mean[0, 1]), rtol=0.01)  # the mean's doubt is all that matters
+    assert found[1].tolist() == [0, np.inf]
