@@ -70,11 +70,12 @@ def recorded_steps(steps: int, runs: int, charged: list[Costs]) -> np.ndarray:
     count = max(_MOST_KEPT // runs, 2000)
     for costs in charged:
         count = min(count, 2000, max(_SMALL_WORK // runs, steps * costs.step // 8) // costs.record)
-    # The thinnest grid below has some twenty records, which would outweigh small minibatches.
-    if count < 20 and any(20 * costs.record > max(steps, 40) * costs.step for costs in charged):
-        return np.unique(steps * np.arange(5) // 4)
     if steps <= count:
         return np.arange(steps + 1)
+    # The grid below has at least some twenty records, which would outweigh small minibatches.
+    if count < 16 and any(costs.record > 2 * costs.step for costs in charged):
+        parts = 8 if count else 4
+        return np.unique(steps * np.arange(parts + 1) // parts)
     early = np.geomspace(1, steps, max(count // 2, 8)).round().astype(int)
     parts = 8 * max(count // 16, 1)
     return np.unique(np.r_[early, steps * np.arange(parts + 1) // parts, max(steps - 3, 0) : steps])
