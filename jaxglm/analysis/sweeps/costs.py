@@ -35,7 +35,8 @@ def costs_of_function(loss: Loss, metrics: dict[str, Traced], w0: PyTree) -> Cos
     step = entries_made(loss.on_batch) + 4 * size
     record = entries_made(loss.on_all) + size + sum(map(entries_made, metrics.values()))
     # Where reading the data is most of the work, as in a linear model, many runs should share that.
-    read = _entries([*program_of(loss.on_batch).constvars, *program_of(loss.on_batch).invars])
+    program = program_of(loss.on_batch)
+    read = entries([*program.constvars, *program.invars])
     sharing = min(8 * read // step, block_entries() // _LEAST_ROWS, _MOST_HELD // step)
     return Costs(step, record, max(1, block_entries() // step, sharing))
 
@@ -74,7 +75,7 @@ def recorded_steps(steps: int, runs: int, charged: list[Costs]) -> np.ndarray:
         return np.arange(steps + 1)
     # The grid below has at least some twenty records, which would outweigh small minibatches.
     if count < 16 and any(costs.record > 2 * costs.step for costs in charged):
-        parts = 8 if count else 4
+        parts = 4 if any(8 * costs.record > steps * costs.step for costs in charged) else 8
         return np.unique(steps * np.arange(parts + 1) // parts)
     early = np.geomspace(1, steps, max(count // 2, 8)).round().astype(int)
     parts = 8 * max(count // 16, 1)
@@ -90,11 +91,11 @@ def _entries_made(program: Jaxpr) -> int:
     total = 0
     for equation in program.eqns:
         inner = sum(map(_entries_made, jaxprs_in_params(equation.params))) * (equation.params.get("length") or 1)
-        total += inner or _entries(equation.outvars)
+        total += inner or entries(equation.outvars)
     return total
 
 
-def _entries(variables: Sequence[Var]) -> int:
+def entries(variables: Sequence[Var]) -> int:
     return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in variables)
 
 

@@ -175,7 +175,7 @@ class Study:
         terms = [getattr(penalties, name)(strength) for name, strength in options]
         if self.penalty is not None:
             terms.append(penalty_for(self.f, w0, self.penalty))
-        return jax.device_get(penalty_for(self.f, w0, sum(terms))) if terms else None
+        return jax.device_get(penalty_for(self.f, w0, sum(terms, Penalty()))) if terms else None
 
 
 def scalars_of(aux: PyTree) -> dict[str, Array]:

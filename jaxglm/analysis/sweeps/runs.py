@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -91,7 +91,7 @@ def run_all(
     return traces
 
 
-def _side_by_side(work: list[Iterator[float]], advance: Callable[[float], None]) -> None:
+def _side_by_side(work: Sequence[Iterator[float]], advance: Callable[[float], None]) -> None:
     wide, products = jax.enable_x64.value, jax.default_matmul_precision.value
 
     def take_turn(stretches: Iterator[float]) -> list[float]:

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 from jaxglm.analysis.landscape import Landscape, landscape_of
 from jaxglm.analysis.minima import Minimum, find_minimum
 from jaxglm.analysis.spectra import extreme_eigenvalues
-from jaxglm.analysis.sweeps.costs import entries_made, program_of
+from jaxglm.analysis.sweeps.costs import entries, entries_made, program_of
 from jaxglm.analysis.sweeps.outcomes import Goal, Trace, ran_away
 from jaxglm.arrays import Array, PyTree
 from jaxglm.families.lookup import resolve
@@ -47,7 +47,7 @@ class Theory:
     penalty: Penalty | None
     has_layers: bool = False
     is_futile: bool = False  # whether a search would say nothing about the runs
-    evaluations: float = np.inf  # that a search may take
+    evaluations: float = np.inf  # that a search may take: any number before the runs, and a share of theirs after
 
     @cached_property
     def landscape(self) -> Landscape:
@@ -88,7 +88,7 @@ class Theory:
         if losses[best, -1] < first.value - 1e3 * landscape.eps * (first.size + abs(first.value)) and not first.recedes:
             minimum = find_minimum(landscape, end, self.penalty, self.evaluations)  # a run found a lower valley
         # A network can have one valley that leads to infinity, and a minimum in another.
-        has_minimum = True if minimum.attained else False if minimum.recedes and self.looks_convex else None
+        has_minimum = minimum.attained if minimum.attained or (minimum.recedes and self.looks_convex) else None
         is_zero = _is_zero(min(minimum.value, lowest), start, landscape.eps)
         lowest = minimum.value if minimum.attained else min(minimum.value, lowest)
         most_excess = self._rise_near(minimum, tolerance**0.5) if is_zero else tolerance**0.5 * abs(lowest)
@@ -187,7 +187,7 @@ def _has_layers(program: Jaxpr, sources: list[frozenset[int]]) -> bool:
     for equation in program.eqns:
         operands = [frozenset() if isinstance(a, Literal) else depends.get(a, frozenset()) for a in equation.invars]
         name, union = equation.primitive.name, frozenset().union(*operands)
-        if name in ("dot_general", "conv_general_dilated") and all(operands) and equation.outvars[0].aval.size > 1:
+        if name in ("dot_general", "conv_general_dilated") and all(operands) and entries(equation.outvars) > 1:
             return True
         if name == "mul" and all(operands) and operands[0].isdisjoint(operands[1]):
             return True
