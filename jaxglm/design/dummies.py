@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_MOST_KEPT = 2**19  # ones that stay in memory between fits
+
 
 class Dummies(NamedTuple):
     columns: np.ndarray  # rows × factors, in int32: where each row has a 1
@@ -33,13 +35,15 @@ class Dummies(NamedTuple):
         from scipy import sparse
 
         n, count = self.columns.shape
-        ones, starts = _pattern(1 << n.bit_length(), count)
+        ones, starts = _kept_pattern(1 << n.bit_length(), count) if n * count < _MOST_KEPT else _pattern(n, count)
         matrix = sparse.csc_array((self.width, n)) if transposed else sparse.csr_array((n, self.width))
         # SciPy's constructors would copy these slices.
         matrix.data, matrix.indices, matrix.indptr = ones[: n * count], self.columns.ravel(), starts[: n + 1]
         return matrix
 
 
-@lru_cache(maxsize=4)
 def _pattern(n_rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.ones(n_rows * count), np.arange(0, n_rows * count + 1, count, dtype=np.int32)
+
+
+_kept_pattern = lru_cache(maxsize=4)(_pattern)

@@ -125,7 +125,7 @@ class Table(Design):
 
     def gram(self, h: Array | None) -> Array:
         h = np.ones(self.shape[0]) if h is None else h
-        gram = self._coded_gram(h)[:-1, :-1]
+        gram = self._coded_gram(h.astype(np.float64, copy=False))[:-1, :-1]
         for position, column in zip(self.positions, self.numbers.values.T, strict=True):
             gram[position] = gram[:, position] = self._coded_transpose_dot(h * column)
         gram[np.ix_(self.positions, self.positions)] = self.numbers.gram(h)
