@@ -199,7 +199,17 @@ def test_a_firm_named_total_is_data(write):
     assert jaxglm.read_table(write("firm,x\nShell,9\nBP,8\nTotal,17\nEni,5")).x.tolist() == [9, 8, 17, 5]
 
 
-@pytest.mark.parametrize("values", [[9, 8, 6, 23], [1024, 2048, 3072, 4096], [1, 1, 1, 1, 2, 6, 9, 14, 30, 70]])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [9, 8, 6, 23],
+        [1024, 2048, 3072, 4096],
+        [1, 1, 1, 1, 2, 6, 9, 14, 30, 70],
+        [56, 1, 7, 26, 11, 0, 7, 0, 4, 1],  # `match` in DAAG's cuckoohosts
+        [1, 1, 1, 1, 1, 1, 1, 1, 5, 1],  # `geoErr` in DAAG's hotspots2006
+        [0.9, 0.5, -0.7, -0.3, 0.1, -0.3, 5.3 - 5.1, -0.1, -0.1],
+    ],
+)
 def test_a_sum_that_may_be_chance_is_data(write, values):
     text = "".join(f"shop {i},{value}\n" for i, value in enumerate(values))
     assert jaxglm.read_table(write("shop,x\n" + text)).x.tolist() == values

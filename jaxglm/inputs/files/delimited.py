@@ -95,7 +95,7 @@ def open_delimited(file: Path, content: bytes, text: Mapping[str, Collection[str
         if row is not None:
             raise InputError(
                 f"Column {name!r} has {series.iloc[row]} at {place(row)}, which is the sum of the other rows. "
-                "Remove that row of totals, and any other summary."
+                "Remove that row of totals, and any other summary. If it is data, use a data frame or a Parquet file."
             )
         return series
 

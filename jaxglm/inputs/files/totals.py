@@ -1,5 +1,6 @@
 """A spreadsheet's row of totals, which would be fitted as one more observation."""
 
+import math
 import re
 from itertools import product
 
@@ -46,7 +47,8 @@ def row_of_totals(values: np.ndarray, labels: pa.ChunkedArray) -> int | None:
 def _is_unlikely(x: np.ndarray, at: int, summaries: list[int]) -> bool:
     """Whether `x[at]` would hardly be the sum of the rows outside `summaries` by chance."""
     data = np.delete(x, summaries)
-    n_summed, has_many_digits = np.count_nonzero(data), float(f"{x[at]:.3g}") != x[at]
+    n_summed = np.count_nonzero(data)
+    has_many_digits = not math.isclose(float(f"{x[at]:.3g}"), x[at])  # 0.1999999999999997 has one
     if n_summed < 3:
         return False
     # Few summed rows or many summaries need a second coincidence. A small whole mean would not be one.
@@ -56,8 +58,21 @@ def _is_unlikely(x: np.ndarray, at: int, summaries: list[int]) -> bool:
     n_above = sum(row == position for position, row in enumerate(summaries))
     if max(n_above, len(summaries) - n_above) > _FEW_SUMMARIES and not has_mean:
         return False
-    # A column that is nearly all zeros, or of small whole numbers with both signs, would pass by chance.
-    return summaries == [len(x) - 1] or abs(x[at]) > abs(data).max() or has_many_digits
+    if has_many_digits or summaries == [len(x) - 1]:
+        return True
+    # Small whole numbers pass by chance if they have both signs, or if any rows at all may be left out of the sum.
+    others = x[[row for row in summaries if row != at]]
+    return abs(x[at]) > abs(data).max() and (len(others) == 0 or _are_statistics(others, data))
+
+
+def _are_statistics(values: np.ndarray, data: np.ndarray) -> bool:
+    """Whether each value describes the data, perhaps rounded."""
+    if len(np.unique([*data, *values])) <= 2:  # every row is then a minimum or a maximum
+        return False
+    exact = [data.min(), data.max(), np.median(data), len(data)]
+    rounded = [data.mean(), data.std(), data.std(ddof=1), data.var(), data.var(ddof=1)]
+    known = np.concatenate([exact, *(np.round(rounded, decimals) for decimals in range(4))])
+    return bool(np.isclose(values[:, None], known, rtol=1e-3).any(axis=1).all())
 
 
 def _stands_apart(labels: pa.ChunkedArray, row: int) -> bool:
