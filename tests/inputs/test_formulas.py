@@ -1,5 +1,6 @@
 """A formula must give the columns that formulaic gives, and remember them for new rows."""
 
+import pickle
 import re
 
 import formulaic
@@ -129,3 +130,18 @@ def test_a_level_with_unpaired_brackets_can_be_named(tmp_path):
         model = jaxglm.load(tmp_path / "model.json")
         np.testing.assert_allclose(model.coef, [7, -5, 14])
         assert model.terms[1].startswith(terms[:18])
+
+
+@pytest.mark.parametrize("formula", [FORMULAS[0], *FORMULAS[9:], "y ~ ns(x, df=3) + cut(z, 3) | a"])
+def test_a_model_of_a_formula_can_be_pickled(formula):
+    data = table(200)
+    model = jaxglm.fit(formula, data, family="gaussian")
+    expected = model.predict(data)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(data), expected, rtol=0)
+
+
+@pytest.mark.parametrize("term", ["scale({})", "center({})", "poly({}, 2)", "bs({}, df=4)", "ns({}, df=2)"])
+def test_a_transform_does_not_learn_from_infinite_values(term):
+    data = table(50)
+    with pytest.raises(InputError, match=f"infinite values, .* and {sum(data.k == 1)} of its 50 rows"):
+        jaxglm.fit("y ~ " + term.format("log(k - 1)"), data, family="gaussian")

@@ -219,6 +219,8 @@ def evaluate(
         state = states.setdefault(str(number), {})
         if not state and any(function is _vocabulary()[name] for name in ("poly", "cut", *_SPLINES)):
             _require_narrow(text, [*arguments[1:2], *map(options.get, ("df", "degree", "knots", "breaks"))])
+        if not state and arguments and function is not _vocabulary()["cut"]:
+            _require_finite(text, np.asarray(arguments[0]))
         if only_learn and number == 0:
             from jaxglm.inputs.formulas.transforms import learn_state
 
@@ -244,6 +246,15 @@ def _require_narrow(text: str, sizes: Sequence[Any]) -> None:
     width = max(int(size) if isinstance(size, Integral) else np.size(size) for size in sizes)
     if width > _MOST_BASIS_COLUMNS:
         raise InputError(f"{text} asks for {width:,} columns, and the limit is {_MOST_BASIS_COLUMNS:,}. Use fewer.")
+
+
+def _require_finite(text: str, values: np.ndarray) -> None:
+    """One infinite value would spoil a mean or the knots, and so every row."""
+    if values.dtype.kind == "f" and (count := np.count_nonzero(np.isinf(values))):
+        raise InputError(
+            f"{text} cannot learn from infinite values, such as log(0), and {count:,} of its {len(values):,} rows "
+            "have one. Drop those rows or correct them."
+        )
 
 
 def learns(expression: Expression, names: Mapping[str, Any]) -> bool:

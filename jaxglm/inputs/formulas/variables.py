@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,10 @@ class Variable:
     labels: tuple[str, ...] = ("",)  # the keys of its parts
     levels: Levels | None = None
     short_name: str = ""  # in place of `name`, in the names of its columns
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties, since compiled code cannot be pickled."""
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     @cached_property
     def expression(self) -> Expression:
