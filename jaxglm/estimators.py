@@ -13,7 +13,8 @@ from jaxglm.errors import InputError, SeparationError, listing, warn
 from jaxglm.families.base import REAL
 from jaxglm.families.lookup import FamilyLike, resolve
 from jaxglm.inputs.arrays import MatrixEncoder
-from jaxglm.inputs.problem import INTERCEPT
+from jaxglm.inputs.predictors import LayoutEncoder
+from jaxglm.inputs.problem import INTERCEPT, Encoder
 from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.vectors import row_columns
 from jaxglm.models.fitting import fit
@@ -70,7 +71,8 @@ class _Estimator(BaseEstimator):
         require_size("separation_l2", self.separation_l2)
         try:
             model = fit(X, y, **options)
-            if not model.separated:
+            # No penalty reaches a further predictor, which is a constant here: no excess zeros, say.
+            if not set(model.separated) - {f"{name}: {INTERCEPT}" for name in model.family.predictors[1:]}:
                 return model
             cause = f"{listing(model.separated)} had no finite estimate"
         except SeparationError:
@@ -84,8 +86,8 @@ class _Estimator(BaseEstimator):
 
     def _split_coef(self) -> tuple[Any, np.ndarray]:
         """The intercept, and the slopes with the features along the last axis."""
-        coef = self.model_.coef.copy()
-        return (coef[0], coef[1:].T) if self.model_.intercept else (np.zeros(coef.shape[1:]), coef.T)
+        coef = self.model_.coef[: self.n_features_in_ + bool(self.fit_intercept)].copy()  # the first predictor's
+        return (coef[0], coef[1:].T) if self.fit_intercept else (np.zeros(coef.shape[1:]), coef.T)
 
     def _training_data(self, X: Any, y: Any, **rules: Any) -> tuple[Any, np.ndarray]:
         values, names = _plain(X)
@@ -111,7 +113,7 @@ class _Estimator(BaseEstimator):
             with _as_input_error():
                 values = validate_data(self, X, reset=False, **_X_RULES)
         if not isinstance(model.encoder, MatrixEncoder):
-            model = replace(model, encoder=MatrixEncoder(self.n_features_in_))
+            model = replace(model, encoder=_by_position(model.encoder, self.n_features_in_))
         if model.null_space is None and model.limit is None:
             return model, values
         if count := model.count_undetermined(model.encode(values)):  # scorers refuse NaN
@@ -133,7 +135,7 @@ class GLMRegressor(RegressorMixin, _Estimator):
 
     After `fit`, `coef_` has one entry for each feature, `intercept_` is a number, and `model_` is the
     `jaxglm.GLM`, with its standard errors. `separation_l2` is as for `GLMClassifier`: counts are separated
-    where a group has only zeros.
+    where a group has only zeros. In a family of several predictors, X serves the first and the others are constants.
 
     >>> GLMRegressor(family="poisson").fit([[0], [0], [1], [1]], [1, 3, 5, 7]).predict([[1]]).round(6).tolist()
     [6.0]
@@ -147,6 +149,8 @@ class GLMRegressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if self.family == "multinomial":
             raise InputError("family='multinomial' predicts classes. Use GLMClassifier.")
+        if self.family == "ordinal":
+            raise InputError("family='ordinal' predicts the probability of each level, not a number. Use jaxglm.fit.")
         X, y = self._training_data(X, y, y_numeric=True)
         self._fit(X, y, weights=row_columns({"weights": sample_weight}, len(y)).get("weights"))
         intercept, self.coef_ = self._split_coef()
@@ -234,6 +238,15 @@ class GLMClassifier(ClassifierMixin, _Estimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
+
+
+def _by_position(encoder: Encoder, n_features: int) -> Encoder:
+    """One that gives the same design from an array."""
+    plain = MatrixEncoder(n_features)
+    if not isinstance(encoder, LayoutEncoder):
+        return plain
+    renamed: dict[str | None, str] = dict(zip(encoder.inner.term_columns, plain.terms, strict=True))
+    return LayoutEncoder(plain, {name: tuple(map(renamed.get, terms)) for name, terms in encoder.blocks.items()})
 
 
 def _plain(X: Any) -> tuple[Any, list[str]]:

@@ -141,6 +141,28 @@ def test_weights_go_by_position_and_have_no_gaps_even_beside_a_frame():
         GLMRegressor().fit(X, y, [1, np.nan, 1, 1])
 
 
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, lambda X: pd.DataFrame(X).add_prefix("c ")])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_family_of_several_predictors_gives_the_first_ones_coefficients(form, intercept, rng):
+    (X, y), weights = problem("gaussian"), rng.random(200)
+    found = GLMRegressor(family="location_scale", fit_intercept=intercept).fit(form(X), y, weights)
+    expected = linear_model.LinearRegression(fit_intercept=intercept).fit(X, y, weights)  # the spread is constant
+    assert_allclose([found.intercept_, *found.coef_], [expected.intercept_, *expected.coef_], rtol=1e-6)
+    assert_allclose(found.predict(form(X)), expected.predict(X), atol=1e-6)
+
+
+def test_counts_without_excess_zeros_are_not_penalised():
+    with pytest.warns(jaxglm.FitWarning):
+        found = GLMRegressor(family="zero_inflated_poisson").fit([[0], [0], [1], [1]], [1, 3, 5, 7])
+    assert_allclose(found.predict([[0], [1]]), [2, 6], rtol=1e-7)
+
+
+@pytest.mark.parametrize("family", ["multinomial", "ordinal"])
+def test_the_regressor_refuses_a_family_of_classes(family):
+    with pytest.raises(jaxglm.InputError, match=f"'{family}' predicts"):
+        GLMRegressor(family=family).fit([[0], [0], [1], [1]], [1, 2, 3, 1])
+
+
 def log_cosh(eta, y):
     return jnp.logaddexp(y - eta, eta - y)
 
