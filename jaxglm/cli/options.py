@@ -58,7 +58,10 @@ def _bounds(context: Context, parameter: Parameter, given: tuple[str, ...]) -> o
 
 
 def _number_or_auto(text: str) -> float | str:
-    return text if text == "auto" else float(text)
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise BadParameter(f"{text!r} is neither a number nor auto") from None
 
 
 def _number_or_name(text: str) -> float | str:

@@ -38,7 +38,8 @@ def run(
         raise unknown("optimizer", optimizer, _OPTIMIZERS)
     rows = {name: options.pop(name) for name in ("weights", "offset", "exposure", "trials")}
     f, zeros = _objective_and_start(intake(formula, table, **rows), **options)
-    return sweep(f, zeros, step_size or None, steps=steps, optimizer=_OPTIMIZERS[optimizer], batch_size=batch_size)
+    sizes = list(step_size) or None
+    return sweep(f, zeros, sizes, steps=steps, optimizer=_OPTIMIZERS[optimizer], batch_size=batch_size)
 
 
 def _objective_and_start(
