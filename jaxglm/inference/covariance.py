@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import jax
@@ -108,12 +110,14 @@ def sandwich(
     # `plain` are the meats whose zeros can be trusted, one for each clustering. All are in units of the classical
     # covariance, so a sandwich that agrees with that is a multiple of I.
     thin, row_information = _thinned(own_bread), None
+    added: list[np.ndarray] = []
+    taken: list[np.ndarray] = []
     if clusterings:
         slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
         scatter, information = np.asarray(sizes.sum(axis=0))
-        ways = _ways(clusterings, weights, by_fewest)
-        meats = [(times * thin.T) @ gram_of_sums(design, slopes, codes) @ thin for codes, times in ways]
-        meat, plain = sum(meats[1:], meats[0]), meats[: len(clusterings)]
+        for codes, times in _ways(clusterings, weights, by_fewest):
+            (added if times > 0 else taken).append((abs(times) * thin.T) @ gram_of_sums(design, slopes, codes) @ thin)
+        meat, plain = reduce(add, added), added[: len(clusterings)]
         row_information = sizes[:, 1] if w.ndim == 1 and not ridge.any() else None
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
@@ -122,14 +126,14 @@ def sandwich(
         meat, plain = meats[-1], meats[:1]
     dispersion = scatter / information + 1e-200
     least = max(1e-11, 1e-14 * inflation) * max(dispersion, meat.diagonal().max(initial=0))
-    root, deficit, null = _signed_roots(meat, least) if len(clusterings) > 1 else _root(meat, least)
+    root, null = _root(meat, least)
 
     if firth or ridge.any():  # residuals then cancel only in part, so look along every direction that the data inform
         informed = np.eye(len(meat)) - bread.T @ (ridge * bread)
         shares, directions = np.linalg.eigh(informed)
         suspects = [directions[:, shares > 1e-7]] * len(plain)
     else:
-        suspects = [null if part is meat else _root(part, least)[2] for part in plain]
+        suspects = [null if part is meat else _root(part, least)[1] for part in plain]
     confined = [
         _confined(design, f.weights, row_information, thin, directions, codes)
         for directions, codes in itertools.zip_longest(suspects, clusterings)
@@ -139,11 +143,10 @@ def sandwich(
         confined = [ROUNDING**0.5 * informed @ part for part in confined]
     if sum(part.shape[1] for part in confined) < null.shape[1]:
         confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
-    blind = np.hstack([null[:, :0], *confined])
     outer = thin if own_bread is bread else bread
-    return Covariance(
-        outer @ root, outer @ deficit if deficit.size else None, dispersion**0.5 * outer @ blind if blind.size else None
-    )
+    deficit = outer @ _root(reduce(add, taken), least)[0] if taken else None
+    blind = np.hstack([null[:, :0], *confined])
+    return Covariance(outer @ root, deficit, dispersion**0.5 * outer @ blind if blind.size else None)
 
 
 def theta_error(f: Objective, w: np.ndarray, kind: str, clusterings: Sequence[Array]) -> float:
@@ -226,24 +229,17 @@ def _crossed(first: Array, second: Array) -> Array:
     return (xp.diff(ordered, prepend=ordered[:1]) > 0).cumsum()[xp.searchsorted(ordered, keys)]
 
 
-def _signed_roots(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Factors of the positive part and of the negative part, and orthonormal columns for the rest."""
-    values, vectors = np.linalg.eigh(meat)
-    scaled = vectors * np.sqrt(abs(values))
-    return scaled[:, values > least], scaled[:, values < -least], vectors[:, abs(values) <= least]
-
-
-def _root(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The same where there is no negative part, by a pivoted Cholesky factorisation, which stops at the rank."""
+def _root(meat: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """A factor, and orthonormal columns for the null space. Cholesky's method with pivots stops at the rank."""
     triangle, pivots, rank, _ = lapack.dpstrf(meat, tol=least)
-    rank = np.count_nonzero(triangle.diagonal()[:rank] ** 2 > least)  # LAPACK takes any positive first pivot
+    rank = int((triangle.diagonal()[:rank] ** 2 > least).sum())  # LAPACK takes any positive first pivot
     triangle, order = np.triu(triangle[:rank]), np.argsort(pivots)
     repeats = solve_triangular(triangle[:, :rank], triangle[:, rank:])
     null = np.vstack([-repeats, np.eye(len(meat) - rank)])
     # Only along the few singular vectors of `repeats` are those columns not orthonormal already.
     _, sizes, axes = np.linalg.svd(repeats, full_matrices=False)
     null -= (null @ axes.T * (1 - 1 / np.hypot(1, sizes))) @ axes
-    return triangle.T[order], meat[:, :0], null[order]
+    return triangle.T[order], null[order]
 
 
 def _confined(

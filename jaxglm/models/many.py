@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.arrays import Array, even_slices, per_row
+from jaxglm.arrays import Array, even_slices, per_row, times_weights
 from jaxglm.design.threads import single_threaded_blas
 from jaxglm.design.vectors import summarised
 from jaxglm.errors import InputError, listing, warn
@@ -126,7 +126,7 @@ def fit_many(
 
 
 def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
-    """The first response that can be fitted, and all of them. Each is checked before any is fitted."""
+    """The first response that can be fitted, and all of them."""
     count, family = len(outputs.names), common.f.family
 
     def one(number: int, like: Setup | None = None) -> Setup | None:
@@ -139,7 +139,9 @@ def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
 
     if (typical := next(filter(None, map(one, range(count))), None)) is None:
         raise InputError("Every response is empty or has only one class, so there is nothing to fit.")
-    for some in even_slices(count, max(8, _CHECKED_ENTRIES // len(typical.f.y))):
+    share_hessian = family.is_least_squares and outputs.numbers is not None
+    # A bad response should not wait for the fits before it, unless those are as quick as this check.
+    for some in [] if share_hessian else even_slices(count, max(8, _CHECKED_ENTRIES // len(typical.f.y))):
         if _together(typical, outputs, some) is None:
             for number in range(count)[some]:
                 one(number, typical)
@@ -149,14 +151,13 @@ def _variations(common: Setup, outputs: Outputs) -> tuple[Setup, Variations]:
         if y is None:  # a response that cannot be fitted gets no weight, which sends it on to `one`
             setups, ones = [one(number) for number in numbers], np.ones(len(typical.f.y))
             y = np.array([(setup or typical).f.y for setup in setups]).T
-            weights = np.array([0 * ones if not s else ones if s.f.weights is None else s.f.weights for s in setups]).T
+            weights = np.array([times_weights(ones, s.f.weights) if s else 0 * ones for s in setups]).T
         starts = np.stack([start] * len(numbers))
         if typical.f.intercept and family.predictor and not family.is_vector:
             means = summarised(_means, y, typical.f.weights if weights is None else weights)
             starts[:, 0] += family.predictor(means) - np.nan_to_num(family.predictor(typical.null.mean), neginf=0)
         return Members(starts, y, weights)
 
-    share_hessian = family.is_least_squares and outputs.numbers is not None
     return typical, Variations(count, partial(one, like=typical), several, share_hessian)
 
 

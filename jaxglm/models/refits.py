@@ -127,7 +127,8 @@ def _batched(
 
     def run(numbers: range) -> tuple[range, np.ndarray, np.ndarray]:
         with jax.enable_x64(True):
-            return numbers, *jax.device_get(solve(variations.several(numbers, start)))
+            coefs, sound = jax.device_get(solve(variations.several(numbers, start)))
+        return numbers, coefs, sound
 
     # The last batch overlaps the one before it, so that all have the shape that was compiled.
     size = min(count, plan.size)
@@ -148,6 +149,5 @@ def _shared(setup: Setup, options: Options, aliased: np.ndarray, start: np.ndarr
     ridge = setup.null.weight * f.ridge(start).ravel()
     hessian = restrict(hessian + np.diag(ridge), free)
     factor = cholesky(hessian)
-    if not variance_inflation(factor, hessian.diagonal()) < 1e8:
-        return None
-    return Shared(f, Cholesky(free, factor).factor(), sizes.curvature, ridge)
+    inflation = variance_inflation(factor, hessian.diagonal())
+    return Shared(f, Cholesky(free, factor).factor(), sizes.curvature, ridge, inflation) if inflation < 1e8 else None

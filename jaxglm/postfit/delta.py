@@ -85,7 +85,7 @@ def determined(model: "GLM", matrix: np.ndarray) -> np.ndarray:
     It may use aliased or separated coefficients, if what the data leave open about them cancels.
     """
     by_term, null = matrix.reshape(len(matrix), len(model.finite_coef), -1), model.predictor.null
-    known = ~by_term[:, model.is_aliased].any(axis=(1, 2))
+    known: Array = ~by_term[:, model.is_aliased].any(axis=(1, 2))
     if null is not None:
         known |= _is_orthogonal(by_term.mT, null[: len(model.finite_coef)]).all(axis=1)
     if (limit := model.limit) is not None:

@@ -154,7 +154,7 @@ def _by_likelihood(model: "GLM", training: Observed, dropped: np.ndarray) -> tup
             f = replace(setup.f, design=setup.f.design.take_columns(kept))
             optimum = estimate(replace(setup, f=f, shift=setup.shift[kept]), Options())
             loss, rank = optimum.loss, len(kept) - (0 if optimum.aliased is None else int(optimum.aliased.sum()))
-        full_rank = np.count_nonzero(~model.is_aliased)  # in columns, each with a coefficient for every class but one
+        full_rank = len(dropped) - len(model.aliased)  # in columns, each with a coefficient for every class but one
         df = (full_rank - rank) * model.rank // full_rank
         return np.divide(2 * (loss - training.loss), model.dispersion), df, ""
 

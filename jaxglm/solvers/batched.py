@@ -41,6 +41,7 @@ class Shared(NamedTuple):
     basis: Array  # flat coefficients × u
     curvature: Array  # Σ|wℓ″| of the shared Hessian
     ridge: Array  # its ridge, for each flat coefficient
+    inflation: float  # a solve with it loses as many digits as this has
 
 
 class Members(NamedTuple):
@@ -60,9 +61,9 @@ class _Memory(NamedTuple):
 
 
 def solve_least_squares(shared: Shared, members: Members) -> tuple[Array, Array]:
-    """`solve_batch` where the shared Hessian is each member's own: one Newton step, and one for its rounding."""
+    """`solve_batch` where the shared Hessian is each member's own: a Newton step, and perhaps one for rounding."""
     w, basis = members.start.T, shared.basis
-    for _ in range(2):
+    for _ in range(1 if shared.inflation < 1e4 else 2):
         gradient = shared.f.reduce(_gradients, members.y, w=w, width=w.shape[1]) + shared.ridge[:, None] * w
         w = w - basis @ (basis.T @ gradient)
     return w.T, np.isfinite(w).all(axis=0)
@@ -166,7 +167,9 @@ def _terms(f: Objective, *, w: Array, with_pairs: bool, with_sizes: bool) -> tup
 
 def _gradients(f: Objective, y: Array, *, w: Array) -> Array:
     """Of least squares, for each column of y and w."""
-    return f.design.transpose_dot(times_weights(f.predictor(w) - y, f.weights))
+    residuals = f.predictor(w)
+    residuals -= y  # in place, since a new array costs as much as the product
+    return f.design.transpose_dot(residuals if f.weights is None else residuals * f.weights[:, None])
 
 
 def _loss(f: Objective, *, w: Array) -> Array:

@@ -215,7 +215,11 @@ def test_refusals():
 def test_least_squares_share_their_hessian(rng, options, batched_only, monkeypatch):
     monkeypatch.setattr(refits, "solve_batch", lambda *_, **__: pytest.fail("least squares were compiled"))
     X = problem("gaussian")[0] * [1, 1e-4, 1e4, 1] + [0, 0, 0, 1e4]
+    X[:, 1] += 1e-1 * X[:, 0] * ("l2" not in options)  # nearly collinear, which takes a second step
     Y, weights, offset = 1e6 + rng.normal(size=(200, 70)), rng.integers(0, 3, 200), rng.normal(size=200)
     options = {"family": "gaussian", "weights": weights, "offset": offset, **options}
     expected = [fit(X, Y[:, number], **options).coef for number in (0, 69)]
     assert_allclose(fit_many(X, Y, **options).coefs[[0, 69]], expected, rtol=1e-6)
+    Y[3, 68] = np.inf
+    with pytest.raises(InputError, match="y68 must be finite"):
+        fit_many(X, Y, **options)
