@@ -119,7 +119,7 @@ def tie_breaking_tilt(setup: Setup, penalty: Penalty, start: np.ndarray) -> np.n
     w = start.reshape(setup.shape)
     signatures = setup.f.hessian_times(w, setup.f.derivatives(w, None).gradient[None])[0]
     # In float32, so that rounding does not part equals.
-    keys = np.float32([signatures, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)])
+    keys = np.array([signatures, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)], np.float32)
     ranks = np.lexsort(keys).argsort()
     return 1 + _TILT * np.sqrt(ranks / len(ranks))  # sums of roots do not tie
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.dense import Dense
 from jaxglm.families import rows
-from jaxglm.objectives.objective import Objective, by_point, on_columns, predictors_at
+from jaxglm.objectives.objective import Objective, by_point, predictors_at
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.iteration import State
@@ -111,19 +111,16 @@ def _solve_screened(
     whole: Proximal, columns: np.ndarray, at: Evaluation, unit: Penalty, strengths: np.ndarray, max_steps: int
 ) -> tuple[np.ndarray, list[State], Evaluation]:
     """The parameters and states that are optimal for all columns, and the whole problem's evaluation where they end."""
-    f = on_columns(whole.f, columns)
-    kept = np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
-    solver = Proximal(
-        f, (len(columns), *whole.shape[1:]), whole.accuracy, None if whole.tilt is None else whole.tilt[kept]
-    )
+    solver, kept = whole.on_columns(columns), np.arange(at.params.size).reshape(whole.shape)[columns].ravel()
     start = at._replace(params=at.params[kept], gradient=at.gradient[kept])
     states = _solve(solver, start, unit.take(kept), strengths, max_steps)
 
     found = np.zeros((len(states), at.params.size))
     found[:, kept] = [best_of(state) for state in states]
-    points = np.resize(found[:, kept], (f.design.padded(len(states), _STRETCH), *solver.shape))
+    points = np.resize(found[:, kept], (whole.f.design.padded(len(states), _STRETCH), *solver.shape))
     width = points.size // len(columns)
-    gradients = whole.f.design.reduce(by_point, f.map(_slopes, points=points, width=width), width=width)[: len(states)]
+    slopes = solver.f.map(_slopes, points=points, width=width)
+    gradients = whole.f.design.reduce(by_point, slopes, width=width)[: len(states)]
     beyond = np.array(list(map(unit.eagerness, found, gradients))) > strengths[: len(states), None] * (1 + 1e-9)
     beyond[:, kept] = False
     n_valid = int(np.argmax(np.append(beyond.any(axis=1), True)))

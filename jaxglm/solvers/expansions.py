@@ -22,6 +22,7 @@ from jaxglm.solvers.preconditioners import Sketched, Standardised, Whitened, ste
 MOST_FORMED = 1024  # parameters; beyond, a Hessian is known by its products
 _COLUMNS_AT_A_TIME = 64
 _SKETCHES = 16
+_WIDEST_THIN, _LONGEST_THIN = 32, 4096  # for a larger matrix, its sketch could cost more than the products
 _MOST_PRODUCTS = 20_000
 
 
@@ -124,12 +125,10 @@ def _by_columns(f: Objective, w0: Array, penalty: Penalty) -> Callable[[Array], 
 def _by_sketches(times: Linear, w0: PyTree) -> Callable[[PyTree], Linear]:
     """For any function, from its Hessian at the start. Only thin matrices among the parameters gain by it."""
     (start, unravel), leaves = ravel_pytree(w0), jax.tree.leaves(w0)
-    thin = [
-        i for i, leaf in enumerate(leaves) if leaf.ndim == 2 and 2 <= min(leaf.shape) <= 32 < max(leaf.shape) <= 4096
-    ]
+    thin = [index for index, leaf in enumerate(leaves) if _is_thin(leaf.shape)]
 
     def upright(matrix: Array, index: int) -> Array:
-        return matrix if len(leaves[index]) > 32 else matrix.mT
+        return matrix if len(leaves[index]) > _WIDEST_THIN else matrix.mT
 
     def sketch() -> dict[int, Sketched]:
         noise = fixed_noise(jnp.zeros((_SKETCHES, start.size), start.dtype).ravel()).reshape(_SKETCHES, -1)
@@ -145,6 +144,10 @@ def _by_sketches(times: Linear, w0: PyTree) -> Callable[[PyTree], Linear]:
         return ravel_pytree(parts)[0]
 
     return lambda _: solve
+
+
+def _is_thin(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and 2 <= min(shape) <= _WIDEST_THIN < max(shape) <= _LONGEST_THIN
 
 
 def _summed_curvature(f: Objective, *, w: Array) -> Array:

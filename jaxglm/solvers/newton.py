@@ -72,14 +72,13 @@ def _on_tall_data(f: Function, w0: Array, max_steps: Array) -> Solution | None:
         return None
     f.check_shape(start)
     summed = replace(host, l2=host.l2 * host.divisor, reduction="sum")
-    # One exact Hessian at the end squares the error. Where it is dear, more passes do that for less.
-    ends_exactly = start.dtype == np.float64 and summed.design.gram_cost < 3
-    tolerance = 1e-19 if start.dtype == np.float64 else 1e-13
-    provider = QuasiNewton(summed, start.shape, np.ones(start.size, bool), ends_exactly)
+    provider = QuasiNewton(summed, start.shape, np.ones(start.size, bool), needs_information=False)
+    if start.dtype == np.float64 and summed.design.gram_cost < 3:  # one exact Hessian at the end squares the error
+        provider = replace(provider, needs_information=True)
+    else:
+        provider = replace(provider, tolerance=1e-19 if start.dtype == np.float64 else 1e-13)
     with np.errstate(all="ignore"), single_threaded_blas():
-        opening = warm_start(
-            provider if ends_exactly else replace(provider, tolerance=tolerance), np.asarray(start, float)
-        )
+        opening = warm_start(provider, np.asarray(start, float))
         state = opening and iteration.run(*opening, min(int(max_steps), _MOST_TALL_STEPS))
     if not state or state.status != Status.CONVERGED:
         return None

@@ -125,7 +125,10 @@ def _entering_move(model: Expansion, penalty: Penalty, at: _Point, pull: Array, 
 
 
 def _projected_search(model: Expansion, penalty: Penalty, at: _Point, move: Array) -> tuple[_Point, Array, Array]:
-    """As much of the move as pays when nothing may cross zero or a bound, if any does, and if it was stopped."""
+    """As much of the move as pays when nothing may cross zero or a bound.
+
+    It returns where that ends, whether any of it paid, and whether a parameter was stopped.
+    """
     xp, w = namespace(move), at.params
     reach, end = _stops(penalty, w, move)
     first = reach.min()
@@ -184,9 +187,8 @@ def _units(expansion: Expansion, penalty: Penalty) -> Array:
     if penalty.groups is None:
         return units
     squares = penalty.group_l1**2
-    return xp.where(
-        squares > 0, squares * penalty.group_sums(xp.where(squares > 0, units, 0)) / penalty.group_sums(squares), units
-    )
+    shared = squares * penalty.group_sums(xp.where(squares > 0, units, 0)) / penalty.group_sums(squares)
+    return xp.where(squares > 0, shared, units)
 
 
 def _convex(expansion: Expansion, free: Array, units: Array) -> Expansion:

@@ -77,6 +77,11 @@ class Proximal:
         self.f, self.shape, self.accuracy, self.tilt = f, shape, accuracy, tilt
         self.hessian = _WorkingHessian(f, shape)
 
+    def on_columns(self, columns: np.ndarray) -> "Proximal":
+        """For the problem in which the other columns' coefficients are zero."""
+        tilt = None if self.tilt is None else self.tilt.reshape(self.shape)[columns].ravel()
+        return Proximal(on_columns(self.f, columns), (len(columns), *self.shape[1:]), self.accuracy, tilt)
+
     def solve(
         self,
         start: Evaluation,
@@ -137,7 +142,7 @@ class Proximal:
         gradient[kept] += norms.slope(target)
         if self.tilt is not None and model.is_formed and stopping.is_met(decrement, stalled=True):
             # The tilted problem has one solution. The true one is then solved on its face.
-            tilted = penalised_step(model, replace(norms, l1=norms.l1 * self.tilt[kept]), w, relative, target)[0]
+            tilted = penalised_step(model, replace(norms, l1=(penalty.l1 * self.tilt)[kept]), w, relative, target)[0]
             ending[kept] = penalised_step(model, norms, w, relative, tilted)[0]
         return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio, ending))
 
