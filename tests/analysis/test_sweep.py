@@ -83,6 +83,11 @@ def test_outcomes_on_a_pytree_in_its_own_precision():
     np.testing.assert_allclose(s.params["b"][1], 0.998**100, rtol=1e-5)
 
 
+def test_nothing_is_best_where_every_run_diverges():
+    s = jaxglm.sweep(jnp.square, 1.0, [2, 3], steps=20)
+    assert (s.best_step_size, s.best_params, s.summary()) == (None, None, "every run diverged")
+
+
 def test_swings_that_shrink_by_chance_are_not_divergence():
     X, y = load_iris(return_X_y=True)
     f = jaxglm.objective(X, y, family="multinomial", intercept=True, l2=0.01)
@@ -187,6 +192,13 @@ def test_multinomial_runs_equal_gradient_descent(x64):
         ({"optimizer": "adam"}, "optax.adam"),
         ({"grid": {"momentun": [0.5]}}, "Did you mean 'momentum'"),
         ({"grid": {"momentum": [0.5]}, "optimizer": [optax.sgd, optax.adam]}, "adam has no option 'momentum'"),
+        ({"grid": ["momentum"]}, "names with lists"),
+        ({"grid": {"momentum": [[0.5]]}}, "Use tuples"),
+        ({"grid": {"momentum": [0.5]}, "f": lambda w, momentum=0: w}, "Rename your parameter"),
+        ({"optimizer": [optax.sgd, optax.sgd]}, "same name"),
+        ({"optimizer": []}, "is empty"),
+        ({"metrics": [abs]}, "names with functions"),
+        ({"f": jaxglm.objective(np.eye(1), [0], family="binomial"), "has_aux": True}, "holds its data"),
         ({"grid": {"l2": [-1]}}, "zero or positive"),
         ({"grid": {"momentum": 0.5}}, "list of its values"),
         ({"grid": {"batch_size": [1]}, "batch_size": 1}, "twice"),

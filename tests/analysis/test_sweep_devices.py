@@ -1,5 +1,7 @@
 """Sweeps on an accelerator, and over several devices."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +41,13 @@ def test_a_function_on_an_accelerator_keeps_its_data_there():
     assert max(record.fetched) < len(y)
     alone = jaxglm.gradient_descent(loss, w0, SIZES[1], data=(X, y), steps=3, batch_size=64, seed=1)
     np.testing.assert_allclose(s.params["a"][3], alone.params["a"], rtol=1e-4)
+
+
+def test_compiled_minibatches_of_sparse_rows_are_those_of_dense_ones():
+    X, y = problem("binomial")
+    dense, sparse = (jaxglm.objective(each, y, family="binomial") for each in (X, scipy.sparse.csr_array(X)))
+    run = partial(jaxglm.sweep, w0=np.zeros(4), step_sizes=[0.5], steps=3, batch_size=16)
+    np.testing.assert_allclose(run(sparse).params, run(dense).params, rtol=1e-10)
 
 
 def test_float32_runs_multiply_at_the_default_precision_and_keep_a_float64_minimum(monkeypatch):

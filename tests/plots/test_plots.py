@@ -45,6 +45,14 @@ def test_several_sweeps_share_an_axis(sweeps, ax):
     assert list(lines(sweeps.plot(ax=ax))) == ["l2=0", "l2=1"]
 
 
+def test_several_sweeps_show_each_ones_best_curve(sweeps, ax):
+    drawn = lines(sweeps.plot("curves", ax=ax))
+    assert [label.removesuffix(", best") for label in drawn] == ["l2=0: 0.2, converged", "l2=1: 0.2, converged"]
+    np.testing.assert_allclose(ax.lines[0].get_ydata()[:3], 2 * 0.2 ** (2 * np.arange(3)))
+    with pytest.raises(jaxglm.InputError, match="kind of plot"):
+        sweeps.plot("curve", ax=ax)
+
+
 def test_curves_keep_their_spikes_and_good_runs_lie_on_top(ax):
     spiking, falling, lost = [1, 1e5, 0.1, 0.01], [1, 0.5, 0.2, 0.1], [1, 1e9, 1e30, np.nan]
     plots.loss_curves(
@@ -78,6 +86,11 @@ def test_a_map_holds_the_mean_over_seeds(seeded, ax):
     assert ax.collections[-1].get_offsets().tolist() == [[0.75, 0]]  # the best
     with pytest.raises(jaxglm.InputError, match="Choose from 'c', 'seed'"):
         seeded.plot("map", against="b2", ax=ax)
+
+
+def test_one_sweeps_map_has_a_row_for_each_seed(seeded, ax):
+    cells = [each.get_array() for each in seeded[1].plot("map", ax=ax).collections]
+    assert [row[0].tolist() for row in cells if row is not None] == [[0.875, 0.25], [2 * 0.875, 2 * 0.25]]
 
 
 def test_a_metrics_curves_have_a_band_over_seeds(seeded, ax):
