@@ -25,7 +25,8 @@ class Crossed:
     """Factors, as each row's column in a design and the part of its columns that each has. The terms' come first."""
 
     def __init__(self, columns: list[np.ndarray], parts: list[slice]) -> None:
-        self.parts, self.terms, self.sizes = parts, slice(parts[0].start), [part.stop - part.start for part in parts]
+        self.parts, self.terms = parts, slice(0, parts[0].start)
+        self.sizes = [part.stop - part.start for part in parts]
         self.codes = [np.subtract(own, part.start, dtype=np.int32) for own, part in zip(columns, parts, strict=True)]
         entries = np.stack(columns, axis=1, dtype=np.int32).ravel()
         starts = np.arange(0, len(entries) + 1, len(parts), dtype=np.int32)
@@ -67,33 +68,43 @@ class CrossedHessian:
             blocks += [(terms, terms, np.triu(border[terms], 1)), *((part, terms, border[part]) for part in parts)]
         if diagonal.min() < 0:
             raise NotConvex
-        self.blocks = blocks + [(columns, rows, block.T) for rows, columns, block in blocks]
         self.diagonal, self.wide = np.maximum(diagonal, least), parts[factors.widest]
+        self.rest = np.r_[: self.wide.start, self.wide.stop : len(diagonal)]
+
+        def in_rest(part: slice) -> slice:
+            return slice(*np.searchsorted(self.rest, [part.start, part.stop]))
+
+        # The blocks between the widest factor and a part of the rest, each with its transpose, and those within it.
+        blocks += [(columns, rows, block.T) for rows, columns, block in blocks]
+        self.couplings = [(in_rest(columns), block, block.T) for rows, columns, block in blocks if rows == self.wide]
+        self.others = [(in_rest(i), in_rest(j), block) for i, j, block in blocks if self.wide not in (i, j)]
 
     def solve(self, right: np.ndarray, *, relative: float = 0.0, absolute: float) -> np.ndarray:
         """To within either tolerance on rᵀD⁻¹r, for the residual r and the diagonal D."""
-        wide, diagonal = self.wide, per_row(self.diagonal, right)
-        scale = 1 / np.where(diagonal > 1e-300, diagonal, np.inf)  # a level without rows stays where it is
+        scale = per_row(1 / np.where(self.diagonal > 1e-300, self.diagonal, np.inf), right)  # an empty level stays put
+        diagonal, rest_scale = per_row(self.diagonal[self.rest], right), scale[self.rest]
+        shape = (len(self.rest), *right.shape[1:])
 
-        def completed(rest: np.ndarray, target: Any = 0.0) -> np.ndarray:
-            """With the widest factor's effects that solve their own equations."""
-            whole, pulls = rest.copy(), (block @ rest[columns] for rows, columns, block in self.blocks if rows == wide)
-            whole[wide] = (target - sum(pulls)) * scale[wide]
-            return whole
+        def widest(rest: np.ndarray, target: Any = 0.0) -> np.ndarray:
+            """The effects that solve the widest factor's own equations."""
+            for part, block, _ in self.couplings:
+                target = target - block @ rest[part]
+            return np.asarray(target * scale[self.wide])
 
-        def times(whole: np.ndarray, target: Any = 0.0) -> np.ndarray:
-            """Less the target, in the other equations."""
-            product = diagonal * whole - target
-            for rows, columns, block in self.blocks:
-                if rows != wide:
-                    product[rows] += block @ whole[columns]
-            product[wide] = 0
-            return product
+        def times(flat: np.ndarray, target: Any = 0.0) -> np.ndarray:
+            """The left side of the other equations."""
+            rest = flat.reshape(shape)
+            product, effects = diagonal * rest, widest(rest, target)
+            for rows, columns, block in self.others:
+                product[rows] += block @ rest[columns]
+            for part, _, transposed in self.couplings:
+                product[part] += transposed @ effects
+            return product.ravel()
 
         found = conjugate_gradients(
-            lambda flat: times(completed(flat.reshape(right.shape))).ravel(),
-            -times(completed(0 * right, right[wide]), right).ravel(),
-            precondition=lambda flat: (scale * flat.reshape(right.shape)).ravel(),
+            times,
+            right[self.rest].ravel() - times(np.zeros(shape), right[self.wide]),
+            precondition=lambda flat: (rest_scale * flat.reshape(shape)).ravel(),
             relative=relative,
             absolute=absolute,
             max_steps=_MOST_STEPS,
@@ -106,7 +117,9 @@ class CrossedHessian:
                 f"levels, that {_MOST_STEPS:,} iterations cannot tell their effects apart. Merge levels, absorb their "
                 "combination as in 'y ~ x | a:b', or absorb only one of them."
             )
-        return completed(found.solution.reshape(right.shape), right[wide])
+        solution, rest = np.empty_like(right), found.solution.reshape(shape)
+        solution[self.rest], solution[self.wide] = rest, widest(rest, right[self.wide])
+        return solution
 
     def partial_out(self, columns: list[np.ndarray], accuracy: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Regress each column on the levels: columns × residuals, columns × effects, and each one's spread."""
