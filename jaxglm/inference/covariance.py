@@ -63,6 +63,16 @@ class Covariance(NamedTuple):
         return xp.sqrt(xp.where(tolerated * variance >= (0 if blind is None else blind), variance, np.nan))
 
 
+class _Meats(NamedTuple):
+    """In units of the classical covariance, so a sandwich that agrees with that has a multiple of I."""
+
+    added: np.ndarray
+    plain: list[np.ndarray]  # those whose zeros can be trusted: one for each clustering, or that of HC0
+    sizes: np.ndarray  # the sums of the rows' squared slopes and of their information
+    taken: np.ndarray | None = None  # where clusterings overlap
+    information: Array | None = None  # of each clustered row, with one predictor
+
+
 def squared_norms(block: Design, factor: Array) -> Array:
     """xᵀF Fᵀx for each row x."""
     count = factor.shape[1]
@@ -106,47 +116,40 @@ def sandwich(
         rotation, triangle = np.linalg.qr(own_bread.reshape(len(w), -1).T)
         basis, own_bread, inflation = triangle.T, rotation.T.reshape(-1, bread.shape[1]), 1.0
         design = Transformed(design, basis)
-
-    # `plain` are the meats whose zeros can be trusted, one for each clustering. All are in units of the classical
-    # covariance, so a sandwich that agrees with that is a multiple of I.
-    thin, row_information = _thinned(own_bread), None
-    added: list[np.ndarray] = []
-    taken: list[np.ndarray] = []
+    thin = _thinned(own_bread)
     if clusterings:
-        slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
-        scatter, information = np.asarray(sizes.sum(axis=0))
-        for codes, times in _ways(clusterings, weights, by_fewest):
-            (added if times > 0 else taken).append((abs(times) * thin.T) @ gram_of_sums(design, slopes, codes) @ thin)
-        meat, plain = reduce(add, added), added[: len(clusterings)]
-        row_information = sizes[:, 1] if w.ndim == 1 and not ridge.any() else None
+        meats = _cluster_meats(f, w, design, thin, clusterings, weights, by_fewest)
     else:
         power, width = {"HC2": 1, "HC3": 2}.get(kind, 0), w[0].size ** 2 + (0 if basis is None else len(w))
-        grams, (scatter, information) = f.reduce(_meats, w=w, basis=basis, bread=own_bread, power=power, width=width)
-        meats = [thin.T @ part @ thin for part in grams]
-        meat, plain = meats[-1], meats[:1]
-    dispersion = scatter / information + 1e-200
-    least = max(1e-11, 1e-14 * inflation) * max(dispersion, meat.diagonal().max(initial=0))
-    root, null = _root(meat, least)
+        grams, sizes = f.reduce(_meats, w=w, basis=basis, bread=own_bread, power=power, width=width)
+        parts = [thin.T @ part @ thin for part in grams]
+        meats = _Meats(parts[-1], parts[:1], sizes)
+    dispersion = meats.sizes[0] / meats.sizes[1] + 1e-200
+    least = max(1e-11, 1e-14 * inflation) * max(dispersion, meats.added.diagonal().max(initial=0))
+    root, null = _root(meats.added, least)
 
+    # Of the directions in which a meat vanishes, the sandwich is blind to those in which it always would.
     if firth or ridge.any():  # residuals then cancel only in part, so look along every direction that the data inform
-        informed = np.eye(len(meat)) - bread.T @ (ridge * bread)
+        informed = np.eye(len(root)) - bread.T @ (ridge * bread)
         shares, directions = np.linalg.eigh(informed)
-        suspects = [directions[:, shares > 1e-7]] * len(plain)
+        suspects = [directions[:, shares > 1e-7]] * len(meats.plain)
     else:
-        suspects = [null if part is meat else _root(part, least)[1] for part in plain]
-    confined = [
-        _confined(design, f.weights, row_information, thin, directions, codes)
+        suspects = [null if part is meats.added else _root(part, least)[1] for part in meats.plain]
+    blind = [
+        _confined(design, f.weights, None if ridge.any() else meats.information, thin, directions, codes)
         for directions, codes in itertools.zip_longest(suspects, clusterings)
         if directions.size
     ]
     if ridge.any():  # discount what the penalty determines, and withhold an error only if most of it is unseen
-        confined = [ROUNDING**0.5 * informed @ part for part in confined]
-    if sum(part.shape[1] for part in confined) < null.shape[1]:
-        confined.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
-    outer = thin if own_bread is bread else bread
-    deficit = outer @ _root(reduce(add, taken), least)[0] if taken else None
-    blind = np.hstack([null[:, :0], *confined])
-    return Covariance(outer @ root, deficit, dispersion**0.5 * outer @ blind if blind.size else None)
+        blind = [ROUNDING**0.5 * informed @ part for part in blind]
+    if sum(part.shape[1] for part in blind) < null.shape[1]:
+        blind.append(1e-9 * null)  # the others only matter to a combination that lies wholly within them
+    found = Covariance(
+        root,
+        None if meats.taken is None else _root(meats.taken, least)[0],
+        np.hstack(blind) * dispersion**0.5 if any(part.size for part in blind) else None,
+    )
+    return found.map((thin if own_bread is bread else bread).__matmul__)
 
 
 def theta_error(f: Objective, w: np.ndarray, kind: str, clusterings: Sequence[Array]) -> float:
@@ -195,7 +198,7 @@ def _slopes(f: Objective, w: Array) -> tuple[Array, Array]:
 
 
 def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int) -> tuple[list[Array], Array]:
-    """The plain one, and then any that divides by a power of 1 − leverage."""
+    """Of the rows' scores: the plain one, and then any that divides by a power of 1 − leverage."""
     slope, sizes = _slopes(f, w)
     block = f.design if basis is None else Dense(f.design.dot(basis))
     if w.ndim > 1:
@@ -207,6 +210,24 @@ def _meats(f: Objective, w: Array, basis: Array | None, bread: Array, power: int
         room = 1 - sizes[:, 1] * squared_norms(block, bread)
         squares.append(namespace(room).where(room > 1e-9, squares[0] / room**power, 0))
     return [block.gram(part) for part in squares], sizes.sum(axis=0)
+
+
+def _cluster_meats(
+    f: Objective,
+    w: np.ndarray,
+    design: Design,
+    bread: Array,
+    clusterings: Sequence[Array],
+    weights: Array | None,
+    by_fewest: bool,
+) -> _Meats:
+    slopes, sizes = f.map(_slopes, w=w, width=w[0].size)
+    parts: dict[bool, list[np.ndarray]] = {True: [], False: []}
+    for codes, times in _ways(clusterings, weights, by_fewest):
+        parts[times > 0].append((abs(times) * bread.T) @ gram_of_sums(design, slopes, codes) @ bread)
+    added, taken = reduce(add, parts[True]), reduce(add, parts[False]) if parts[False] else None
+    information = sizes[:, 1] if w.ndim == 1 else None
+    return _Meats(added, parts[True][: len(clusterings)], np.asarray(sizes.sum(axis=0)), taken, information)
 
 
 def _ways(clusterings: Sequence[Array], weights: Array | None, by_fewest: bool) -> Iterator[tuple[Array, float]]:
