@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxglm.arrays import Array, PyTree, choose, matmul, namespace
 from jaxglm.design import devices
 from jaxglm.design.threads import single_threaded_blas
+from jaxglm.families import rows
 from jaxglm.penalties import Penalty
 from jaxglm.solvers import implicit, iteration
 from jaxglm.solvers.directions import newton_direction, promised_decrease, truncated_direction
@@ -72,15 +73,18 @@ def _on_tall_data(f: Function, w0: Array, max_steps: Array) -> Solution | None:
         return None
     f.check_shape(start)
     summed = replace(host, l2=host.l2 * host.divisor, reduction="sum")
-    provider = QuasiNewton(summed, start.shape, np.ones(start.size, bool), needs_information=False)
-    if start.dtype == np.float64 and summed.design.gram_cost < 3:  # one exact Hessian at the end squares the error
-        provider = replace(provider, needs_information=True)
-    else:
-        provider = replace(provider, tolerance=1e-19 if start.dtype == np.float64 else 1e-13)
+    # With an exact Hessian, `fit`'s last step ends at rounding. Where that is dear, more passes get there for less.
+    is_cheap = summed.design.gram_cost < 3
+    tolerance = None if is_cheap or start.dtype != np.float64 else 1e-19
+    provider = QuasiNewton(summed, start.shape, np.ones(start.size, bool), False, tolerance=tolerance)
     with np.errstate(all="ignore"), single_threaded_blas():
-        opening = warm_start(provider, np.asarray(start, float))
-        state = opening and iteration.run(*opening, min(int(max_steps), _MOST_TALL_STEPS))
-    if not state or state.status != Status.CONVERGED:
+        if (opening := warm_start(provider, np.asarray(start, float))) is None:
+            return None
+        provider, first = opening
+        if is_cheap:
+            first = first._replace(memory=first.memory._replace(next_order=rows.observed))
+        state = iteration.run(provider, first, min(int(max_steps), _MOST_TALL_STEPS))
+    if state.status != Status.CONVERGED:
         return None
     value = (state.at.value - state.at.decrement / 2) / host.divisor
     results = state.params.astype(start.dtype), value.astype(start.dtype), np.int32(state.status), np.int32(state.steps)

@@ -41,7 +41,8 @@ def penalised_step(
 ) -> tuple[Array, Array]:
     """The minimiser of an expansion around w plus the penalty's norms and bounds, and whether its face is settled.
 
-    Its zeros and bounds are exact. It goes from `guess` or w until the squared gap is `relative` times the first.
+    Its zeros and bounds are exact. It starts from `guess` or w. With groups or products, it stops when the squared
+    optimality gap is `relative` times the first.
     """
     if penalty.is_smooth:
         return w + _newton_move(model, penalty, _Point(w, model.gradient), relative), True
@@ -69,10 +70,12 @@ def penalised_step(
         return _Round(at, gap, pull, enters, blocked, done, last.number + 1)
 
     start = _Point(w, model.gradient) if guess is None else _Point(guess, model.gradient + model.times(guess - w))
-    gap, pull = assessed(start)
-    goal = xp.maximum(relative * gap, (4 * eps) ** 2 * matmul(units, w**2))
+    gap, pull, goal = np.inf, 0 * w, (4 * eps) ** 2 * matmul(units, w**2)
+    if not model.is_formed or penalty.groups is not None:  # otherwise it ends exactly, once nothing more enters
+        gap, pull = assessed(start)
+        goal = xp.maximum(relative * gap, goal)
     # Most zeros that want to enter no longer do once the others have moved, so those move first if that is cheap.
-    first = _Round(start, gap, pull, np.False_ if model.is_formed else pull.any(), np.False_, ~(gap > 0), 0)
+    first = _Round(start, gap, pull, np.False_ if model.is_formed else pull.any(), np.False_, xp.equal(gap, 0), 0)
     most = 100 + 4 * len(w) if model.is_formed else _MOST_ROUNDS_OF_PRODUCTS
     last = loop(lambda last: ~last.done & (last.number < most), advance, first, traced=xp is not np)
     return last.at.params, last.done | ~last.blocked

@@ -152,7 +152,7 @@ class Proximal:
         With products, more as that falls below `spread`, which keeps Newton's convergence faster than linear.
         """
         if model.is_formed:
-            return 1e-14 if norms.groups is None else 1e-6
+            return 1e-6
         gap = norms.optimality_gap(w, model.gradient)
         share = gap @ model.precondition(gap, gap != 0) / spread
         return max(np.clip(share**0.5, 1e-6, 0.04), 0.01 * self.accuracy / share) if 0 < share < np.inf else 1e-6
