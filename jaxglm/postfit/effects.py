@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -260,6 +262,10 @@ def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:
     # A logarithm bends on the scale of the value itself, which in a skewed column is far below the spread.
     smallest = float(namespace(x).where(x == 0, spread, abs(x)).min())
     size = abs(x).clip(np.clip(smallest, 1e-6 * spread, spread), spread)
+    has_open_rows = model.limit is not None and model.count_undetermined(sample.encoded({})) > 0
+    if model.limit is not None:  # a row keeps its limit, though a nudge may take it past the outermost fitted one
+        sample = copy(sample)
+        sample.model = replace(model, limit=model.limit._replace(drift=None))
 
     def quotient(nudge: float) -> tuple[Effect, Effect]:
         """With one of the two averages that it is the difference of, which sets its rounding."""
@@ -273,6 +279,7 @@ def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:
     (near, whole), (far, _) = quotient(_NUDGE), quotient(2 * _NUDGE)
     # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
     undefined = abs(near.value - far.value) > 1e-3 * magnitude(near) + 1e-12 * magnitude(whole)
+    undefined |= has_open_rows
     undefined |= not near.jacobian.any()  # it acts only in steps, and no row is near one
     if model.null_space is not None:  # so small a move off the fitted rows' span could pass for rounding
         undefined |= np.isnan(quotient(0.1)[0].value)

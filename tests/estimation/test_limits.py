@@ -139,3 +139,12 @@ def test_a_slope_that_separates_a_group_far_from_its_origin():
     model = jaxglm.fit({"x": 1e6 + x, "group": group, "both": (1e6 + x) * group}, y, family="binomial")
     new = 1e6 + np.array([-2, -0.002, 0, 0.002, 2])
     assert_array_equal(model.predict({"x": new, "group": [True] * 5, "both": new}), [0, 0, np.nan, 1, 1])
+
+
+def test_the_outermost_separated_rows_have_a_marginal_effect_of_zero(rng):
+    data = pd.DataFrame({"x": rng.normal(size=90), "g": np.arange(90) % 3})
+    data["y"] = rng.poisson(2, 90) * (data.g > 0)
+    model, rest = (jaxglm.fit("y ~ x * C(g)", rows, family="poisson") for rows in (data, data[data.g > 0]))
+    expected = rest.marginal_effects(data[data.g > 0]).loc["x", ["effect", "std_error"]].to_numpy(float) * 2 / 3
+    assert_allclose(model.marginal_effects(data).loc["x", ["effect", "std_error"]].to_numpy(float), expected, 1e-6)
+    assert np.isnan(model.marginal_effects(data.assign(x=2 * data.x)).effect["x"])
