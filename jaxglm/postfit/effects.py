@@ -229,7 +229,9 @@ def _average(
 
 def _effects(sample: "Sample") -> Iterator[tuple[str, str, Effect]]:
     """The name, the kind and the effect of each number and level."""
-    alone = sample.lone_terms()
+    # Only a nudge shows whether a separated term would move rows to or from infinity.
+    separated = set(sample.model.separated)
+    alone = {name: term for name, term in sample.lone_terms().items() if name not in separated}
     mean_rate = _average(sample, _rate, sample.encoded({})) if alone else None
     for name in sample.columns:
         if mean_rate is not None and name in alone:
@@ -250,8 +252,7 @@ def _slope_of_term(model: "GLM", mean_rate: Effect, term: int) -> Effect:
     jacobian = coef @ mean_rate.jacobian.reshape(*rate.shape, -1)
     jacobian[:, term * len(coef) : (term + 1) * len(coef)] += rate
     is_tied = model.is_aliased[term] or (null is not None and null[term] != 0)
-    is_separated = model.limit is not None and model.limit.signs[term].any()
-    return Effect(rate @ coef, jacobian).unless(is_tied or is_separated)
+    return Effect(rate @ coef, jacobian).unless(is_tied)
 
 
 def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from sklearn.datasets import load_iris
 
 import jaxglm
 from jaxglm import FitWarning
@@ -296,3 +297,16 @@ def test_what_rests_on_a_bound_has_no_error(rng):
     with pytest.warns(FitWarning, match="lies on a bound"):
         effects, contrast = model.marginal_effects(X), model.contrast("x0")
     assert_array_equal(np.isnan([*effects.std_error, contrast.std_error]), [True, False, True])
+
+
+def test_a_separated_number_has_an_effect_unless_it_moves_rows_to_infinity():
+    iris = load_iris(as_frame=True).frame.set_axis([*"abcd", "y"], axis=1)
+    X, rest = iris[[*"abcd"]].to_numpy(), iris[50:]
+    with pytest.warns(FitWarning, match="separation"):
+        models = jaxglm.fit("y ~ .", iris, family="multinomial"), jaxglm.fit(X, iris.y, family="multinomial")
+        dummy = jaxglm.fit([0, 0, 1, 1], [2, 4, 0, 0], family="poisson")
+    expected = 2 / 3 * jaxglm.fit("y ~ .", rest, family="binomial").marginal_effects(rest)[["effect", "std_error"]]
+    for model, data in zip(models, (iris, X), strict=True):
+        assert_allclose(model.marginal_effects(data)[["effect", "std_error"]][2::3], expected, rtol=1e-5)
+    with pytest.warns(FitWarning, match="cannot be estimated"):
+        assert dummy.marginal_effects([0, 0, 1, 1]).effect.isna().all()
