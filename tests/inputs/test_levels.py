@@ -145,3 +145,29 @@ def test_classifiers_take_unseen_levels(data, fit):
     if fit is jaxglm.naive_bayes:
         shares = data.g.value_counts(normalize=True)
         assert_allclose(logit(averaged[1]), shares @ logit(model.predict({"g": shares.index, "x": 0.3})))
+
+
+DAYS = ["2020-01-31", "2020-02-01", "2020-02-02"]
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (pd.to_datetime(DAYS), DAYS),
+        (DAYS, pd.to_datetime(DAYS)),
+        (pd.to_datetime(DAYS).date, [f"{day}T00:00" for day in DAYS]),
+        ([2**60 + 1, 2**60 + 2, 2**61 + 1], [str(2**60 + 1), str(2**60 + 2), str(2**61 + 1)]),
+    ],
+)
+def test_a_level_is_found_however_its_reader_spelled_it(fitted, new):
+    model = jaxglm.fit("y ~ C(g)", {"g": np.repeat(fitted, 2), "y": SMALL["y"]}, family="gaussian")
+    assert_allclose(model.predict({"g": new}), [2, 7, 21])
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"), [([1, 2, 2**60 + 1], str(2**60 + 2)), (DAYS, "2020-01-31 00:01"), (DAYS, "2020-02-31")]
+)
+def test_a_level_is_not_taken_for_its_neighbour(fitted, new):
+    model = jaxglm.fit("y ~ C(g)", {"g": np.repeat(fitted, 2), "y": SMALL["y"]}, family="gaussian")
+    with pytest.raises(InputError, match="not among the model's levels"):
+        model.predict({"g": [new]})

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxglm.inputs.tables.columns import Column, plain_levels
 from jaxglm.inputs.tables.numerals import FEW_LEVELS
 
 _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T)|\d\d?[-/ ](\d\d?|[A-Z][a-z]{2})[-/ ]\d{4}\b|\d\d?/\d\d?/\d\d\b")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[ T]\d\d:)")
 _TIME = re.compile(r"\d+:\d\d\b")
 _SLOTS = 96  # the quarter hours of a day may be meant as levels
 _MOST_CONTRASTED = 2000
@@ -68,27 +70,33 @@ class Levels:
 
     def _find(self, level: Any) -> int:
         """For a level that is not among these as it stands."""
-        if isinstance(level, str) == isinstance(self.values[0], str):
-            return -1
-        # One reader took the codes for numbers and another for text.
-        return self._positions.get(str(level), self._by_number.get(_as_number(level), -1))
+        # One reader took the codes for numbers and another for text, or one parsed the dates and another did not.
+        if isinstance(level, str) != isinstance(self.values[0], str):
+            return self._positions.get(str(level), self._by_meaning.get(_meaning(level), -1))
+        return self._by_meaning.get(_meaning(level), -1) if _ISO_DATE.match(str(level)) else -1
 
     @cached_property
     def _positions(self) -> dict[Any, int]:
         return {level: index for index, level in enumerate(self.values)}
 
     @cached_property
-    def _by_number(self) -> dict[float | None, int]:
-        """Without any number that two levels spell, as "7" and "007" do."""
-        found: dict[float | None, int] = {}
-        for index, number in enumerate(map(_as_number, self.values)):
-            found[number] = -1 if number in found or number is None else index
+    def _by_meaning(self) -> dict[float | datetime | None, int]:
+        """Without any that two levels spell, as "7" and "007" do."""
+        found: dict[float | datetime | None, int] = {}
+        for index, meaning in enumerate(map(_meaning, self.values)):
+            found[meaning] = -1 if meaning in found or meaning is None else index
         return found
 
 
-def _as_number(level: Any) -> float | None:
+def _meaning(level: Any) -> float | datetime | None:
+    """The number or the moment that a level spells, if any."""
+    text = str(level)
     try:
-        return float({"true": 1, "false": 0}.get(str(level).lower(), level))
+        if _ISO_DATE.match(text):
+            return pd.Timestamp(text)
+        if text.isdecimal():  # a float would round a long identifier to its neighbour
+            return int(text)
+        return float({"true": 1, "false": 0}.get(text.lower(), level))
     except ValueError:
         return None
 
