@@ -28,8 +28,8 @@ class Dummies(NamedTuple):
         for start in range(0, len(h), step):
             pairs = (self.columns[start : start + step].astype(float) @ places).astype(np.int32)
             half += Dummies(pairs, self.width**2).transpose_dot(h[start : start + step])
-        half = half.reshape(self.width, self.width)
-        return half + half.T
+        upper = half.reshape(self.width, self.width)
+        return upper + upper.T
 
     def _matrix(self, transposed: bool) -> Any:
         from scipy import sparse

@@ -67,6 +67,7 @@ def _full_steps(structure: Any, shape: tuple[int, ...], start: Array, free: Arra
     def advance(last: _Iterate) -> _Iterate:
         w = last.w + last.direction
         value, gradient, hessian, sizes = derivatives = derivatives_at(w)
+        assert hessian is not None
         factor = cholesky(jnp.where(free & free[:, None], hessian, jnp.eye(len(w))))
         direction = -cholesky_solve(factor, gradient * free)
         ceiling = last.derivatives.value - ARMIJO * last.decrement + 1e-12 * sizes.loss
@@ -82,6 +83,6 @@ def _full_steps(structure: Any, shape: tuple[int, ...], start: Array, free: Arra
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(derivatives_at, start))
     end = jax.lax.while_loop(goes_on, advance, _Iterate(start, nothing, 0 * start, 0.0, -1, True))
-    value, gradient, hessian, sizes = end.derivatives
     is_sound = has_settled(end) & end.is_descending
-    return jnp.hstack([is_sound, end.steps, value, *sizes, end.w, gradient, jnp.ravel(hessian)])
+    value, gradient, hessian, sizes = end.derivatives
+    return jnp.hstack([is_sound, end.steps, value, *sizes, end.w, gradient, jnp.asarray(hessian).ravel()])
