@@ -20,7 +20,7 @@ from jaxglm.inputs.problem import INTERCEPT, Encoder, Rows, require_finite
 from jaxglm.inputs.responses import EXPOSURE_LINKS, total_offset
 from jaxglm.options import require_level
 from jaxglm.penalties import Penalty
-from jaxglm.postfit import delta, diagnostics, effects, hypotheses, intervals, predictions, profiles, scores, summary
+from jaxglm.postfit import diagnostics, effects, hypotheses, intervals, predictions, profiles, scores, summary
 from jaxglm.postfit.absorbed import Absorbed, absorbed_effects
 from jaxglm.postfit.predictions import Limit, Predictor
 
@@ -280,7 +280,7 @@ class GLM:
     cautions = summary.cautions
     wald_test = hypotheses.wald_test
     term_tests = hypotheses.term_tests
-    contrast = delta.contrast
+    contrast = hypotheses.contrast
     profile_intervals = profiles.profile_intervals
     mean_intervals = intervals.mean_intervals
     prediction_intervals = intervals.prediction_intervals
@@ -300,17 +300,19 @@ class GLM:
         """New data as a design without the intercept, with the offsets that the fit had and any other row options."""
         if isinstance(new, Rows):
             return new
-        for name, given in (("offset", offset), ("exposure", exposure)):
-            columns[name] = self.row_options.get(name) if given is None else given
-            if name in self.row_options and columns[name] is None:
-                neutral = 1 if name == "exposure" else 0
-                raise InputError(
-                    f"The model was fitted with {name}=, so its predictions need it too. "
-                    f"Pass {name}= for the new rows, or {name}={neutral} to leave it out."
-                )
+        columns |= {"offset": self.row_option("offset", offset), "exposure": self.row_option("exposure", exposure)}
         if exposure is not None and self.family.link not in EXPOSURE_LINKS:
             raise InputError(f"exposure= needs the log link, not {self.family.link!r}.")
         return self.encoder.encode(new, {name: value for name, value in columns.items() if value is not None}, unseen)
+
+    def row_option(self, name: str, given: Any) -> Any:
+        """What is given for these rows, or else the name of the column that the fit read, if it had this option."""
+        if given is None and name in self.row_options and self.row_options[name] is None and name != "cluster":
+            raise InputError(
+                f"The model was fitted with {name}=, so this needs {name}= too. Pass it for these rows, or "
+                f"{name}={0 if name == 'offset' else 1} to leave it out."
+            )
+        return self.row_options.get(name) if given is None else given
 
     def design_of(self, encoded: Rows) -> Design:
         return WithIntercept(encoded.design) if self.intercept else encoded.design

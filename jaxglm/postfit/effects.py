@@ -19,7 +19,7 @@ from jaxglm.inputs.problem import Rows, require_finite
 from jaxglm.inputs.responses import total_offset
 from jaxglm.objectives.layout import pulled_back
 from jaxglm.options import require_level
-from jaxglm.postfit.delta import delta_method
+from jaxglm.postfit.hypotheses import delta_method
 from jaxglm.postfit.predictions import Predictor, linear
 
 if TYPE_CHECKING:
@@ -280,8 +280,7 @@ def _slope_by_nudges(sample: "Sample", name: str, x: Array) -> Effect:
     (near, whole), (far, _) = quotient(_NUDGE), quotient(2 * _NUDGE)
     # Across a jump, as in I(x > 2), the quotient halves when the nudge doubles: there is no derivative.
     undefined = abs(near.value - far.value) > 1e-3 * magnitude(near) + 1e-12 * magnitude(whole)
-    undefined |= has_open_rows
-    undefined |= not near.jacobian.any()  # it acts only in steps, and no row is near one
+    undefined |= has_open_rows or not near.jacobian.any()  # the latter if it acts only in steps, far from any row
     if model.null_space is not None:  # so small a move off the fitted rows' span could pass for rounding
         undefined |= np.isnan(quotient(0.1)[0].value)
     # At the ends of the range the quotient is one-sided, and its error is in proportion to the nudge.

@@ -68,11 +68,7 @@ def prediction_intervals(
     of_mean = model.critical_value(level, for_means=True)
     # Few clusters leave the mean's error in doubt, but not the scatter.
     critical = stdtrit(model.df_residual if model.family.estimates_dispersion else math.inf, (1 + level) / 2)
-    if trials is None and "trials" in model.row_options:
-        trials = model.row_options["trials"]
-        if trials is None:
-            raise InputError("The model was fitted with trials=, so pass trials= for the new rows too.")
-    encoded = model.encode(new, offset, exposure, unseen, trials=trials, weights=weights)
+    encoded = model.encode(new, offset, exposure, unseen, trials=model.row_option("trials", trials), weights=weights)
     distribution, parameters = _distribution(model)
     eta, error = _with_errors(model, _predictor_and_error, encoded).T[..., None]  # as columns
     error = error * of_mean / critical

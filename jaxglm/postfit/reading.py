@@ -24,7 +24,7 @@ from jaxglm.postfit.predictions import Predictor, linear, mean_of
 if TYPE_CHECKING:
     from jaxglm.models.glm import GLM
 
-_NEUTRAL = {"weights": 1, "offset": 0, "exposure": 1, "trials": 1, "cluster": None}
+_ROW_OPTIONS = ("weights", "offset", "exposure", "trials", "cluster")
 _EXPONENT = 200.0  # as good as infinite, and its exponential can still be squared
 _ENDLESS = 1e200  # a loss beyond this has a separated row on the wrong side
 
@@ -72,14 +72,10 @@ def column_marks(design: Design) -> np.ndarray:
 
 def row_options(model: "GLM", given: dict[str, Any]) -> dict[str, Any]:
     """Those that were given now, and those that the fit read from named columns."""
-    for name in given.keys() - _NEUTRAL.keys():
-        raise unknown("option", name, _NEUTRAL, OptionError)
-    options = {name: value for name, value in [*model.row_options.items(), *given.items()] if value is not None}
-    for name in sorted(model.row_options.keys() - options.keys() - {"cluster"}):
-        raise InputError(
-            f"The model was fitted with {name}=, so this needs {name}= too. For none, pass {name}={_NEUTRAL[name]}."
-        )
-    return options
+    for name in given.keys() - _ROW_OPTIONS:
+        raise unknown("option", name, _ROW_OPTIONS, OptionError)
+    options = {name: model.row_option(name, given.get(name)) for name in _ROW_OPTIONS}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def observed_rows(model: "GLM", X: Any, y: Any, options: dict[str, Any], unseen: str = "error") -> Observed:
