@@ -37,8 +37,8 @@ class Limit(NamedTuple):
         pulls = xp.where(abs(pulls) > self.tie, pulls, 0)
         if self.drift is None or self.rivals is None:
             return xp.sign(pulls)
-        if xp is np:  # most rows are in no separated level
-            moved = np.flatnonzero(_as_matrix(abs(block.dot(self.drift)) > self.tie).any(axis=1))
+        if xp is np:  # most rows are in no separated level; the bar is low, since rivals cancel in part
+            moved = np.flatnonzero(_as_matrix(abs(block.dot(self.drift)) > self.tie / 1000).any(axis=1))
             disputed = np.zeros(pulls.shape, bool)
             disputed[moved] = self._disputed(block.take_rows(moved).block(slice(None)), pulls[moved])
         else:
@@ -61,7 +61,7 @@ class Limit(NamedTuple):
         return disputed.reshape(pulls.shape)
 
     def with_rivals(self, rivals: np.ndarray) -> "Limit":
-        drift = rivals @ np.random.default_rng(0).uniform(1, 2, rivals.shape[1])
+        drift = rivals @ np.random.default_rng(0).uniform(1, 10, rivals.shape[1])
         return self._replace(rivals=rivals, drift=drift.reshape(self.direction.shape))
 
     def trusting(self, fitted: Design, weights: Array | None) -> "Limit":

@@ -113,9 +113,9 @@ class Cells:
         if not null.size:
             return free, null, None
         lengths = np.sqrt(gram.diagonal())
-        null[abs(null) * lengths[:, None] < TIE * (lengths @ abs(null)) * kept[:, None]] = 0
-        n_tied = max(1, int(tied.sum()))
-        noise = TIE * (lengths @ abs(null)) / np.sqrt(n_tied)
+        is_rounding = abs(null) * lengths[:, None] < TIE * (lengths @ abs(null))
+        null[is_rounding & kept[:, None]] = 0
+        noise = TIE * (lengths @ abs(null)) / np.sqrt(max(1, int(tied.sum())))  # in one cell's margin
         # Nearly dependent columns look like null directions in a Gram matrix, but move tied cells. A column
         # that is zero in all of those, as a rare level's is, needs no such check.
         real, doubtful = np.ones(null.shape[1], bool), noise > 0

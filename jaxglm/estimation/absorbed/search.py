@@ -90,7 +90,7 @@ class _AbsorbedSearch(Search):
         gradient, spread = self.factors.sums(slope, self.x), residual_scale(sizes) + 1e-300
         exponent = fixed_extent(f, sizes)
         unit = max(spread / (sizes.slope + 1e-300), exponent > 0 or not f.family.is_builtin)
-        least = abs(gradient) / (_REACH * unit)
+        least = abs(gradient) / (_REACH * unit)  # the curvature that keeps each effect's step within reach
         least[self.factors.terms] = 1e-10 * sizes.curvature  # a column may be zero, or informed by faded rows alone
         accuracy = np.clip(previous.decrement / spread, 1e-8, 1e-4) if previous else 1e-4
 
@@ -116,6 +116,7 @@ class _AbsorbedSearch(Search):
             return
 
         def moves(direction: np.ndarray, some: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+            """Each row's change, and how far that is towards a perfect fit."""
             change = f.design.take_rows(some).map(dot, w=direction) * live[some]
             return change, np.where(self.sides[some] == 0, -abs(change), self.sides[some] * change)
 
@@ -123,10 +124,12 @@ class _AbsorbedSearch(Search):
             return
         change, gains = moves(step)
         small = 0.01 * min(gains.max(), 1)  # a logit's steps towards infinity stay at 1, but a probit's shrink
-        if small > 1e-4 and gains.min() > -5 * small:
-            held, least = 1.0 * live * (gains < small), 1e-10 * len(live) * (np.arange(len(step)) < self.x.shape[1])
-            hessian = CrossedHessian(self.factors, held, self.x, least)
-            step = step - hessian.solve(self.factors.sums(held * change, self.x), absolute=1e-24 * (change @ change))
-            gains = moves(step)[1]
-            if (gained := gains > small / 2).any() and abs(gains[~gained]).max(initial=0) < 1e-6 * small:
-                raise _Separated(step / gains[gained].min())
+        if not (small > 1e-4 and gains.min() > -5 * small):
+            return
+        # Take from the step its regression on the rows that are to be held.
+        held, is_term = 1.0 * live * (gains < small), np.arange(len(step)) < self.x.shape[1]
+        hessian = CrossedHessian(self.factors, held, self.x, least=1e-10 * len(live) * is_term)
+        step = step - hessian.solve(self.factors.sums(held * change, self.x), absolute=1e-24 * (change @ change))
+        gains = moves(step)[1]
+        if (gained := gains > small / 2).any() and abs(gains[~gained]).max(initial=0) < 1e-6 * small:
+            raise _Separated(step / gains[gained].min())
