@@ -173,7 +173,8 @@ def _require_safe(record: Any) -> None:
 
         known = set(map(_unquoted, computed))
         for factor, _ in mentions(record.formula):
-            if not factor.is_column and _unquoted(factor.name) not in known:
+            name = _unquoted(factor.name)
+            if not factor.is_column and known.isdisjoint([name, f"C({name})"]):  # an absorbed one gets the C
                 raise InputError(
                     f"The formula's {factor.name} cannot be stored or loaded, because the model has no such term. "
                     "Leave it out."

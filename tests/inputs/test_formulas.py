@@ -145,3 +145,9 @@ def test_a_transform_does_not_learn_from_infinite_values(term):
     data = table(50)
     with pytest.raises(InputError, match=f"infinite values, .* and {sum(data.k == 1)} of its 50 rows"):
         jaxglm.fit("y ~ " + term.format("log(k - 1)"), data, family="gaussian")
+
+
+@pytest.mark.parametrize(("term", "remedy"), [("(1 | a)", "no random effects"), ("I(C(k))", "around a whole factor")])
+def test_a_misplaced_bar_or_mark_gets_its_remedy(term, remedy):
+    with pytest.raises(InputError, match=remedy):
+        jaxglm.fit(f"y ~ x + {term}", table(20), family="gaussian")

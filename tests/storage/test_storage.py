@@ -247,6 +247,13 @@ def test_a_formula_is_saved_however_its_expressions_are_spelled(path):
     assert_array_equal(reloaded(model, path).residuals(data), model.residuals(data))
 
 
+@pytest.mark.parametrize("absorbed", ["cut(year, 2)", "I(year > 2007):sex", "np.floor(`year` / 2)"])
+def test_an_absorbed_expression_is_saved(absorbed, path):
+    model = jaxglm.fit(f"body_mass_g ~ bill_depth_mm | {absorbed}", FEW, family="gaussian")
+    as_terms = "body_mass_g ~ bill_depth_mm + " + ":".join(f"C({part})" for part in absorbed.split(":"))
+    assert_allclose(reloaded(model, path).predict(FEW), jaxglm.fit(as_terms, FEW, family="gaussian").predict(FEW))
+
+
 def halved(x):
     return x / 2
 

@@ -184,6 +184,8 @@ def callers_names(expression: Expression, available: Collection[str], n_rows: in
         if name in bound or (is_ours and expression.columns):
             continue
         if name in called and not is_ours and not callable(scope.get(name)):
+            if name == "C":
+                raise InputError("C(...) goes around a whole factor, with its column first, as in C(round(x), Sum).")
             if name in _FROM_R:
                 raise InputError(f"A formula has no {name}(...). {_FROM_R[name]}")
             raise unknown("function", name, FUNCTIONS)

@@ -19,6 +19,7 @@ from jaxglm.inputs.formulas.terms import Factor, Formula
 
 _MOST_TERMS = 50_000
 _EXAMPLE = "Write the response, a tilde and the terms, as in 'y ~ x + log(z) + `a name with spaces`'."
+_FIXED_EFFECTS = "There are no random effects. For a fixed effect of each level, write 'y ~ x | firm'."
 _FACTORS = (Token.Kind.NAME, Token.Kind.PYTHON)
 _HIDDEN = re.compile(r"_quoted_([0-9a-f]+)_")
 
@@ -76,7 +77,8 @@ def _reading(text: str) -> Iterator[None]:
         raise
     except (formulaic.errors.FormulaicError, SyntaxError, ValueError, IndexError, TypeError) as error:
         cause = re.split(r"\n| \(<unknown>", _HIDDEN.sub(_revealed, str(error)))[0] or type(error).__name__
-        raise InputError(f"Cannot read the formula {text!r}: {cause.rstrip('.')}. {_EXAMPLE}") from None
+        remedy = _FIXED_EFFECTS if "`|`" in cause else _EXAMPLE
+        raise InputError(f"Cannot read the formula {text!r}: {cause.rstrip('.')}. {remedy}") from None
 
 
 def _terms(side: Any) -> tuple[tuple[Factor, ...], ...]:
