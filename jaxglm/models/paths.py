@@ -28,7 +28,7 @@ from jaxglm.objectives.objective import Objective, total_weight
 from jaxglm.penalties import Penalty
 from jaxglm.plots.axes import Axes
 from jaxglm.progress import progress
-from jaxglm.solvers.continuation import Stretch, follow, has_converged
+from jaxglm.solvers.continuation import Stretch, follow
 
 _BARRIER = 1e-6  # of the mean response
 # No ridge penalty zeroes a coefficient, so its grid starts where this share of lasso would.
@@ -226,17 +226,17 @@ def _follow(
     stretches: Iterable[Stretch] = follow(setup.f, start, unit, strengths, options.max_steps, tilt)
     if reaches_edge(setup.f.family):  # a path that jams on the edge of the link's domain is followed just inside it
         stretches = list(stretches)
-        if not has_converged(stretches[-1].states[-1]):
+        if stretches[-1].failure:
             inside = with_barrier(setup.f, _BARRIER * setup.null.mean)
             stretches = follow(inside, start, unit, strengths, options.max_steps, tilt)
     for stretch in stretches:
-        last = stretch.states[-1]
-        if setup.f.family.predictors and last.receding >= 3 and not has_converged(last):
+        if stretch.failure and setup.f.family.predictors and stretch.failure.receding >= 3:
             raise ConvergenceError(
                 "An intercept goes to infinity, as it does without excess zeros, so there is no path. `fit` with one "
                 "penalty says which. Use the simpler family that is its limit."
             )
-        require_converged(last, options.max_steps)
+        if stretch.failure:
+            require_converged(stretch.failure, options.max_steps)
         advance(len(stretch.params))
         yield stretch
 
@@ -268,7 +268,7 @@ def _validated(
     best = int(np.argmin(losses))
     one_se = int(np.argmax(losses <= losses[best] + errors[best]))
     _warn_at_edge(path, best)
-    steps = [state.steps for stretch in stretches for state in stretch.states]
+    steps = [count for stretch in stretches for count in stretch.steps]
 
     def model(index: int) -> GLM:
         strength = float(path.penalties[index])

@@ -14,11 +14,12 @@ import numpy as np
 from jaxglm.arrays import Array
 from jaxglm.design.dense import Dense
 from jaxglm.families import rows
-from jaxglm.objectives.objective import Objective, by_point, predictors_at
+from jaxglm.objectives.objective import Derivatives, Objective, by_point, predictors_at
 from jaxglm.penalties import Penalty
 from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.iteration import State
-from jaxglm.solvers.proximal import Evaluation, Proximal, best_of, can_form, evaluate
+from jaxglm.solvers.pivoting import pivoted_path
+from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form, evaluate
 from jaxglm.solvers.solution import Status
 
 _ACCURACY = 1e-14
@@ -29,18 +30,51 @@ _SHARED_PASS = 2**20
 
 
 class Stretch(NamedTuple):
-    """Consecutive points of a path. The last state has not converged if the path ends early."""
+    """Consecutive points of a path."""
 
     params: np.ndarray  # points × the shape of the coefficients
-    states: list[State]
+    steps: list[int]
+    failure: State | None = None  # of the last point, which then ends the path
 
 
 def follow(
     f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int, tilt: np.ndarray | None
 ) -> Iterator[Stretch]:
     """Minimise the summed objective f plus `unit` times each strength in turn. `tilt` is as for `Proximal`."""
-    f, p = _condensed(f, start), len(start)
-    whole = Proximal(f, start.shape, _ACCURACY, tilt)
+    n, p = f.design.shape
+    is_tall = n > max(10 * p, p**2 / 20) and can_form(n, p, 1)
+    if f.family.is_least_squares and (is_tall or p <= min(n, 4 * len(strengths), LARGEST_HESSIAN)):
+        quadratic = f.derivatives(start)  # it is the whole loss, so X is read only once
+        found = _by_pivoting(quadratic, start, unit, strengths, may_tie=tilt is not None)
+        if len(found):
+            yield Stretch(found, [1] * len(found))
+        if len(found) == len(strengths):
+            return
+        f = _condensed(f, quadratic, start) if is_tall else f
+        start, strengths = found[-1] if len(found) else start, strengths[len(found) :]
+    yield from _by_newton(f, start, unit, strengths, max_steps, tilt)
+
+
+def _by_pivoting(
+    quadratic: Derivatives, start: np.ndarray, unit: Penalty, strengths: np.ndarray, may_tie: bool
+) -> np.ndarray:
+    """The first points of a least-squares path, and often all of them."""
+    if unit.groups is not None or unit.lower is not None:
+        return np.empty((0, len(start)))
+    hessian, gradient, lassos = np.asarray(quadratic.hessian), quadratic.gradient, np.outer(strengths, unit.l1)
+    found = pivoted_path(hessian, gradient, start, lassos, np.outer(strengths, unit.l2))
+    if not may_tie:
+        return found
+    # Where a column could stand in for those in the model, the tilt has to choose.
+    is_level = abs(gradient + (found - start) @ hessian) > (1 - 1e-6) * lassos[: len(found)]
+    is_tied = (is_level & (found == 0)).any(axis=1) & (found * unit.l1).any(axis=1)
+    return found[: np.argmax(np.append(is_tied, True))]
+
+
+def _by_newton(
+    f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int, tilt: np.ndarray | None
+) -> Iterator[Stretch]:
+    whole, p = Proximal(f, start.shape, _ACCURACY, tilt), len(start)
     (at,) = evaluate(f, start.shape, [start.ravel()])
     done, spare, trend = 0, _SPARE_COLUMNS, np.zeros(start.size)
     while done < len(strengths):
@@ -55,8 +89,9 @@ def follow(
             params, states, at = _solve_screened(whole, columns, at, unit, coming, max_steps)
             spare = _SPARE_COLUMNS if states else 4 * spare
         if states:
-            yield Stretch(params.reshape(-1, *start.shape), states)
-            if not has_converged(states[-1]):
+            failure = None if _has_converged(states[-1]) else states[-1]
+            yield Stretch(params.reshape(-1, *start.shape), [state.steps for state in states], failure)
+            if failure:
                 return
         done += len(states)
         # How the gradient changes as the strength falls.
@@ -64,12 +99,9 @@ def follow(
         trend = (at.gradient - before.gradient) / fall if fall else 0 * trend
 
 
-def _condensed(f: Objective, start: np.ndarray) -> Objective:
-    """Tall least squares as the same quadratic of about p rows, so that X is read only once."""
-    n, p = f.design.shape
-    if not (f.family.is_least_squares and n > max(10 * p, p**2 / 20) and can_form(n, p, 1)):
-        return f
-    value, gradient, hessian, _ = f.derivatives(start)
+def _condensed(f: Objective, quadratic: Derivatives, start: np.ndarray) -> Objective:
+    """Least squares as the same quadratic of about p rows."""
+    value, gradient, hessian, _ = quadratic
     values, vectors, scale, floor = spectrum(hessian)
     roots, vectors = np.sqrt(values[values > floor]), vectors[:, values > floor]
     if roots.min(initial=1) < 1e-3:  # the Gram matrix has lost too many digits
@@ -77,7 +109,7 @@ def _condensed(f: Objective, start: np.ndarray) -> Objective:
     x, residuals = (vectors * roots).T * scale, (gradient / scale) @ vectors / roots
     unexplained = np.sqrt(abs(2 * value - residuals @ residuals))
     y = np.append(x @ start - residuals, unexplained)
-    return replace(f, design=Dense(np.vstack([x, np.zeros(p)])), y=y, weights=None, offset=None)
+    return replace(f, design=Dense(np.vstack([x, np.zeros(len(start))])), y=y, weights=None, offset=None)
 
 
 def _likely_columns(eagerness: np.ndarray, f: Objective, spare: int) -> np.ndarray:
@@ -96,14 +128,14 @@ def _solve(solver: Proximal, at: Evaluation, unit: Penalty, strengths: np.ndarra
     states: list[State] = []
     if n * p > _SHARED_PASS and n > 10 * at.params.size and can_form(n, p, at.params.size // p):
         together = solver.solve(at, [unit.times(strength) for strength in strengths], max_steps)
-        states = list(takewhile(has_converged, together))  # their shared Hessian may not suit the rest
-    while len(states) < len(strengths) and all(map(has_converged, states[-1:])):
+        states = list(takewhile(_has_converged, together))  # their shared Hessian may not suit the rest
+    while len(states) < len(strengths) and all(map(_has_converged, states[-1:])):
         at = states[-1].at.memory.evaluation if states else at
         states += solver.solve(at, [unit.times(strengths[len(states)])], max_steps)
     return states
 
 
-def has_converged(state: State) -> bool:
+def _has_converged(state: State) -> bool:
     return bool(state.status == Status.CONVERGED)
 
 

@@ -22,6 +22,7 @@ from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.penalised_steps import penalised_step
+from jaxglm.solvers.pivoting import LARGEST_FACE, pivoted
 from jaxglm.solvers.preconditioners import Standardised, steering_curvature
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.solution import Status
@@ -127,7 +128,7 @@ class Proximal:
         model = self.hessian.expansion(at, gradient[kept], penalty.l2[kept], has_groups=norms.groups is not None)
         guess = beside.memory.ending[kept] if beside and model.is_formed else None
         relative = self._forcing(model, norms, w, spread)
-        target, is_settled = penalised_step(model, norms, w, relative, guess)
+        target, is_settled = self._minimiser(model, norms, w, relative, guess)
         decrement = abs(model.gradient @ (target - w) + norms.change(w, target - w))
 
         ratio = decrement / previous.decrement if previous and previous.decrement > 0 else 0.0
@@ -145,6 +146,18 @@ class Proximal:
             tilted = penalised_step(model, replace(norms, l1=(penalty.l1 * self.tilt)[kept]), w, relative, target)[0]
             ending[kept] = penalised_step(model, norms, w, relative, tilted)[0]
         return Probe(at.params, value, gradient, direction, decrement, stopping, _Memory(at, ratio, ending))
+
+    def _minimiser(
+        self, model: Expansion, norms: Penalty, w: np.ndarray, relative: float, guess: np.ndarray | None
+    ) -> tuple[np.ndarray, bool]:
+        """As `penalised_step`, which a small lasso seldom needs."""
+        factor, is_lasso = self.hessian.factor, norms.l1 is not None and norms.lower is None
+        if factor and is_lasso and len(w) <= LARGEST_FACE:
+            signs = np.sign(w if guess is None else guess)
+            found, _ = pivoted(factor.whole, model.gradient, w, norms.l1[None], signs)
+            if len(found):
+                return found[0], True
+        return penalised_step(model, norms, w, relative, guess)
 
     def _forcing(self, model: Expansion, norms: Penalty, w: np.ndarray, spread: float) -> float:
         """By how much a step should reduce its squared optimality gap.
@@ -179,7 +192,7 @@ class _WorkingHessian:
         self.columns = np.zeros(shape[0], bool)
         self.matrix: np.ndarray | None = None  # None if it is too large to form
         self._part = f  # on those columns, for products in place of the matrix
-        self._factor: UpdatedCholesky | None = None
+        self.factor: UpdatedCholesky | None = None
 
     def update(self, points: list[Evaluation], penalties: Sequence[Penalty], ratio: float | None) -> None:
         """Form a new one if it lacks a column or has gone stale. `ratio` is of the decrements, or None at a start."""
@@ -187,7 +200,7 @@ class _WorkingHessian:
         is_complete = self.matrix is not None and not any(map(self.lacks_column, points, penalties))
         if is_complete and (ratio is None or not self._is_stale(middle, ratio)):
             return
-        self.columns, self._formed_at, self._factor = self._chosen(points, penalties), middle, None
+        self.columns, self._formed_at, self.factor = self._chosen(points, penalties), middle, None
         self.kept = np.flatnonzero(np.repeat(self.columns, self.n_classes))  # the flat parameters
         if self._can_form(self.columns.sum()):
             self.matrix = self._formed(middle.params.reshape(self.shape)[self.columns])
@@ -209,9 +222,9 @@ class _WorkingHessian:
         scale = scale if 0 < scale < np.inf else 1.0
         if has_groups:  # their curvature changes with every move, so no factor lasts
             return Expansion.formed(at.value, gradient, scale * self.matrix + np.diag(ridge), at.sizes.loss)
-        if self._factor is None or not self._factor.adapt(scale, ridge):
-            self._factor = UpdatedCholesky(self.matrix, scale, ridge)
-        factor = self._factor
+        if self.factor is None or not self.factor.adapt(scale, ridge):
+            self.factor = UpdatedCholesky(self.matrix, scale, ridge)
+        factor = self.factor
         return Expansion(at.value, gradient, at.sizes.loss, factor.times, factor.diagonal, solve=factor.solve)
 
     def _by_products(self, at: Evaluation, gradient: np.ndarray, ridge: np.ndarray) -> Expansion:

@@ -29,6 +29,12 @@ class UpdatedCholesky:
         self.scale, self.diagonal = scale, scale * self.matrix.diagonal()
         return True
 
+    @property
+    def whole(self) -> np.ndarray:
+        whole = self.scale * self.matrix
+        np.fill_diagonal(whole, self.diagonal)
+        return whole
+
     def times(self, v: np.ndarray) -> np.ndarray:
         return self.scale * (self.matrix @ v) + self.ridge * v
 
