@@ -90,8 +90,8 @@ def _cut_by_all(rows: np.ndarray) -> tuple[np.ndarray, bool]:
             heights = left[depths.argmin()] @ rays
             left, kept = left[depths < -_ZERO], heights >= -_ZERO
             pairs = _neighbours(on_face, np.flatnonzero(heights > _ZERO), np.flatnonzero(~kept), rank)
-            # Without any pair, the cone is thinner than rounding.
-            if pairs is None or not pairs.size or kept.sum() + pairs.shape[1] > rank + _MOST_RAYS:
+            is_flat = heights.max() <= _ZERO  # what is left would be thinner than rounding
+            if is_flat or pairs is None or kept.sum() + pairs.shape[1] > rank + _MOST_RAYS:
                 return rays, False
             above, below = pairs
             share = heights[above] / (heights[above] - heights[below])

@@ -148,3 +148,13 @@ def test_the_outermost_separated_rows_have_a_marginal_effect_of_zero(rng):
     expected = rest.marginal_effects(data[data.g > 0]).loc["x", ["effect", "std_error"]].to_numpy(float) * 2 / 3
     assert_allclose(model.marginal_effects(data).loc["x", ["effect", "std_error"]].to_numpy(float), expected, 1e-6)
     assert np.isnan(model.marginal_effects(data.assign(x=2 * data.x)).effect["x"])
+
+
+def test_the_edges_of_cones_whose_faces_meet_in_many_ways(rng):
+    for _ in range(40):
+        rows = rng.integers(-1, 2, (60, 7)) * (rng.random((60, 7)) < 0.5)
+        rows = rows[rows.sum(axis=1) > 0]
+        rays, is_exact = separation_lp.spanning_rays(sparse.csr_array(1.0 * rows), rounding=1e-9)
+        assert is_exact
+        forms = np.vstack([rows, rng.integers(-1, 3, (20, 7))])
+        assert_array_equal((forms @ rays > -1e-9).all(axis=1), [true_side(rows, form) >= 0 for form in forms])
