@@ -226,11 +226,11 @@ def test_small_whole_numbers_are_seldom_taken_for_totals(rng):
     assert sum(row not in (None, 11) for row in found) <= 10
 
 
-@pytest.mark.parametrize("values", [[1.5, 2.5, 4.0], ["u", "v", "u"]])
+@pytest.mark.parametrize("values", [[1.5, 2.5, 4.0], ["u", "v", "u"], [None, 2.5, 4.0], [None, "v", "u"]])
 @pytest.mark.parametrize("index", [None, list("abc"), [[1, 1, 2], list("aba")]])
 def test_one_column_beside_row_labels(write, values, index):
     table = jaxglm.read_table(write(pd.DataFrame({"x": values}, index).to_csv()))
-    assert table.to_dict("list") == {"x": values}
+    assert table.astype(object).where(table.notna(), None).to_dict("list") == {"x": values}
 
 
 def test_a_column_without_a_name_does_not_vanish(write):

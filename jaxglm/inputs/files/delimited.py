@@ -139,8 +139,10 @@ def _header(rows: list[_Row], width: int) -> _Row:
     """The first row that fills most of the table's width. Above it are titles and notes."""
     top = rows[0]
     # The header is empty above row labels, which may be most of the columns.
-    if len(rows) > 1 and len(top.cells) == width == rows[1].n_filled and all(top.cells[-top.n_filled :]):
-        return top
+    if len(rows) > 1 and len(top.cells) == width == len(rows[1].cells):
+        n_labels = width - top.n_filled
+        if all(top.cells[n_labels:]) and all(rows[1].cells[:n_labels]):
+            return top
     counts = sorted(row.n_filled for row in rows if len(row.cells) == width)
     # Notes beside a narrow table make a few rows far fuller than its header.
     needed = min(counts[-1] // 2 + 1, max(2, counts[len(counts) // 2]))
