@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.tree_util import PyTreeDef
 
 from jaxglm.arrays import Array, PyTree
+from jaxglm.errors import InputError
 
 T = TypeVar("T")
 Equation: TypeAlias = Any  # a JaxprEqn, whose annotations hide the shapes of its variables
@@ -97,6 +98,7 @@ def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _OR
     """`function` as it is now, for arguments like `examples`, and for derivatives up to so many `orders`."""
     if isinstance(function, Traced) and function.accepts(*examples):
         return function
+    require_integers_to_fit(examples)
     closed, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
     if any(map(_hides_constants, closed.jaxpr.eqns)):
         closed = jax.make_jaxpr(partial(_inlined, closed))(*map(_example, closed.jaxpr.invars))
@@ -108,6 +110,20 @@ def traced(function: Callable[..., PyTree], *examples: PyTree, orders: int = _OR
         fingerprint, cacheable = object(), False
     program = Program(fingerprint, cacheable, jax.tree.structure(examples), jax.tree.structure(results), jaxpr)
     return Traced(program, [jnp.asarray(constant) for constant in closed.consts], function)
+
+
+def require_integers_to_fit(tree: PyTree) -> None:
+    """Unless 64 bits are enabled, JAX silently keeps only the low 32 of NumPy's integers."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)]
+    for given in map(np.asarray, leaves):
+        if given.dtype not in (np.int64, np.uint64):
+            continue
+        lost = given[given != given.astype(jax.dtypes.canonicalize_dtype(given.dtype), copy=False)]
+        if lost.size:
+            raise InputError(
+                f"The data hold {lost[0]}, which does not fit JAX's 32-bit integers. "
+                "Convert them to floats, or enable jax_enable_x64."
+            )
 
 
 def _unpickled(source: Callable[..., PyTree], examples: tuple[PyTree, ...]) -> Traced:

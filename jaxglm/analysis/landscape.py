@@ -25,6 +25,7 @@ from jaxglm.objectives.layout import Layout
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import Function, prepared, starting_point
 from jaxglm.solvers.losses import on_device, traced_number
+from jaxglm.solvers.optimizers import value_dtype
 from jaxglm.tracing import jitted, traced
 
 MOST_DENSE = 1024  # up to this many parameters a Hessian is formed; beyond, only its products with vectors
@@ -55,6 +56,10 @@ def landscape_of(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> "L
 
 def checked_start(f: Callable[..., Array], w0: PyTree) -> PyTree:
     """As floating-point arrays, which for an objective are NumPy's float64."""
+    if devices.is_traced(w0):
+        raise InputError(
+            "This cannot run under jit, vmap or grad. Call it outside, or use gradient_descent or sharpness."
+        )
     if isinstance(f, Objective):
         w0, columns, classes = np.asarray(w0, np.float64), f.design.shape[1], f.family.support is CLASSES
         if w0.ndim != 1 + classes or len(w0) != columns:
@@ -121,7 +126,7 @@ class Landscape:
     def noise(self, count: int, seed: int) -> Array:
         """Random directions. A common seed could reproduce the user's own simulated data, which is no random probe."""
         normal = np.random.default_rng(0x9E3779B97F4A7C15 + seed).standard_normal((count, self.size))
-        return jnp.asarray(normal, jnp.promote_types(self._flat_dtype, np.float32))
+        return jnp.asarray(normal, value_dtype(self.w0))
 
     def values(self, points: np.ndarray) -> np.ndarray:
         return self._in_batches(points, gradients=False)

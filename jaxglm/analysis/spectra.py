@@ -18,7 +18,7 @@ from jaxglm.objectives.objective import Objective
 from jaxglm.options import require_count, require_seed
 from jaxglm.plots.axes import Axes
 from jaxglm.solvers.functions import Function, prepared, starting_point
-from jaxglm.solvers.losses import traced_number
+from jaxglm.solvers.losses import on_device, traced_number
 from jaxglm.tracing import jitted
 
 _QUADRATURE_STEPS = 48
@@ -178,7 +178,7 @@ def sharpness(f: Callable[..., Array], w: PyTree, *, data: PyTree = None) -> Arr
     >>> float(sharpness(lambda w: w[0] ** 2 - 5 * w[1] ** 2, jnp.zeros(2)))
     2.0
     """
-    w = starting_point(f, w)
+    w, data = starting_point(f, w), on_device(data)
     return jitted(_sharpness, prepared(f if isinstance(f, Objective) else traced_number(f, w, data), w, data))(w)
 
 

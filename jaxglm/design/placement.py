@@ -35,6 +35,17 @@ def placed(data: PyTree, lane: Lane) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if _is_sharded(leaf) else jax.device_put(leaf, lane), data)
 
 
+def automatically_sharded(array: jax.Array) -> jax.Array:
+    """The same shards. On the explicit axes of `jax.make_mesh`, gradients work only under `jax.set_mesh`."""
+    if devices.is_traced(array) or not jax.sharding.get_abstract_mesh().empty:
+        return array
+    sharding = array.sharding
+    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
+        return array
+    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    return jax.device_put(array, jax.NamedSharding(mesh, sharding.spec))
+
+
 def loop_options() -> dict[str, int] | None:
     """For the compiler. On a CPU, these loops compile a quarter sooner at a lower level, and run as fast."""
     return None if devices.has_accelerator() else {"xla_backend_optimization_level": 1}

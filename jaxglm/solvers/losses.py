@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, PyTree, as_float
+from jaxglm.design.placement import automatically_sharded
 from jaxglm.errors import InputError
 from jaxglm.objectives.objective import Objective
 from jaxglm.solvers.functions import prepared
 from jaxglm.solvers.minibatches import batch_rows, checked_batch_size, on_rows, row_count
-from jaxglm.tracing import Traced, traced
+from jaxglm.tracing import Traced, require_integers_to_fit, traced
 
 # (data, key, keyword options, params) -> (value, aux)
 Evaluation: TypeAlias = Callable[[PyTree, Array, Mapping[str, Array], PyTree], tuple[Array, PyTree]]
@@ -94,8 +95,9 @@ def traced_number(f: Callable[..., Array], w0: PyTree, data: PyTree = None, name
 
 
 def on_device(data: PyTree) -> PyTree:
+    require_integers_to_fit(data)
     try:
-        return jax.tree.map(jnp.asarray, data)
+        return jax.tree.map(lambda leaf: automatically_sharded(jnp.asarray(leaf)), data)
     except (TypeError, ValueError) as error:
         raise InputError("data= must be dense arrays of numbers, or a tuple or dictionary of them.") from error
 

@@ -65,10 +65,16 @@ def _hashed(x: Array) -> Array:
 def on_rows(data: PyTree, rows: Array) -> PyTree:
     """Some rows of the data. For an objective, its unbiased estimate: their own weighted mean could be 0/0."""
     if not isinstance(data, Objective):
-        return jax.tree.map(lambda leaf: leaf[rows], data)
+        return jax.tree.map(lambda leaf: _gathered(leaf, rows), data)
     f, n, xp = data, row_count(data), namespace(rows)
     weights = (xp.ones(len(rows), f.y.dtype) if f.weights is None else f.weights[rows]) * (n / len(rows) / f.divisor)
     if xp is not jnp or isinstance(storage(f.design), Dense):
         return replace(f.take_rows(rows), weights=weights, reduction="sum")
     # Compiled code cannot pick sparse or sharded rows, whose shapes would vary. It gives the others no weight.
     return replace(f, weights=jnp.zeros(n, weights.dtype).at[rows].set(weights), reduction="sum")
+
+
+def _gathered(array: Array, rows: Array) -> Array:
+    """Under an explicit mesh, JAX must be told where the rows go: to every device."""
+    is_explicit = any(jax.typeof(array).sharding.spec)
+    return array.at[rows].get(out_sharding=jax.P() if is_explicit else None)

@@ -75,7 +75,7 @@ def rule_maker(
     The optimizer is traced now, and once for all settings, unless it looks at their values in Python.
     """
     narrowest = min((leaf.dtype for leaf in jax.tree.leaves(w0)), key=lambda dtype: dtype.itemsize)
-    dtype = jnp.promote_types(narrowest, np.float32)
+    dtype = np.float64 if narrowest == np.float64 else np.float32
 
     def as_arrays(setting: Setting, xp: Any) -> Setting:
         return jax.tree.map(lambda x: x.astype(dtype) if isinstance(x, jax.Array) else xp.asarray(x, dtype), setting)

@@ -227,3 +227,16 @@ def test_multinomial_runs_equal_gradient_descent(x64):
 def test_refusals(options, message):
     with pytest.raises(jaxglm.InputError, match=message):
         jaxglm.sweep(**{"f": jnp.square, "w0": 1.0} | options)
+
+
+def test_float64_under_strict_promotion():
+    curvatures = np.linspace(1, 2, 1100)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        s = jaxglm.sweep(jaxglm.objective([[2.0]], [6.0], family="gaussian"), np.zeros(1), steps=20)
+        e = jaxglm.spectrum(lambda w: curvatures @ w**2 / 2, np.zeros(1100), k=1, products=100)
+    np.testing.assert_allclose([*s.best_params, s.local_threshold, *e.largest], [3, 0.5, 2], rtol=1e-2)
+
+
+def test_a_traced_start_is_refused_with_a_remedy():
+    with pytest.raises(jaxglm.InputError, match=r"under jit.*gradient_descent"):
+        jax.jit(lambda w0: jaxglm.sweep(jnp.square, w0).params)(1.0)

@@ -1,5 +1,6 @@
 """Sweeps on an accelerator, and over several devices."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -96,3 +97,18 @@ def test_step_sizes_are_sharded_over_devices(kind, monkeypatch):
     np.testing.assert_allclose(s.params, by_hand(X, y, SIZES, 12), rtol=1e-10)
     # Rows that are sharded already stay so, and every device takes part in every run.
     assert shares == {5 if kind == "sharded rows" else -(-5 // jax.local_device_count())}
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_rows_may_be_sharded_over_an_explicit_mesh(is_set):
+    X, y = np.repeat([[1.0, 2.0]], 8, axis=0), np.ones(8)  # equal rows, so every batch gives the same step
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    data, w0 = jax.device_put((X, y), jax.NamedSharding(mesh, jax.P("rows"))), np.zeros(2, np.float32)
+
+    def loss(w, data):
+        return ((data[0] @ w - data[1]) ** 2).mean() / 2
+
+    with jax.set_mesh(mesh) if is_set else nullcontext():
+        s = jaxglm.sweep(loss, w0, [0.1], data=data, batch_size=3, steps=2)
+        assert jaxglm.sharpness(loss, w0, data=data) == pytest.approx(5)
+    np.testing.assert_allclose(s.params, [[0.15, 0.3]], rtol=1e-6)

@@ -235,3 +235,15 @@ def test_strict_promotion(kind, x64):
 def test_refusals(options, message):
     with pytest.raises(jaxglm.InputError, match=message):
         jaxglm.gradient_descent(jnp.square, 1.0, **{"step_size": 0.1} | options)
+
+
+@pytest.mark.parametrize("solve", [partial(jaxglm.gradient_descent, step_size=0.5, steps=1), jaxglm.newton])
+def test_integers_never_lose_their_high_bits(solve):
+    def loss(w, milliseconds):
+        return ((w - milliseconds / 1e12) ** 2).mean()
+
+    times = np.array([1_600_000_000_000, 1_800_000_000_000])
+    with jax.enable_x64(False), pytest.raises(jaxglm.InputError, match=r"1600000000000.*floats"):
+        solve(loss, 0.0, data=times)
+    with jax.enable_x64(True):
+        assert solve(loss, 0.0, data=times).params == pytest.approx(1.7)

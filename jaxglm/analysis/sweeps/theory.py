@@ -212,7 +212,7 @@ def _ignores_gradient_size(rule: optax.GradientTransformation, w0: PyTree) -> bo
     """Adam's step size is a distance, where gradient descent's is a distance per unit of gradient."""
 
     def travelled(slope: Array) -> Array:
-        gradient = jax.tree.map(lambda leaf: (0 * leaf + slope).astype(leaf.dtype), w0)
+        gradient = jax.tree.map(lambda leaf: jnp.full_like(leaf, slope), w0)
         params, state = started(rule, w0)
         for _ in range(2):  # a warm-up starts with no step at all
             moves, state = rule.update(gradient, state, params)
