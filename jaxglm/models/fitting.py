@@ -93,9 +93,9 @@ def fit(
 
             return absorbed_model(setup, options)
         if tunes:
-            from jaxglm.models.ridge_choice import with_best_ridge
+            from jaxglm.models.ridge_choice import best_ridge_fit
 
-            options = with_best_ridge(setup, options)
+            return assemble(setup, *best_ridge_fit(setup, options))
         return assemble(setup, estimate(setup, options), options)
 
 

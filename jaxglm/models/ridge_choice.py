@@ -16,8 +16,10 @@ from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, warn
 from jaxglm.estimation.estimate import Options, estimate
 from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.penalised import optimum_at
 from jaxglm.estimation.penalty_factors import column_penalty, shares_of
 from jaxglm.estimation.setup import Setup
+from jaxglm.inference.kernel_ridge import MARGIN, MOST_ROWS, best_kernel_ridge
 from jaxglm.inference.leave_one_out import RidgeFit
 from jaxglm.inputs.responses import factorise
 from jaxglm.models.folds import held_out_losses, make_folds
@@ -26,8 +28,8 @@ from jaxglm.solvers.proximal import LARGEST_HESSIAN
 _FOLDS = 5
 _MOST_CONDENSED = 2**24  # entries of X, which that copies
 _FORECAST_POINTS, _MOST_FITS = 24, 20
-_MARGIN = 1e4  # this far beyond the data's least and greatest curvature, a ridge changes nothing more
 _NEAR = 0.15  # in log l2: over such a distance a forecast is as good as a fit
+_NOTHING_LEFT = "l2='auto' finds that the terms predict nothing, so their coefficients are all but 0."
 
 
 class _Visit(NamedTuple):
@@ -38,7 +40,25 @@ class _Visit(NamedTuple):
     params: np.ndarray
 
 
-def with_best_ridge(setup: Setup, options: Options) -> Options:
+def best_ridge_fit(setup: Setup, options: Options) -> tuple[Optimum, Options]:
+    """The fit, and the options with `l2` chosen."""
+    f, (n, p) = setup.f, setup.problem.design.shape
+    is_wide = n <= MOST_ROWS and (n < p or not setup.is_small)
+    is_plain = options.bounds is None and "cluster" not in setup.problem.columns
+    choice = None
+    if f.family.is_least_squares and is_wide and is_plain:
+        choice = best_kernel_ridge(f, shares_of(setup, options.penalty_factors, options.standardize).l2)
+    if choice is None:
+        options = _with_best_ridge(setup, options)
+        return estimate(setup, options), options
+    if choice.leaves_nothing:
+        warn(_NOTHING_LEFT)
+    options = replace(options, l2=choice.ridge / setup.null.weight, start=choice.params, l2_criterion="leave-one-out")
+    is_finished = choice.is_accurate and options.covariance is None and options.solver == "newton"
+    return optimum_at(f, choice.params, steps=1) if is_finished else estimate(setup, options), options
+
+
+def _with_best_ridge(setup: Setup, options: Options) -> Options:
     """The options with `l2` chosen, and a start near its fit."""
     options = replace(options, l2=_first_guess(setup, options))
     plain = replace(options, covariance=None, solver="newton")
@@ -66,7 +86,9 @@ def _first_guess(setup: Setup, options: Options) -> float:
     shares = shares_of(setup, options.penalty_factors, options.standardize).l2
     if not shares.any():
         raise InputError("The model has no terms beside the intercept, so l2='auto' has nothing to penalise.")
-    total = (abs(squares - setup.f.intercept * sums**2) / shares)[shares > 0].sum()
+    variances = (abs(squares - setup.f.intercept * sums**2) / shares)[shares > 0]
+    # A ridge that suits one column in far larger units would hide all the others from the search.
+    total = variances.clip(max=1e6 * np.median(variances[variances > 0]) if (variances > 0).any() else 0).sum()
     return float(total if 0 < total < np.inf else 1) / setup.null.n_rows
 
 
@@ -98,20 +120,22 @@ def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] 
             setup = replace(setup, f=replace(setup.f, family=optimum.f.family))
         if (fit := _ridge_fit(setup, options, optimum)) is None:
             return None
-        grid = grid if visits else place + _range(fit.shares)
+        grid = grid if visits else place + _range(fit.shares, _FORECAST_POINTS * (1 + setup.f.family.is_least_squares))
         visits.append(_Visit(place, *fit.outlook(setup.f, np.exp(grid - place)), optimum.params))
         if not np.isfinite(visits[-1].loss + visits[-1].slope):
             return None
         place = _least_forecast(grid, visits)
         nearest = min(visits, key=lambda visit: abs(visit.place - place))
         options = replace(options, start=nearest.params)
-        if abs(place - nearest.place) < _NEAR:
+        # For least squares the forecast is exact, and a spline follows it if its points are close and it falls gently.
+        is_gentle = grid[1] - grid[0] < 0.7 and 2 * nearest.forecast.min() > nearest.loss
+        if (setup.f.family.is_least_squares and is_gentle) or abs(place - nearest.place) < _NEAR:
             break
     # Where the classes are separated, one step can understate what a row costs, and ever more as the ridge falls.
     if place == grid[0] and setup.f.family.support.open_side is not None and fit and fit.shares.max() > 0.01:
         return None
     if place == grid[-1]:
-        warn("l2='auto' finds that the terms predict nothing, so their coefficients are all but 0.")
+        warn(_NOTHING_LEFT)
     return math.exp(place), nearest.params
 
 
@@ -129,11 +153,11 @@ def _ridge_fit(setup: Setup, options: Options, optimum: Optimum) -> RidgeFit | N
         return None
 
 
-def _range(shares: np.ndarray) -> np.ndarray:
+def _range(shares: np.ndarray, count: int) -> np.ndarray:
     """The logarithms of factors on the ridge that reach from no effect to nothing left."""
     curvatures = 1 / shares[(shares > 1e-13) & (shares < 1 - 1e-11)] - 1  # the data's, as multiples of the ridge
     low, high = curvatures.min(initial=1), curvatures.max(initial=1)
-    return np.linspace(math.log(low / _MARGIN), math.log(high * _MARGIN), _FORECAST_POINTS)
+    return np.linspace(math.log(low / MARGIN), math.log(high * MARGIN), count)
 
 
 def _least_forecast(grid: np.ndarray, visits: list[_Visit]) -> float:
