@@ -17,6 +17,7 @@ from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
+from jaxglm.solvers.continuation import approach
 from jaxglm.solvers.limited_memory import limited_memory
 from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form
 
@@ -95,7 +96,7 @@ class PenalisedSearch(Search):
                 params = state.params
             else:
                 solver = Proximal(f, self.shape, _ACCURACY, self.tilt)
-                (state,) = solver.solve(at, [self.penalty], self.max_steps, advance)
+                (state,) = solver.solve(approach(solver, at, self.penalty), [self.penalty], self.max_steps, advance)
                 params = best_of(state)
         optimum = optimum_at(f, params.reshape(self.shape), state.steps)
         if not (self.may_recede and state.receding >= 3):

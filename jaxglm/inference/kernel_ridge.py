@@ -19,8 +19,8 @@ MOST_ROWS = 4096  # their eigenvectors take seconds
 MARGIN = 1e4  # this far beyond the data's least and greatest curvature, a ridge changes nothing more
 _ENTRIES_AT_A_TIME = 2**23
 _DENSE_ENOUGH = 0.05  # with more of its entries stored, BLAS beats a sparse product
-# Of the largest eigenvalue. One above the first has digits enough to compare losses, and above the second for a fit.
-_RESOLVED, _ACCURATE = 1e-10, 1e-6
+# Shares of the largest eigenvalue: one that may be 0, one with digits enough to compare losses, and enough for a fit.
+_ROUNDING, _RESOLVED, _ACCURATE = 1e-13, 1e-10, 1e-6
 
 
 class Choice(NamedTuple):
@@ -53,9 +53,10 @@ def best_kernel_ridge(f: Objective, shares: np.ndarray) -> Choice | None:
     values, vectors = _spectrum_beside(basis, kernel, along)
     scale = max(values[-1], abs(basis.T @ along).max(initial=0))
     floor = _RESOLVED * scale
-    if values[0] < floor:  # rows are dependent, unless some columns are so large that they hide the others
+    if values[0] < floor:  # rows are dependent, unless rounding hides what tells them apart
         sizes = column_moments(f.design, f.weights)[1] * variances
-        if values[-1] < floor or ((sizes > 0) & (sizes < floor)).any():
+        is_blurred = (values > _ROUNDING * scale) & (values < floor)
+        if values[-1] < floor or is_blurred.any() or ((sizes > 0) & (sizes < floor)).any():
             return None
 
     y = (roots * np.asarray(f.y if f.offset is None else f.y - f.offset))[rows]

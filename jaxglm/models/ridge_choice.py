@@ -120,16 +120,18 @@ def _by_leaving_out(setup: Setup, options: Options) -> tuple[float, np.ndarray] 
             setup = replace(setup, f=replace(setup.f, family=optimum.f.family))
         if (fit := _ridge_fit(setup, options, optimum)) is None:
             return None
-        grid = grid if visits else place + _range(fit.shares, _FORECAST_POINTS * (1 + setup.f.family.is_least_squares))
+        grid = grid if visits else place + _range(fit.shares)
         visits.append(_Visit(place, *fit.outlook(setup.f, np.exp(grid - place)), optimum.params))
         if not np.isfinite(visits[-1].loss + visits[-1].slope):
             return None
+        if setup.f.family.is_least_squares:
+            nearest = visits[0]
+            place = _least_exact(setup, fit, grid, nearest)
+            break
         place = _least_forecast(grid, visits)
         nearest = min(visits, key=lambda visit: abs(visit.place - place))
         options = replace(options, start=nearest.params)
-        # For least squares the forecast is exact, and a spline follows it if its points are close and it falls gently.
-        is_gentle = grid[1] - grid[0] < 0.7 and 2 * nearest.forecast.min() > nearest.loss
-        if (setup.f.family.is_least_squares and is_gentle) or abs(place - nearest.place) < _NEAR:
+        if abs(place - nearest.place) < _NEAR:
             break
     # Where the classes are separated, one step can understate what a row costs, and ever more as the ridge falls.
     if place == grid[0] and setup.f.family.support.open_side is not None and fit and fit.shares.max() > 0.01:
@@ -153,11 +155,11 @@ def _ridge_fit(setup: Setup, options: Options, optimum: Optimum) -> RidgeFit | N
         return None
 
 
-def _range(shares: np.ndarray, count: int) -> np.ndarray:
+def _range(shares: np.ndarray) -> np.ndarray:
     """The logarithms of factors on the ridge that reach from no effect to nothing left."""
     curvatures = 1 / shares[(shares > 1e-13) & (shares < 1 - 1e-11)] - 1  # the data's, as multiples of the ridge
     low, high = curvatures.min(initial=1), curvatures.max(initial=1)
-    return np.linspace(math.log(low / MARGIN), math.log(high * MARGIN), count)
+    return np.linspace(math.log(low / MARGIN), math.log(high * MARGIN), _FORECAST_POINTS)
 
 
 def _least_forecast(grid: np.ndarray, visits: list[_Visit]) -> float:
@@ -172,6 +174,15 @@ def _least_forecast(grid: np.ndarray, visits: list[_Visit]) -> float:
     between = CubicHermiteSpline(places, errors, tilts)(inside) if len(visits) > 1 else 0
     beyond = np.interp(fine, places, tilts) * np.tanh(fine - inside)
     return float(fine[np.argmin(forecast(fine) + between + beyond)])
+
+
+def _least_exact(setup: Setup, fit: RidgeFit, grid: np.ndarray, visit: _Visit) -> float:
+    """The forecasts of least squares are exact. So look ever closer beside the least, without another fit."""
+    best = np.nanargmin(visit.forecast)
+    while grid[1] - grid[0] > _NEAR / 3:
+        grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 2 * _FORECAST_POINTS)
+        best = np.nanargmin(fit.outlook(setup.f, np.exp(grid - visit.place))[2])
+    return float(grid[best])
 
 
 def _by_folds(setup: Setup, options: Options) -> float:

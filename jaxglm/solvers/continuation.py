@@ -25,6 +25,7 @@ from jaxglm.solvers.solution import Status
 _ACCURACY = 1e-14
 _STRETCH = 10
 _SPARE_COLUMNS = 200
+_FAR = 20  # times its penalty, for the gradient of the most eager column
 # Below this many entries a pass over X is too quick for sharing it to pay.
 _SHARED_PASS = 2**20
 
@@ -43,7 +44,7 @@ def follow(
     """Minimise the summed objective f plus `unit` times each strength in turn. `tilt` is as for `Proximal`."""
     n, p = f.design.shape
     is_tall = n > max(10 * p, p**2 / 20) and can_form(n, p, 1)
-    if f.family.is_least_squares and (is_tall or p <= min(n, 4 * len(strengths), LARGEST_HESSIAN)):
+    if f.family.is_least_squares and (is_tall or p <= min(n, 10 * len(strengths) + 1, LARGEST_HESSIAN)):
         quadratic = f.derivatives(start)  # it is the whole loss, so X is read only once
         found = _by_pivoting(quadratic, start, unit, strengths, may_tie=tilt is not None)
         if len(found):
@@ -53,6 +54,20 @@ def follow(
         f = _condensed(f, quadratic, start) if is_tall else f
         start, strengths = found[-1] if len(found) else start, strengths[len(found) :]
     yield from _by_newton(f, start, unit, strengths, max_steps, tilt)
+
+
+def approach(solver: Proximal, at: Evaluation, penalty: Penalty) -> Evaluation:
+    """A start for a wide lasso, from two steps at each of a few larger penalties.
+
+    Far from its solution, more columns enter than the rows can determine, and they then have to leave one at a time.
+    """
+    n, p = solver.f.design.shape
+    eagerness = penalty.eagerness(at.params, at.gradient)
+    excess = eagerness[eagerness < np.inf].max(initial=1)
+    if n < min(p, LARGEST_HESSIAN) and excess > _FAR:
+        for factor in np.geomspace(excess, 1, min(int(np.log2(excess)), _STRETCH) + 1)[1:-1]:
+            at = solver.solve(at, [penalty.times(factor)], max_steps=2)[0].at.memory.evaluation
+    return at
 
 
 def _by_pivoting(

@@ -1,22 +1,20 @@
 """Minimise a quadratic plus a lasso by guessing the signs of the solution: block principal pivoting.
 
-A guess costs one small Cholesky factor, and its errors make the next. From a nearby solution that takes a round or two,
+A guess costs one solve, and its errors make the next. From a nearby solution that takes a round or two,
 each far cheaper than one of `penalised_step`. Nothing makes it descend, so it gives up early, and that takes over.
 """
 
 import numpy as np
 
-from jaxglm.linalg import cholesky, cholesky_solve
+from jaxglm.solvers.updated_cholesky import UpdatedCholesky
 
-LARGEST_FACE = 128  # beyond it, updating a factor beats making a new one
-_MOST_GUESSES = 6
-_LEAST_PIVOT = 1e-6  # of the diagonal; below it, a Gram matrix has lost too many digits
+_MOST_GUESSES = 10
 _SLACK = 1 + 1e-10  # rounding must free no parameter
-_AT_ONCE = 16
+_ENTRIES_AT_ONCE = 800  # so many take little longer than one
 
 
 def pivoted(
-    hessian: np.ndarray, gradient: np.ndarray, w: np.ndarray, lassos: np.ndarray, signs: np.ndarray
+    hessian: UpdatedCholesky, gradient: np.ndarray, w: np.ndarray, lassos: np.ndarray, signs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The minimisers of an expansion around w plus each row of `lassos`, for as long as they share their signs.
 
@@ -25,19 +23,12 @@ def pivoted(
     is_spared = lassos[0] == 0
     for _ in range(_MOST_GUESSES):
         is_free = np.logical_or(signs, is_spared)
-        (free,) = is_free.nonzero()
-        if len(free) > LARGEST_FACE:
-            break
-        rows = hessian.take(free, axis=0)
-        face = rows.take(free, axis=1)
-        factor = cholesky(face)
-        if not (factor.diagonal() ** 2 > _LEAST_PIVOT * face.diagonal()).all():
-            break
         base, pulls = w * is_free, lassos * signs
-        slope = gradient + hessian @ (base - w)
-        moves = np.zeros(lassos.shape)
-        moves[:, free] = cholesky_solve(factor, (slope + pulls)[:, free].T).T
-        points, slopes = base - moves, slope - moves[:, free] @ rows
+        slope = gradient + hessian.times(base - w) if (base != w).any() else gradient
+        moves = hessian.solve(is_free, slope + pulls)
+        if not hessian.is_accurate:
+            break
+        points, slopes = base - moves, slope - hessian.times(moves)
         is_wrong = np.where(is_free, points * pulls < 0, abs(slopes) > _SLACK * lassos)
         first = int(is_wrong.argmax()) // len(w)
         if not is_wrong[first].any():
@@ -53,12 +44,13 @@ def pivoted_path(
 ) -> np.ndarray:
     """The minimisers for each row of `lassos` and `ridges` in turn, until it gives up."""
     path, signs, done, has_ridge = np.empty(lassos.shape), np.sign(w), 0, ridges.any()
+    at_once = 1 if has_ridge else 1 + _ENTRIES_AT_ONCE // len(w)  # each ridge makes a Hessian of its own
     while done < len(lassos):
-        if has_ridge:  # each has a Hessian of its own
-            ridge = ridges[done]
-            points, signs = pivoted(hessian + np.diag(ridge), gradient + ridge * w, w, lassos[done : done + 1], signs)
-        else:
-            points, signs = pivoted(hessian, gradient, w, lassos[done : done + _AT_ONCE], signs)
+        if not done or has_ridge:
+            factor = UpdatedCholesky(hessian, 1.0, ridges[done], damping=0)  # no later step would undo its bias
+        last = path[done - 1] if done else w
+        slope = gradient + hessian @ (last - w) + ridges[done] * last
+        points, signs = pivoted(factor, slope, last, lassos[done : done + at_once], signs)
         if not len(points):
             break
         path[done : done + len(points)] = points

@@ -22,7 +22,7 @@ from jaxglm.solvers.directions import spectrum
 from jaxglm.solvers.expansions import Expansion
 from jaxglm.solvers.iteration import Probe, State
 from jaxglm.solvers.penalised_steps import penalised_step
-from jaxglm.solvers.pivoting import LARGEST_FACE, pivoted
+from jaxglm.solvers.pivoting import pivoted
 from jaxglm.solvers.preconditioners import Standardised, steering_curvature
 from jaxglm.solvers.quasi_newton import fixed_extent, residual_scale
 from jaxglm.solvers.solution import Status
@@ -150,11 +150,11 @@ class Proximal:
     def _minimiser(
         self, model: Expansion, norms: Penalty, w: np.ndarray, relative: float, guess: np.ndarray | None
     ) -> tuple[np.ndarray, bool]:
-        """As `penalised_step`, which a small lasso seldom needs."""
+        """As `penalised_step`, which a lasso seldom needs."""
         factor, is_lasso = self.hessian.factor, norms.l1 is not None and norms.lower is None
-        if factor and is_lasso and len(w) <= LARGEST_FACE:
+        if factor and is_lasso:
             signs = np.sign(w if guess is None else guess)
-            found, _ = pivoted(factor.whole, model.gradient, w, norms.l1[None], signs)
+            found, _ = pivoted(factor, model.gradient, w, norms.l1[None], signs)
             if len(found):
                 return found[0], True
         return penalised_step(model, norms, w, relative, guess)

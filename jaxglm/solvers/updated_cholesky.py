@@ -17,8 +17,8 @@ class UpdatedCholesky:
     have left are held at zero by a projection.
     """
 
-    def __init__(self, matrix: np.ndarray, scale: float, ridge: np.ndarray) -> None:
-        self.matrix, self.scale, self.ridge = matrix, scale, ridge
+    def __init__(self, matrix: np.ndarray, scale: float, ridge: np.ndarray, damping: float = _DAMPING) -> None:
+        self.matrix, self.scale, self.ridge, self.damping = matrix, scale, ridge, damping
         self.diagonal = scale * matrix.diagonal() + ridge
         self._order, self._factor = np.empty(0, np.intp), np.empty((0, 0))
 
@@ -30,32 +30,32 @@ class UpdatedCholesky:
         return True
 
     @property
-    def whole(self) -> np.ndarray:
-        whole = self.scale * self.matrix
-        np.fill_diagonal(whole, self.diagonal)
-        return whole
+    def is_accurate(self) -> bool:
+        """Whether the columns that were last factored are far enough from dependent."""
+        return bool((self.scale * self._factor.diagonal() ** 2 > 1e-6 * self.diagonal[self._order]).all())
 
     def times(self, v: np.ndarray) -> np.ndarray:
-        return self.scale * (self.matrix @ v) + self.ridge * v
+        return self.scale * (v @ self.matrix) + self.ridge * v
 
     def solve(self, active: np.ndarray, right: np.ndarray) -> np.ndarray:
-        solution, entering = np.zeros(len(right)), active.copy()
+        """`right` is a vector, or several as rows."""
+        solution, entering = np.zeros(right.shape), active.copy()
         entering[self._order] = False
         n_changes = np.count_nonzero(entering) + np.count_nonzero(~active[self._order])
         if n_changes and not (8 * n_changes < len(self._order) > _FEWEST_UPDATED and self._extend(entering)):
-            self._factorise(np.flatnonzero(active))
+            self._factorise(active.nonzero()[0])
         order, factor = self._order, self._factor
         if not len(order):
             return solution
-        half = lapack.dtrtrs(factor, (right * active)[order] / self.scale, trans=1)[0]
-        if len(left := np.flatnonzero(~active[order])):
+        half = lapack.dtrtrs(factor, (right * active).take(order, axis=-1).T / self.scale, trans=1)[0]
+        if len(left := (~active[order]).nonzero()[0]):
             normals = lapack.dtrtrs(factor, np.equal.outer(left, np.arange(len(order))).T, trans=1)[0]
-            half -= normals @ cholesky_solve(cholesky(normals.T @ normals), half @ normals)
-        solution[order] = lapack.dtrtrs(factor, half)[0]
+            half -= normals @ cholesky_solve(cholesky(normals.T @ normals), normals.T @ half)
+        solution[..., order] = lapack.dtrtrs(factor, half)[0].T
         return solution * active
 
     def _factorise(self, kept: np.ndarray) -> None:
-        for damping in (_DAMPING, 1e-8, 1e-4):
+        for damping in (self.damping, 1e-8, 1e-4):
             self._order, self._factor = kept, cholesky(self._part(kept, damping)) if len(kept) else np.empty((0, 0))
             if np.isfinite(self._factor.diagonal()).all():
                 break
@@ -67,11 +67,11 @@ class UpdatedCholesky:
             edge = lapack.dtrtrs(self._factor, self.matrix[new][:, self._order].T, trans=1)[0]
             factor = np.zeros((size, size), order="F")
             factor[:old, :old], factor[:old, old:] = self._factor, edge
-            factor[old:, old:] = cholesky(self._part(new, _DAMPING) - edge.T @ edge)
+            factor[old:, old:] = cholesky(self._part(new, self.damping) - edge.T @ edge)
             self._order, self._factor = np.append(self._order, new), factor
-        return bool((self.scale * self._factor.diagonal() ** 2 > 1e-6 * self.diagonal[self._order]).all())
+        return self.is_accurate
 
     def _part(self, kept: np.ndarray, damping: float) -> np.ndarray:
         part, diagonal = self.matrix.take(kept, axis=0).take(kept, axis=1), self.diagonal[kept] / self.scale
-        np.fill_diagonal(part, diagonal * (1 + damping) + (diagonal == 0))
+        part.flat[:: len(kept) + 1] = diagonal * (1 + damping) + (diagonal == 0)
         return part

@@ -220,17 +220,6 @@ def group_gap(data: Any, coefs: np.ndarray, _: None) -> float:
     return worst / 100
 
 
-def squares_path(peer: bool, data: Any, tol: float) -> Call:
-    (X, y), penalties = data, np.geomspace(0.5, 5e-5, 100)
-    if not peer:
-        from jaxglm import fit_path
-
-        return lambda: fit_path(X, y, family="gaussian", penalties=penalties, folds=None).coefs[:, 1:]
-    from sklearn.linear_model import lasso_path
-
-    return lambda: lasso_path(X - X.mean(axis=0), y - y.mean(), alphas=penalties, tol=tol, max_iter=10**5)[1].T
-
-
 SOFTMAX = {"jaxglm": by_objective, "jaxglm, as a plain function": by_newton}
 WORKLOADS = [
     pure_workload("pure newton 200k × 40", "2×", "binomial", "newton-cholesky", TOLERANCES),
@@ -255,17 +244,6 @@ WORKLOADS = [
         lambda data: bounded(True, data, 1e-10)(),
         coefficient_error,
         {"jaxglm": Contender(partial(bounded, False)), "glum": Contender(partial(bounded, True), TOLERANCES)},
-    ),
-    Workload(
-        "least-squares lasso path 50k × 100",
-        "1×",
-        partial(table, n=50_000, p=100, family="gaussian"),
-        lambda data: squares_path(True, data, 1e-13)(),
-        relative_error,
-        {
-            "jaxglm": Contender(partial(squares_path, False)),
-            "scikit-learn": Contender(partial(squares_path, True), TOLERANCES),
-        },
     ),
     Workload(
         "group lasso path 10k × 300",

@@ -48,13 +48,23 @@ def test_a_path_and_a_single_fit_are_scikit_learns(kind, asked, ratio):
         )
 
 
-@pytest.mark.parametrize(("n", "p"), [(100, 10), (250, 150)])  # the second outgrows pivoting on the way
+@pytest.mark.parametrize(("n", "p"), [(100, 10), (250, 150)])  # the second updates its factor
 def test_cross_validation_is_scikit_learns(n, p):
     X, y, *_ = example(n, p)
     path = fit_path(X, y, family="gaussian", penalties=40, min_ratio=1e-3, folds=KFold(3).split(X))
     peer = LassoCV(alphas=path.penalties, cv=3, tol=1e-11, max_iter=10**5).fit(X, y)
     assert_allclose(path.fold_losses, peer.mse_path_.T, rtol=1e-5)
     assert_allclose(path.best.coef[1:], peer.coef_, atol=1e-7)
+
+
+@pytest.mark.parametrize("asked", OPTIONS)
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_wide_lasso_far_below_the_first_penalty(kind, asked):
+    X, y, options, weights, target, scales = example(40, 300, asked)
+    model = fit(kind(X), y, l1=1e-3, **options)
+    slopes, residuals = model.coef[-300:], target - model.coef[0] * options["intercept"] - X @ model.coef[-300:]
+    pulls = (weights * residuals) @ X / weights.sum() / scales / 1e-3
+    assert_allclose(pulls, np.where(slopes == 0, pulls.clip(-1, 1), np.sign(slopes)), atol=1e-7)
 
 
 def test_a_path_goes_on_past_columns_that_are_all_but_equal():
@@ -111,6 +121,13 @@ def test_an_awkward_wide_ridge(change, monkeypatch):
     else:
         monkeypatch.setattr(kernel_ridge, "_ENTRIES_AT_A_TIME", 1000)
     check_ridge(fit(X, y, l2="auto", penalty_factors=factors, **options), X, weights, y, factors)
+
+
+def test_a_wide_ridge_sees_a_minimum_that_the_kernel_blurs(rng):
+    x = np.linspace(0, 1, 12)
+    X, y = x[:, None] ** np.arange(1, 15), np.sin(5 * x) + 1e-7 * rng.normal(size=12)
+    model = fit(X, y, family="gaussian", l2="auto")
+    assert model.l2 < 1e-11  # below every ridge that XXᵀ resolves
 
 
 def test_a_wide_ridge_of_factors_with_standard_errors(rng):
