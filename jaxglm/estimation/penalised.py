@@ -9,10 +9,10 @@ import numpy as np
 from jaxglm.arrays import Array, namespace
 from jaxglm.errors import SeparationError, listing
 from jaxglm.estimation.optimum import Optimum, Unconverged, require_converged, require_finite_start
+from jaxglm.estimation.penalty_factors import without_unset_option
 from jaxglm.estimation.search import Search
 from jaxglm.estimation.setup import Setup
 from jaxglm.families import rows
-from jaxglm.families.lookup import resolve, unset_option
 from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.penalties import Penalty
@@ -40,9 +40,7 @@ def base_fit(setup: Setup, shares: Penalty, start: np.ndarray, bounds: np.ndarra
         return Base(params, aliased)
     free = setup.free(penalised=False).reshape(setup.shape)[spared]
     search = Search(free.shape, setup.shift[spared], needs_information=False, max_steps=200)
-    f = setup.f
-    if unset_option(f.family):  # it has no bearing on either
-        f = replace(f, family=resolve("gaussian" if f.family.name == "huber" else "poisson"))
+    f = without_unset_option(setup.f)  # it has no bearing on either
     try:
         optimum = search.find(on_columns(f, spared), params[spared].ravel(), free.ravel(), may_sample=False)
     except SeparationError:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from jaxglm.design.moments import column_moments
 from jaxglm.errors import InputError
 from jaxglm.estimation.setup import Setup
+from jaxglm.families.lookup import resolve, unset_option
 from jaxglm.inputs.problem import Encoder, Problem, require_finite, spelled
 from jaxglm.inputs.responses import factorise
 from jaxglm.inputs.term_lookup import innermost, term_positions, whole_terms
 from jaxglm.inputs.vectors import as_numbers
 from jaxglm.objectives.layout import Layout
+from jaxglm.objectives.objective import Objective
 from jaxglm.penalties import Penalty
 
 if TYPE_CHECKING:
@@ -116,12 +119,19 @@ def tie_breaking_tilt(setup: Setup, penalty: Penalty, start: np.ndarray) -> np.n
     for name, positions in whole_terms(encoder, setup.f.intercept).items():
         degrees[positions] = len(variables[name])
     sizes = column_moments(setup.f.design, setup.f.weights)[1]
-    w = start.reshape(setup.shape)
-    signatures = setup.f.hessian_times(w, setup.f.derivatives(w, None).gradient[None])[0]
+    f, w = without_unset_option(setup.f), start.reshape(setup.shape)
+    signatures = f.hessian_times(w, f.derivatives(w, None).gradient[None])[0]
     # In float32, so that rounding does not part equals.
     keys = np.array([signatures, np.repeat(sizes, n_classes), np.repeat(degrees, n_classes)], np.float32)
     ranks = np.lexsort(keys).argsort()
     return 1 + _TILT * np.sqrt(ranks / len(ranks))  # sums of roots do not tie
+
+
+def without_unset_option(f: Objective) -> Objective:
+    """If θ or Huber's threshold is still to be estimated, the family's limit as that grows."""
+    if not unset_option(f.family):
+        return f
+    return replace(f, family=resolve("gaussian" if f.family.name == "huber" else "poisson"))
 
 
 def _standard_deviations(setup: Setup) -> np.ndarray:

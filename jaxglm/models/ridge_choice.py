@@ -178,10 +178,14 @@ def _least_forecast(grid: np.ndarray, visits: list[_Visit]) -> float:
 
 def _least_exact(setup: Setup, fit: RidgeFit, grid: np.ndarray, visit: _Visit) -> float:
     """The forecasts of least squares are exact. So look ever closer beside the least, without another fit."""
-    best = np.nanargmin(visit.forecast)
+    forecast = visit.forecast
+    if grid[1] - grid[0] > 1.2:  # a dip could lie between two points
+        grid = np.linspace(grid[0], grid[-1], 2 * _FORECAST_POINTS)
+        forecast = fit.outlook(setup.f, np.exp(grid - visit.place))[2]
+    best = int(np.nanargmin(forecast))
     while grid[1] - grid[0] > _NEAR / 3:
         grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 2 * _FORECAST_POINTS)
-        best = np.nanargmin(fit.outlook(setup.f, np.exp(grid - visit.place))[2])
+        best = int(np.nanargmin(fit.outlook(setup.f, np.exp(grid - visit.place))[2]))
     return float(grid[best])
 
 

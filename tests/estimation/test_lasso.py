@@ -205,3 +205,13 @@ def test_a_missing_value_is_located(standardize):
     X[7, 2] = np.nan
     with pytest.raises(InputError, match="row 7, column 2"):
         fit(X, y, family="binomial", l1=0.1, standardize=standardize)
+
+
+@pytest.mark.parametrize("family", ["huber", "negative_binomial"])
+def test_a_formula_with_a_parameter_to_estimate(family, rng):
+    data = pd.DataFrame({"g": rng.choice(list("abc"), 200), "x": rng.normal(size=200)})
+    data["y"] = rng.negative_binomial(2, 2 / (2 + np.exp(data.x + (data.g == "a"))))
+    X = np.column_stack([pd.get_dummies(data.g), data.x]).astype(float)
+    assert_allclose(
+        fit("y ~ g + x", data, family=family, l1=0.01).coef, fit(X, data.y, family=family, l1=0.01).coef, atol=1e-6
+    )
