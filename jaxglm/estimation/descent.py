@@ -71,12 +71,17 @@ class Descent:
         return Optimum(f, params, float(loss), float(pearson), self.steps + state.steps, self.free, factor, inflation)
 
 
-def descent_from(start: np.ndarray, provider: QuasiNewton, shift: np.ndarray, may_sample: bool) -> Descent:
-    """A well-conditioned Hessian proves full rank, so most data need no other test."""
+def descent_from(
+    start: np.ndarray, provider: QuasiNewton, shift: np.ndarray, may_sample: bool, max_steps: int = 0
+) -> Descent:
+    """A well-conditioned Hessian proves full rank, so most data need no other test.
+
+    Up to `max_steps` may be taken on the way to the first probe.
+    """
     f, free = provider.f, provider.free
     if may_sample and (opening := warm_start(provider, start)):
         return Descent(f, free, *opening)
-    if may_sample and (solved := compiled_start(provider, start)):
+    if may_sample and (solved := compiled_start(provider, start, max_steps)):
         return Descent(f, free, provider, solved[0], steps=solved[1])
     start = regression_start(provider, start)
     derivatives = provider.derivatives(start)

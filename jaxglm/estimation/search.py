@@ -50,7 +50,8 @@ class Search:
         return descent.optimum(state)._replace(aliased=aliased, separation=separation)
 
     def descent(self, f: Objective, start: np.ndarray, free: np.ndarray, may_sample: bool) -> Descent:
-        return descent_from(start, QuasiNewton(f, self.shape, free, self.needs_information), self.shift, may_sample)
+        provider = QuasiNewton(f, self.shape, free, self.needs_information)
+        return descent_from(start, provider, self.shift, may_sample, self.max_steps)
 
     def spared(self, f: Objective) -> np.ndarray:
         """The flat parameters that no penalty holds back."""

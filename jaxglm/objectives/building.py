@@ -12,6 +12,7 @@ from jaxglm.arrays import Array, namespace
 from jaxglm.design import devices
 from jaxglm.design.base import Design
 from jaxglm.design.dense import Dense
+from jaxglm.design.placement import automatically_sharded
 from jaxglm.design.views import WithIntercept
 from jaxglm.errors import InputError, unknown
 from jaxglm.families.base import CLASSES, ORDERED_CLASSES, Family
@@ -105,7 +106,7 @@ def _as_layout(X: Any, y: Array, family: Family, intercept: bool) -> Layout:
 
 def _as_array(values: Any) -> Array:
     """NumPy data stay NumPy, so that a later float64 evaluation sees every digit."""
-    return values if isinstance(values, jax.Array) else np.asarray(values)
+    return automatically_sharded(values) if isinstance(values, jax.Array) else np.asarray(values)
 
 
 def _in_range(family: Family, y: Array) -> Array:

@@ -34,16 +34,16 @@ class _Iterate(NamedTuple):
     is_descending: Array
 
 
-def compiled_start(provider: QuasiNewton, start: np.ndarray) -> tuple[Probe, int] | None:
+def compiled_start(provider: QuasiNewton, start: np.ndarray, max_steps: int) -> tuple[Probe, int] | None:
     """A probe at the optimum and the steps to it, if this fit has come often and full steps lead there."""
     f, p = provider.f, len(start)
-    if not is_small_fit(f, p):
+    if not is_small_fit(f, p) or max_steps <= _MOST_STEPS:
         return None
     leaves, structure = jax.tree.flatten(f)
     fits, program = _program(structure, provider.shape, *(getattr(leaf, "shape", ()) for leaf in leaves))
     if next(fits) < _EAGER_FITS:
         return None
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):  # a failed loop is no error
         packed = np.asarray(program(start, provider.free, leaves))
     is_sound, steps, value, *sizes = packed[:8]
     w, gradient, hessian = packed[8 : 8 + p], packed[8 + p : 8 + 2 * p], packed[8 + 2 * p :].reshape(p, p)
@@ -68,8 +68,8 @@ def _full_steps(structure: Any, shape: tuple[int, ...], start: Array, free: Arra
         w = last.w + last.direction
         value, gradient, hessian, sizes = derivatives = derivatives_at(w)
         assert hessian is not None
-        factor = cholesky(jnp.where(free & free[:, None], hessian, jnp.eye(len(w))))
-        direction = -cholesky_solve(factor, gradient * free)
+        factor = cholesky(jnp.where(free[None] & free[:, None], hessian, jnp.eye(len(w))))
+        direction = -cholesky_solve(factor, jnp.where(free, gradient, 0))
         ceiling = last.derivatives.value - ARMIJO * last.decrement + 1e-12 * sizes.loss
         is_descending = (last.steps < 0) | (value <= ceiling)
         return _Iterate(w, derivatives, direction, -matmul(gradient, direction), last.steps + 1, is_descending)
@@ -85,4 +85,5 @@ def _full_steps(structure: Any, shape: tuple[int, ...], start: Array, free: Arra
     end = jax.lax.while_loop(goes_on, advance, _Iterate(start, nothing, 0 * start, 0.0, -1, True))
     is_sound = has_settled(end) & end.is_descending
     value, gradient, hessian, sizes = end.derivatives
-    return jnp.hstack([is_sound, end.steps, value, *sizes, end.w, gradient, jnp.asarray(hessian).ravel()])
+    parts = is_sound, end.steps, value, *sizes, end.w, gradient, hessian
+    return jnp.concatenate([jnp.asarray(part, float).ravel() for part in parts])

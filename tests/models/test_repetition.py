@@ -92,6 +92,18 @@ def test_compiled_steps_see_a_new_penalty_and_a_new_constant(compiled_at_once):
     assert compiled_at_once == [True, True]
 
 
+@pytest.mark.parametrize("family", ["poisson", "gamma", "multinomial"])
+def test_compiled_steps_work_under_strict_settings(family, compiled_at_once, rng):
+    X, y, weights = rng.normal(size=(40, 2)), 1 + np.arange(40) % 3, 1.0 * (np.arange(40) > 0)
+    options = {"family": family, "weights": weights}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_infs(True):
+        strict = jaxglm.fit(X, y, **options)
+    np.testing.assert_allclose(strict.coef, jaxglm.fit(X, y, **options, max_steps=10).coef, atol=1e-12)
+    with pytest.raises(jaxglm.ConvergenceError):
+        jaxglm.fit(X, y, **options, max_steps=1)
+    assert compiled_at_once == [True, False, False]
+
+
 def test_compiled_steps_leave_separation_and_aliasing_to_the_iteration(compiled_at_once):
     X, y = problem("binomial", 60, 3)
     with pytest.raises(jaxglm.SeparationError):
