@@ -52,19 +52,33 @@ def _by_newton(landscape: Landscape, start: np.ndarray) -> Minimum:
     provider = exact_provider(evaluate, rounded)
     last = iteration.run(provider, provider(start, None), 100, record=lambda s: [*s.log, s.at], log=[])
     losses, attained = np.array([at.value for at in last.log]), bool(last.status == Status.CONVERGED)
-    found = Minimum(last.params, float(losses[-1]), attained, float(sizes[-1] if attained else 0), losses)
-    if attained:
-        fading = [later < 0.8 * earlier for earlier, later in pairwise(curvatures[-4:])]
-        return found._replace(is_flat=sum(fading) == 3)
-    before = next((at.params for at in last.log[::-1] if (at.params != found.point).any()), start)
-    is_stride = np.linalg.norm(found.point - before) > 1e-3 * np.linalg.norm(found.point - start)
-    return found._replace(recedes=bool(is_stride) and _falls_beyond(landscape, found, 8 * (found.point - before)))
+    found = Minimum(last.params, float(losses[-1]), attained, float(sizes[-1]), losses)
+    stride = found.point - next((at.params for at in last.log[::-1] if (at.params != found.point).any()), start)
+    is_flat = sum(later < 0.8 * earlier for earlier, later in pairwise(curvatures[-4:])) == 3
+    if attained and not (is_flat and _falls_onward(landscape, found, stride)):
+        return found._replace(is_flat=is_flat)
+    is_long = np.linalg.norm(stride) > 1e-3 * np.linalg.norm(found.point - start)
+    recedes = bool(is_long) and _falls_beyond(landscape, found, 8 * stride)
+    return found._replace(attained=False, size=0.0, recedes=recedes)
+
+
+def _falls_onward(landscape: Landscape, found: Minimum, move: np.ndarray) -> bool:
+    """Curvature fades at a flat minimum, but also at an inflection, as that of w³ + w⁴, and towards an asymptote."""
+    onward = landscape.value(found.point + _far(landscape, found, move) / 10)
+    return bool(onward < found.value - 16 * landscape.eps * abs(found.value))
 
 
 def _falls_beyond(landscape: Landscape, found: Minimum, move: np.ndarray) -> bool:
-    beyond = landscape.value(found.point + move)
+    """A search also ends unfinished at a kink, where f is level or falls for a short way. So this looks far."""
+    beyond = landscape.value(found.point + _far(landscape, found, move))
     level = beyond <= found.value + 16 * landscape.eps * abs(found.value)
     return bool(level and move.any() and landscape.gradients(found.point[None]).any())
+
+
+def _far(landscape: Landscape, found: Minimum, move: np.ndarray) -> np.ndarray:
+    """The move, lengthened if no parameter would change by its own size or its unit."""
+    reach = abs(move / np.maximum(landscape.units, abs(found.point))).max()
+    return move / reach if 0 < reach < 1 else move
 
 
 def quasi_newton(landscape: Landscape, start: np.ndarray, max_steps: int, bounds: Any = None) -> Minimum:

@@ -324,3 +324,21 @@ def test_a_grid_of_l2_spares_the_intercepts_of_several_predictors():
     f = partial(jaxglm.objective, X, y, family="zero_inflated_poisson", intercept=True)
     gridded = jaxglm.sweep(f(), np.ones(6) / 4, [0.1], steps=3, grid={"l2": [0.5]})
     np.testing.assert_allclose(gridded.losses, jaxglm.sweep(f(l2=0.5), np.ones(6) / 4, [0.1], steps=3).losses)
+
+
+def test_a_minimum_at_a_kink_is_not_taken_for_none():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 3))
+    y = 1.0 * (X @ [1, -1, 0.5] + rng.logistic(size=60) > 0)
+    s = jaxglm.sweep(lambda w: abs(X @ w - y).mean(), jnp.zeros(3), [0.001], steps=10)
+    assert s.has_minimum is not False
+    assert s.minimum == pytest.approx(y.mean(), rel=1e-3)  # the least absolute deviations are those from 0
+
+
+@pytest.mark.parametrize(
+    ("f", "has_minimum"),
+    [(lambda w: w**3 + w**4, None), (lambda w: -jnp.log(w), False), (lambda w: (w - 0.3) ** 4, True)],
+    ids=["inflection", "endless fall", "flat minimum"],
+)
+def test_fading_curvature_alone_does_not_make_a_minimum(f, has_minimum):
+    assert jaxglm.sweep(f, np.float32(1), [0.1], steps=10).has_minimum is has_minimum
