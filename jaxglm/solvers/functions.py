@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from jaxglm.arrays import Array, PyTree, as_float
 from jaxglm.design import devices
+from jaxglm.design.placement import automatically_sharded
 from jaxglm.errors import InputError
 from jaxglm.families.base import traced_family
 from jaxglm.objectives.layout import Layout
@@ -27,6 +28,7 @@ def prepared(f: Callable[..., Array], w0: PyTree, data: PyTree = None) -> Functi
         if data is not None:
             raise InputError("An objective holds its own data. Remove data=, or pass a function f(params, data).")
         return replace(f, family=traced_family(f.family, widest_dtype(f, as_float(w0))))
+    data = jax.tree.map(lambda leaf: automatically_sharded(leaf) if isinstance(leaf, jax.Array) else leaf, data)
     examples = (starting_point(f, w0),) if data is None else (starting_point(f, w0), data)
     function = traced(f, *examples)
     if not function.is_scalar:

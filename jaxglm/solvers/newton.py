@@ -160,7 +160,9 @@ def _probe(
     at = at._replace(size=at.size + cost)
     value, gradient = at.value + cost, norms.optimality_gap(w, at.gradient)
     extent = matmul(at.diagonal, w**2)
-    stopping = _rounding_rule(at, extent, start)
+    # Where a square overflows, so does the tolerance. A slope there is on the way to infinity.
+    is_in_range = ((w**2 < np.inf) | (gradient == 0)).all()
+    stopping = _rounding_rule(at, extent, start)._replace(may_stop=is_in_range)
     relative = float(jnp.finfo(start.dtype).eps) ** 0.75
     if at.matrix is None:
         assert previous is not None
@@ -168,7 +170,7 @@ def _probe(
 
     if not norms.is_smooth:
         target, is_settled = penalised_step(at, norms, w, relative)
-        stopping = stopping._replace(may_stop=is_settled)
+        stopping = stopping._replace(may_stop=is_settled & is_in_range)
         direction = target - w
         decrement = abs(matmul(at.gradient, direction) + norms.change(w, direction))
     elif at.matrix is None:

@@ -217,3 +217,15 @@ def test_tall_data_outside_jit_give_the_same_answer(x64):
     assert_allclose(eager.value, traced.value, rtol=1e-13)
     X[:, 0] = y * (np.arange(len(y)) % 50 == 0)  # these rows are separated
     assert not jaxglm.newton(jaxglm.objective(X, y, family="binomial", intercept=True), np.zeros(16)).converged
+
+
+def test_a_parameter_whose_square_overflows_is_no_minimum():
+    assert jaxglm.newton(lambda w: -jnp.sqrt(w), np.float32(1)).status != Status.CONVERGED
+
+
+def test_data_on_a_mesh_with_explicit_axes():
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    X, y = (np.float32(part) for part in problem("gaussian"))
+    data = jax.device_put((X, y), jax.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
+    found = jaxglm.newton(lambda w, data: ((data[0] @ w - data[1]) ** 2).sum(), np.zeros(X.shape[1], "f4"), data=data)
+    assert_allclose(found.params, np.linalg.lstsq(X, y)[0], atol=1e-4)
