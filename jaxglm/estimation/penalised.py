@@ -17,7 +17,7 @@ from jaxglm.inference.separation import limiting_signs
 from jaxglm.objectives.objective import Objective, on_columns
 from jaxglm.penalties import Penalty
 from jaxglm.progress import progress
-from jaxglm.solvers.continuation import approach
+from jaxglm.solvers.continuation import approach, quickest_form
 from jaxglm.solvers.limited_memory import limited_memory
 from jaxglm.solvers.proximal import LARGEST_HESSIAN, Evaluation, Proximal, best_of, can_form
 
@@ -89,11 +89,13 @@ class PenalisedSearch(Search):
         is_ridge = not self.penalty.l1.any() and self.penalty.groups is None and self.penalty.lower is None
         with progress("Fitting") as advance:
             if len(self.shape) > 1 and is_ridge and not can_form(len(f.y), *self.shape):
+                del at  # it is as large as two of the secants' vectors
                 w, ridge = start.reshape(self.shape), self.penalty.l2.reshape(self.shape)[:, 0]
                 state = limited_memory(f, w, ridge, _STEPS_PER_NEWTON * self.max_steps, advance)
                 params = state.params
             else:
-                solver = Proximal(f, self.shape, _ACCURACY, self.tilt)
+                quickest, at = quickest_form(f, at)
+                solver = Proximal(quickest, self.shape, _ACCURACY, self.tilt)
                 (state,) = solver.solve(approach(solver, at, self.penalty), [self.penalty], self.max_steps, advance)
                 params = best_of(state)
         optimum = optimum_at(f, params.reshape(self.shape), state.steps)

@@ -28,6 +28,7 @@ _SPARE_COLUMNS = 200
 _FAR = 20  # times its penalty, for the gradient of the most eager column
 # Below this many entries a pass over X is too quick for sharing it to pay.
 _SHARED_PASS = 2**20
+_FEW_PASSES = 6
 
 
 class Stretch(NamedTuple):
@@ -42,9 +43,8 @@ def follow(
     f: Objective, start: np.ndarray, unit: Penalty, strengths: np.ndarray, max_steps: int, tilt: np.ndarray | None
 ) -> Iterator[Stretch]:
     """Minimise the summed objective f plus `unit` times each strength in turn. `tilt` is as for `Proximal`."""
-    n, p = f.design.shape
-    is_tall = n > max(10 * p, p**2 / 20) and can_form(n, p, 1)
-    if f.family.is_least_squares and (is_tall or p <= min(n, 10 * len(strengths) + 1, LARGEST_HESSIAN)):
+    (n, p), is_tall = f.design.shape, _is_tall_squares(f)
+    if is_tall or (f.family.is_least_squares and p <= min(n, 10 * len(strengths) + 1, LARGEST_HESSIAN)):
         quadratic = f.derivatives(start)  # it is the whole loss, so X is read only once
         found = _by_pivoting(quadratic, start, unit, strengths, may_tie=tilt is not None)
         if len(found):
@@ -54,6 +54,15 @@ def follow(
         f = _condensed(f, quadratic, start) if is_tall else f
         start, strengths = found[-1] if len(found) else start, strengths[len(found) :]
     yield from _by_newton(f, start, unit, strengths, max_steps, tilt)
+
+
+def quickest_form(f: Objective, at: Evaluation) -> tuple[Objective, Evaluation]:
+    """For a single fit. Tall least squares is condensed if its Gram matrix costs less than the steps' passes would."""
+    n, p = f.design.shape
+    if not (_is_tall_squares(f) and n * p > _SHARED_PASS and f.design.gram_cost < _FEW_PASSES):
+        return f, at
+    condensed = _condensed(f, f.derivatives(at.params), at.params)
+    return condensed, at if condensed is f else evaluate(condensed, (p,), [at.params])[0]
 
 
 def approach(solver: Proximal, at: Evaluation, penalty: Penalty) -> Evaluation:
@@ -112,6 +121,11 @@ def _by_newton(
         # How the gradient changes as the strength falls.
         fall = coming[0] - strengths[min(done, len(strengths) - 1)]
         trend = (at.gradient - before.gradient) / fall if fall else 0 * trend
+
+
+def _is_tall_squares(f: Objective) -> bool:
+    n, p = f.design.shape
+    return f.family.is_least_squares and n > max(10 * p, p**2 / 20) and can_form(n, p, 1)
 
 
 def _condensed(f: Objective, quadratic: Derivatives, start: np.ndarray) -> Objective:

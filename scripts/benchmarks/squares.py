@@ -94,7 +94,7 @@ WORKLOADS = [
     lasso("cross-validation", "500 × 20", 500, 20),
     lasso("fit", "50k × 100", 50_000, 100),
     lasso("fit", "500 × 20", 500, 20),
-    lasso("fit", "100 × 5k", 100, 5000, correlated=False),
+    lasso("fit", "100 × 2k", 100, 2000, correlated=False),
     ridge("100 × 10k", 100, 10_000),
     ridge("1k × 5k", 1000, 5000),
     ridge("10k × 100", 10_000, 100),

@@ -10,6 +10,7 @@ from sklearn.model_selection import KFold
 
 from jaxglm import FitWarning, InputError, fit, fit_path
 from jaxglm.inference import kernel_ridge
+from jaxglm.solvers import continuation
 from tests import accelerator
 
 KINDS = [np.asarray, scipy.sparse.csr_array, pd.DataFrame, accelerator.put]
@@ -46,6 +47,18 @@ def test_a_path_and_a_single_fit_are_scikit_learns(kind, asked, ratio):
         assert_allclose(
             fit(kind(X), y, l1=penalty * ratio, l2=penalty * (1 - ratio), **options).coef, expected, atol=1e-7
         )
+
+
+@pytest.mark.parametrize("asked", OPTIONS)
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_tall_fit_is_condensed_without_loss(kind, asked, monkeypatch):
+    monkeypatch.setattr(continuation, "_SHARED_PASS", 0)
+    X, y, options, weights, target, scales = example(300, 8, asked, density=0.1)
+    model = fit(kind(X), y, l1=0.01, bounds=(0, None), **options)
+    peer = ElasticNet(0.01, l1_ratio=1, fit_intercept=options["intercept"], positive=True, tol=1e-13)
+    peer.fit(X / scales, target, sample_weight=weights)
+    assert_allclose(model.coef[-8:], peer.coef_ / scales, atol=1e-9)
+    assert_allclose(model.deviance, weights @ (target - peer.predict(X / scales)) ** 2)
 
 
 @pytest.mark.parametrize(("n", "p"), [(100, 10), (250, 150)])  # the second updates its factor
