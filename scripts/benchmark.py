@@ -103,7 +103,7 @@ def best_of(rounds: int, workload: Workload, names: list[str], inputs: Path, lim
 
 
 def report(workload: Workload, results: dict[str, Any]) -> None:
-    print(f"\n{workload.name}  (target: {workload.target})")
+    print(f"\n{workload.name}")
     ours = results["jaxglm"]
     for name, result in results.items():
         if isinstance(result, str):

@@ -33,7 +33,6 @@ class Contender:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    target: str
     data: Callable[[int], Any]  # of a seed
     reference: Callable[[Any], Any]  # the right answer for the data, from code other than jaxglm's
     error: Callable[[Any, Any, Any], float]  # (data, result, reference); at most 1e-6 counts as accurate

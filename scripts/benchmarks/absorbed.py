@@ -80,14 +80,14 @@ def pyfixest(family: str, frame: Any, _: None) -> Callable[[], np.ndarray]:
     return call
 
 
-def workload(name: str, target: str, family: str, moving: float) -> Workload:
+def workload(name: str, family: str, moving: float) -> Workload:
     peer = Contender(partial(pyfixest, family), needs="pyfixest")
     contenders = {"jaxglm": Contender(partial(ours, family)), "pyfixest": peer}
-    return Workload(name, target, partial(panel, family, moving), partial(reference, family), error, contenders)
+    return Workload(name, partial(panel, family, moving), partial(reference, family), error, contenders)
 
 
 WORKLOADS = [
-    workload("absorbed effects, Poisson, 1M rows", "3× pyfixest", "poisson", 1.0),
-    workload("absorbed effects, least squares, 1M rows", "2× pyfixest", "gaussian", 1.0),
-    workload("absorbed effects, least squares, few movers", "2× pyfixest", "gaussian", 0.02),
+    workload("absorbed effects, Poisson, 1M rows", "poisson", 1.0),
+    workload("absorbed effects, least squares, 1M rows", "gaussian", 1.0),
+    workload("absorbed effects, least squares, few movers", "gaussian", 0.02),
 ]

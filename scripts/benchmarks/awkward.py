@@ -46,7 +46,7 @@ CHANGES: dict[str, Callable[..., Arrays]] = {
 
 def changed(name: str) -> Workload:
     return replace(
-        fitting(f"awkward: {name}, 400k × 30", "1×", "binomial", 400_000, 30),
+        fitting(f"awkward: {name}, 400k × 30", "binomial", 400_000, 30),
         data=lambda seed: CHANGES[name](*table(seed, 400_000, 30, "binomial")),
         reference=lambda data: reference("binomial", (data[0].astype(np.float64), data[1])),
     )
@@ -85,7 +85,6 @@ def predicting(library: str, rows: int, data: Any, _: None) -> Call:
 def predictions(rows: int) -> Workload:
     return Workload(
         f"predict {rows:,} × 50",
-        "1×",
         partial(table, n=max(rows, 5000), p=50, family="binomial"),
         lambda data: predicting("scikit-learn", rows, data, None)(),
         lambda data, result, expected: float(abs(result - expected).max()),
@@ -107,13 +106,12 @@ def pure(family: str, data: Any, _: None) -> Call:
 
 WORKLOADS = [
     *map(changed, CHANGES),
-    fitting("awkward: 2 columns, 2M × 2", "1×", "binomial", 2_000_000, 2),
-    fitting("awkward: 2,000 columns, 20k × 2,000", "1×", "binomial", 20_000, 2000),
-    fitting("awkward: middling, 20k × 20", "1×", "poisson", 20_000, 20),
-    fitting("awkward: small least squares, 500 × 8", "1×", "gaussian", 500, 8),
+    fitting("awkward: 2 columns, 2M × 2", "binomial", 2_000_000, 2),
+    fitting("awkward: 2,000 columns, 20k × 2,000", "binomial", 20_000, 2000),
+    fitting("awkward: middling, 20k × 20", "poisson", 20_000, 20),
+    fitting("awkward: small least squares, 500 × 8", "gaussian", 500, 8),
     Workload(
         "awkward: 10 classes, 100k × 30",
-        "1×",
         ten_classes,
         lambda data: multinomial_peer("newton-cholesky", data, 1e-12)(),
         lambda data, coef, expected: coefficient_error(data, coef.T, expected.T),
@@ -124,6 +122,6 @@ WORKLOADS = [
     ),
     predictions(1),
     predictions(1_000_000),
-    fitting("pure newton 200k × 40", "1×", "binomial", 200_000, 40, jaxglm=Contender(partial(pure, "binomial"))),
-    fitting("pure least_squares 200k × 40", "1×", "gaussian", 200_000, 40, jaxglm=Contender(partial(pure, "gaussian"))),
+    fitting("pure newton 200k × 40", "binomial", 200_000, 40, jaxglm=Contender(partial(pure, "binomial"))),
+    fitting("pure least_squares 200k × 40", "gaussian", 200_000, 40, jaxglm=Contender(partial(pure, "gaussian"))),
 ]

@@ -76,9 +76,7 @@ def largest_difference(data: Any, probabilities: np.ndarray, reference: np.ndarr
     return float(abs(probabilities - reference).max())
 
 
-def searching(
-    name: str, target: str, n: int, p: int, m: int, metric: str = "euclidean", correlated: bool = False
-) -> Workload:
+def searching(name: str, n: int, p: int, m: int, metric: str = "euclidean", correlated: bool = False) -> Workload:
     contenders = {"jaxglm": Contender(partial(our_neighbors, metric))}
     for algorithm in ("kd_tree",) if p < 8 else ("kd_tree", "brute") if p < 16 else ("brute",):
         for peer, package in (("scikit-learn", "sklearn"), ("intelex", "sklearnex")):
@@ -89,33 +87,32 @@ def searching(
         return their_neighbors("sklearn", metric, "auto", data)()
 
     data = partial(points, n=n, p=p, m=m, correlated=correlated)
-    return Workload(name, target, data, reference, largest_difference, contenders)
+    return Workload(name, data, reference, largest_difference, contenders)
 
 
-def counting(name: str, target: str, event_model: str, data: Callable[[int], Any]) -> Workload:
+def counting(name: str, event_model: str, data: Callable[[int], Any]) -> Workload:
     scikit_learn = partial(their_naive_bayes, event_model)
     contenders = {"jaxglm": Contender(partial(our_naive_bayes, event_model)), "scikit-learn": Contender(scikit_learn)}
-    return Workload(name, target, data, lambda data: scikit_learn(data)(), largest_difference, contenders)
+    return Workload(name, data, lambda data: scikit_learn(data)(), largest_difference, contenders)
 
 
 WORKLOADS = [
-    searching("neighbours 4,096 in 200k × 64", "2× scikit-learn, ahead of intelex", 200_000, 64, 4096),
-    searching("neighbours 10k in 20k × 20", "1×", 20_000, 20, 10_000),
-    searching("neighbours 50k in 200k × 3", "1×", 200_000, 3, 50_000),
-    searching("neighbours 100 in 1,000 × 10", "1×", 1000, 10, 100),
-    searching("neighbours 5,000 in 50k × 12, correlated", "1×", 50_000, 12, 5000, correlated=True),
-    searching("neighbours, one query in 200k × 64", "1×", 200_000, 64, 1),
-    searching("neighbours, one query in 200k × 3", "1×", 200_000, 3, 1),
-    searching("neighbours, cosine, 1,024 in 50k × 64", "1×", 50_000, 64, 1024, "cosine"),
-    searching("neighbours, Manhattan, 1,024 in 50k × 64", "1×", 50_000, 64, 1024, "manhattan"),
-    counting("naive bayes, Gaussian, 1M × 50", "3×", "gaussian", partial(measurements, n=1_000_000, p=50)),
-    counting("naive bayes, multinomial, 1M × 50", "3×", "multinomial", partial(counts, n=1_000_000, p=50)),
-    counting("naive bayes, Bernoulli, 1M × 50", "3×", "bernoulli", partial(counts, n=1_000_000, p=50)),
-    counting("naive bayes, Gaussian, 1,000 × 10", "1×", "gaussian", partial(measurements, n=1000, p=10)),
+    searching("neighbours 4,096 in 200k × 64", 200_000, 64, 4096),
+    searching("neighbours 10k in 20k × 20", 20_000, 20, 10_000),
+    searching("neighbours 50k in 200k × 3", 200_000, 3, 50_000),
+    searching("neighbours 100 in 1,000 × 10", 1000, 10, 100),
+    searching("neighbours 5,000 in 50k × 12, correlated", 50_000, 12, 5000, correlated=True),
+    searching("neighbours, one query in 200k × 64", 200_000, 64, 1),
+    searching("neighbours, one query in 200k × 3", 200_000, 3, 1),
+    searching("neighbours, cosine, 1,024 in 50k × 64", 50_000, 64, 1024, "cosine"),
+    searching("neighbours, Manhattan, 1,024 in 50k × 64", 50_000, 64, 1024, "manhattan"),
+    counting("naive bayes, Gaussian, 1M × 50", "gaussian", partial(measurements, n=1_000_000, p=50)),
+    counting("naive bayes, multinomial, 1M × 50", "multinomial", partial(counts, n=1_000_000, p=50)),
+    counting("naive bayes, Bernoulli, 1M × 50", "bernoulli", partial(counts, n=1_000_000, p=50)),
+    counting("naive bayes, Gaussian, 1,000 × 10", "gaussian", partial(measurements, n=1000, p=10)),
     *(
         counting(
             f"naive bayes, sparse 100k × 50k, {count} classes",
-            "1×",
             "multinomial",
             partial(documents, n=100_000, p=50_000, n_classes=count),
         )

@@ -109,7 +109,7 @@ _PREDICTORS = {
 }
 
 WORKLOADS = [
-    Workload(f"command {name}, {size} rows", "no slower", partial(rows, n), reference, error, contenders)
+    Workload(f"command {name}, {size} rows", partial(rows, n), reference, error, contenders)
     for name, error, contenders in (("fit", fit_error, _FITTERS), ("predict", prediction_error, _PREDICTORS))
     for size, n in (("1,000", 1000), ("1M", 10**6))
 ]

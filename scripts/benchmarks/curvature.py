@@ -61,7 +61,6 @@ def proof(as_objective: bool, data: Any, _: None) -> Callable[[], bool]:
 WORKLOADS = [
     Workload(
         "spectrum of a network of 10,200 weights",
-        "1×, though ours also estimates the trace and the density",
         network_problem,
         lambda problem: scipy_extremes(problem, 1e-12)(),
         lambda _, found, exact: float(abs(found - exact).max() / abs(exact).max()),
@@ -73,7 +72,6 @@ WORKLOADS = [
     *(
         Workload(
             f"convexity of a logistic {'objective' if as_objective else 'function'}, 2,000 × 20",
-            "a fraction of a second",
             lambda seed: table(seed, 2000, 20, "binomial"),
             lambda _: True,
             lambda _, proved, expected: float(proved != expected),

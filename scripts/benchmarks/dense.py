@@ -89,12 +89,10 @@ def peers(family: str, lbfgs: bool = False) -> dict[str, Contender]:
     return found
 
 
-def fitting(
-    name: str, target: str, family: str, n: int, p: int, correlated: bool = True, **contenders: Any
-) -> Workload:
+def fitting(name: str, family: str, n: int, p: int, correlated: bool = True, **contenders: Any) -> Workload:
     data = partial(table, n=n, p=p, family=family, correlated=correlated)
     everyone = {"jaxglm": ours(family), **peers(family, lbfgs=not correlated or n * p < 1e6), **contenders}
-    return Workload(name, target, data, partial(reference, family), coefficient_error, everyone)
+    return Workload(name, data, partial(reference, family), coefficient_error, everyone)
 
 
 def new_process(imports: str, coef: str) -> Contender:
@@ -109,9 +107,9 @@ def new_process(imports: str, coef: str) -> Contender:
     return Contender(prepare)
 
 
-def logistic(name: str, target: str, n: int, p: int, contenders: dict[str, Contender]) -> Workload:
+def logistic(name: str, n: int, p: int, contenders: dict[str, Contender]) -> Workload:
     data = partial(table, n=n, p=p, family="binomial")
-    return Workload(name, target, data, partial(reference, "binomial"), coefficient_error, contenders)
+    return Workload(name, data, partial(reference, "binomial"), coefficient_error, contenders)
 
 
 NEW_PROCESSES = {
@@ -122,22 +120,19 @@ NEW_PROCESSES = {
     ),
 }
 WORKLOADS = [
-    fitting("logistic 1M × 50", "5×", "binomial", 1_000_000, 50),
-    fitting("poisson 1M × 50", "4×", "poisson", 1_000_000, 50),
-    fitting("gamma 1M × 50", "4×", "gamma", 1_000_000, 50),
+    fitting("logistic 1M × 50", "binomial", 1_000_000, 50),
+    fitting("poisson 1M × 50", "poisson", 1_000_000, 50),
+    fitting("gamma 1M × 50", "gamma", 1_000_000, 50),
     logistic(
         "own loss 1M × 50",
-        "at least 0.83×",
         1_000_000,
         50,
         {"jaxglm": ours(own_logistic_loss), "built-in family": ours("binomial", covariance="HC0")},
     ),
-    fitting(
-        "independent logistic 1M × 50", "3×", "binomial", 1_000_000, 50, False, jaxglm=ours("binomial", covariance=None)
-    ),
-    fitting("logistic 100k × 500", "3×", "binomial", 100_000, 500),
-    fitting("least squares 1M × 50", "3× scikit-learn", "gaussian", 1_000_000, 50),
-    fitting("small logistic 1,000 × 10", "2×", "binomial", 1000, 10),
-    logistic("new process, 1,000 × 10", "1×", 1000, 10, NEW_PROCESSES),
-    logistic("new process, 1M × 50", "1.3×", 1_000_000, 50, NEW_PROCESSES),
+    fitting("independent logistic 1M × 50", "binomial", 1_000_000, 50, False, jaxglm=ours("binomial", covariance=None)),
+    fitting("logistic 100k × 500", "binomial", 100_000, 500),
+    fitting("least squares 1M × 50", "gaussian", 1_000_000, 50),
+    fitting("small logistic 1,000 × 10", "binomial", 1000, 10),
+    logistic("new process, 1,000 × 10", 1000, 10, NEW_PROCESSES),
+    logistic("new process, 1M × 50", 1_000_000, 50, NEW_PROCESSES),
 ]

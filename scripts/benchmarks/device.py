@@ -143,7 +143,7 @@ def torch_lbfgs(X: Any, y: Any, tolerance: float) -> Call:
     return call
 
 
-def workload(name: str, target: str, job: Job, check: str, ours: Contender, peers: dict[str, Contender]) -> Workload:
+def workload(name: str, job: Job, check: str, ours: Contender, peers: dict[str, Contender]) -> Workload:
     """`check` names the function in `by_hand` that gives an answer's error."""
 
     def error(job: Job, result: Any, _: None) -> float:
@@ -153,9 +153,7 @@ def workload(name: str, target: str, job: Job, check: str, ours: Contender, peer
 
     title = f"device {name}, {job.rows:,} × {job.columns:,}"
     contenders = {"jaxglm": ours, **peers}
-    return Workload(
-        title, f"{target} on an H100", lambda seed: job._replace(seed=seed), lambda _: None, error, contenders
-    )
+    return Workload(title, lambda seed: job._replace(seed=seed), lambda _: None, error, contenders)
 
 
 def sized(on_gpu: tuple[int, int], on_cpu: tuple[int, int], *rest: Any) -> Job:
@@ -172,7 +170,6 @@ LOGISTIC = fitted("coef", family="binomial")
 WORKLOADS = [
     workload(
         "logistic",
-        "0.06 s, and 2.5 s at first",
         tall("binomial"),
         "logistic_error",
         LOGISTIC,
@@ -180,22 +177,16 @@ WORKLOADS = [
     ),
     workload(
         "logistic with HC1",
-        "0.09 s",
         tall("binomial"),
         "sandwich_error",
         fitted("std_errors", family="binomial", covariance="HC1"),
         {"plain JAX Newton": plain("sandwich", (1e-3, 1e-4, 1e-6))},
     ),
-    workload(
-        "Gaussian", "0.03 s", tall("gaussian"), "squares_error", fitted("coef", family="gaussian"), NORMAL_EQUATIONS
-    ),
-    workload("least_squares", "0.03 s", tall("gaussian"), "squares_error", timed(least_squares), NORMAL_EQUATIONS),
-    workload(
-        "predict", "0.03 s", tall("binomial"), "prediction_error", timed(predict), {"plain JAX": timed(plain_predict)}
-    ),
+    workload("Gaussian", tall("gaussian"), "squares_error", fitted("coef", family="gaussian"), NORMAL_EQUATIONS),
+    workload("least_squares", tall("gaussian"), "squares_error", timed(least_squares), NORMAL_EQUATIONS),
+    workload("predict", tall("binomial"), "prediction_error", timed(predict), {"plain JAX": timed(plain_predict)}),
     workload(
         "wide logistic",
-        "0.24 s",
         sized((500_000, 2_000), (20_000, 300), "binomial"),
         "logistic_error",
         LOGISTIC,
@@ -203,7 +194,6 @@ WORKLOADS = [
     ),
     workload(
         f"softmax of {CLASSES} classes",
-        "0.4 s",
         sized((200_000, 768), (10_000, 64), "classes", CLASSES),
         "softmax_error",
         fitted("coef", family="multinomial", l2=L2),
@@ -211,7 +201,6 @@ WORKLOADS = [
     ),
     workload(
         f"fit_many of {FITS:,}",
-        "0.03 s",
         small("many"),
         "many_error",
         timed(fit_many),
@@ -219,7 +208,6 @@ WORKLOADS = [
     ),
     workload(
         f"bootstrap of {FITS:,}",
-        "0.1 s",
         small("binomial"),
         "bootstrap_error",
         timed(bootstrap),
@@ -227,7 +215,6 @@ WORKLOADS = [
     ),
     workload(
         f"lasso path of {PENALTIES}",
-        "1 s",
         sized((200_000, 500), (10_000, 50), "binomial"),
         "path_error",
         timed(lasso_path),
@@ -235,7 +222,6 @@ WORKLOADS = [
     ),
     workload(
         f"neighbours of {QUERIES:,}",
-        "0.03 s",
         sized((1_000_000, 128), (20_000, 128), "classes", 10, "float32"),
         "neighbour_error",
         timed(neighbours),
@@ -243,7 +229,6 @@ WORKLOADS = [
     ),
     workload(
         "Naive Bayes",
-        "two passes",
         tall("classes", 10),
         "bayes_error",
         timed(naive_bayes),

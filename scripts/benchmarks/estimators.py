@@ -58,7 +58,6 @@ def workload(name: str, made: Callable[[int], Data], task: Callable[..., Call], 
     peers = {f"scikit-learn {solver}": Contender(partial(task, solver), TOLERANCES) for solver in solvers}
     return Workload(
         f"estimator {name}",
-        "no slower",
         made,
         lambda data: task("newton-cholesky", data, 1e-12)(),
         lambda _, result, expected: float(np.linalg.norm(result - expected) / (np.linalg.norm(expected) or 1)),

@@ -64,7 +64,6 @@ def their_responses(data: Any, _: None) -> Call:
 WORKLOADS = [
     Workload(
         f"Poisson with {task}, 200k rows",
-        "no slower",
         policies,
         lambda data, task=task: theirs(task, data, None)(),
         lambda _, result, expected: float(abs(result / expected - 1).max()),
@@ -74,7 +73,6 @@ WORKLOADS = [
 ] + [
     Workload(
         "least squares for 1,000 responses, 5,000 × 20",
-        "no slower",
         responses,
         lambda data: np.linalg.lstsq(data[0] - data[0].mean(axis=0), data[1])[0].T,
         lambda _, result, expected: float(np.linalg.norm(result - expected) / np.linalg.norm(expected)),

@@ -81,7 +81,6 @@ def statsmodels(data: Any, _: None) -> Call:
 WORKLOADS = [
     Workload(
         f"ordinal {link}: 200k × 4, 5 levels",
-        "20× polr",
         partial(grades, link=link),
         reference,
         lambda data, coef, expected: float(np.linalg.norm(coef - expected) / np.linalg.norm(expected)),

@@ -24,7 +24,7 @@ def arrays(package: str, name: str, response: str, _: int) -> tuple[np.ndarray, 
 def workload(family: str, *source: Any) -> Workload:
     contenders = {"jaxglm": ours(family), **peers(family)}
     name, data = f"public {source[1]}, {family}", partial(arrays, *source)
-    return Workload(name, "1×", data, partial(reference, family), coefficient_error, contenders)
+    return Workload(name, data, partial(reference, family), coefficient_error, contenders)
 
 
 WORKLOADS = [

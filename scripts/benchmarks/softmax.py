@@ -68,7 +68,6 @@ PEERS = {
 WORKLOADS = [
     Workload(
         f"softmax: {n // 1000}k × {p}, {k} classes",
-        "10×",
         partial(embeddings, n=n, p=p, k=k),
         reference,
         lambda data, coef, expected: coefficient_error(data, coef.T, expected.T),

@@ -30,13 +30,13 @@ def pure(family: str, data: Any, _: None) -> Call:
     return lambda: np.asarray(jaxglm.newton(jaxglm.objective(*data, family=family, intercept=True), start).params)
 
 
-def pure_workload(name: str, target: str, family: str, solver: str, tolerances: Any) -> Workload:
+def pure_workload(name: str, family: str, solver: str, tolerances: Any) -> Workload:
     contenders = {
         "jaxglm": Contender(partial(pure, family)),
         "scikit-learn": Contender(partial(dense.scikit_learn, family, solver), tolerances),
     }
     data = partial(table, n=200_000, p=40, family=family)
-    return Workload(name, target, data, partial(dense.reference, family), coefficient_error, contenders)
+    return Workload(name, data, partial(dense.reference, family), coefficient_error, contenders)
 
 
 def images(seed: int, n: int = 6000) -> tuple[np.ndarray, np.ndarray]:
@@ -153,7 +153,7 @@ def large(name: str, data: Any, ours: dict[str, Any], differentiates: bool) -> W
             partial(solving, solve, differentiates), (1e-4, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10), peer
         )
     name += ", hypergradient" * differentiates
-    return Workload(name, "2×", data, partial(by_scipy, differentiates), relative_error, contenders)
+    return Workload(name, data, partial(by_scipy, differentiates), relative_error, contenders)
 
 
 def tuning(peer: bool, data: Any, _: None) -> Call:
@@ -222,8 +222,8 @@ def group_gap(data: Any, coefs: np.ndarray, _: None) -> float:
 
 SOFTMAX = {"jaxglm": by_objective, "jaxglm, as a plain function": by_newton}
 WORKLOADS = [
-    pure_workload("pure newton 200k × 40", "2×", "binomial", "newton-cholesky", TOLERANCES),
-    pure_workload("pure least_squares 200k × 40", "1.5×", "gaussian", "cholesky", (None,)),
+    pure_workload("pure newton 200k × 40", "binomial", "newton-cholesky", TOLERANCES),
+    pure_workload("pure least_squares 200k × 40", "gaussian", "cholesky", (None,)),
     *(large("newton on a softmax, 785 × 10", images, SOFTMAX, differentiates) for differentiates in (False, True)),
     *(
         large("newton on 1M parameters", counts, {"jaxglm": by_newton}, differentiates)
@@ -231,15 +231,14 @@ WORKLOADS = [
     ),
     Workload(
         "l2=auto 20k × 200",
-        "8×, with a held-out loss within 0.1%",
         partial(standardised, n=40_000, p=200),
         lambda data: held_out_loss(data, tuning(True, data, None)()),
+        # A held-out loss within 0.1% of the reference counts as accurate.
         lambda data, coef, reference: max(0, held_out_loss(data, coef) / reference - 1) / 1000,
         {"jaxglm": Contender(partial(tuning, False)), "LogisticRegressionCV": Contender(partial(tuning, True))},
     ),
     Workload(
         "bounds 200k × 50",
-        "1×",
         partial(standardised, n=200_000, p=50),
         lambda data: bounded(True, data, 1e-10)(),
         coefficient_error,
@@ -247,7 +246,6 @@ WORKLOADS = [
     ),
     Workload(
         "group lasso path 10k × 300",
-        "1×",
         partial(standardised, n=10_000, p=300),
         lambda data: None,
         group_gap,

@@ -39,7 +39,6 @@ def their_lasso(task: str, data: Any, tol: float) -> Call:
 def lasso(task: str, size: str, n: int, p: int, correlated: bool = True) -> Workload:
     return Workload(
         f"least-squares lasso {task} {size}",
-        "1×",
         partial(table, n=n, p=p, family="gaussian", correlated=correlated),
         lambda data: their_lasso(task, data, 1e-13)(),
         relative_error,
@@ -78,9 +77,9 @@ def least_left_out(data: Any, ridges: Any = None) -> float:
 def ridge(size: str, n: int, p: int) -> Workload:
     return Workload(
         f"least-squares l2=auto {size}",
-        "1×, with a leave-one-out loss within 0.1%",
         partial(hidden_factors, n=n, p=p),
         least_left_out,
+        # A leave-one-out loss within 0.1% of the least counts as accurate.
         lambda data, found, least: max(0, least_left_out(data, [float(found)]) / least - 1) / 1000,
         {"jaxglm": Contender(our_ridge), "RidgeCV": Contender(their_ridge, (13, 25, 49, 97))},
     )

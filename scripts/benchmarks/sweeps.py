@@ -133,10 +133,10 @@ def error(problem: Problem, params: Any, reference: np.ndarray) -> float:
     return float(worst / (FLOAT32_ALLOWANCE if problem.X.dtype == np.float32 else 1))
 
 
-def workload(name: str, target: str, data: Callable[[int], Problem]) -> Workload:
+def workload(name: str, data: Callable[[int], Problem]) -> Workload:
     on_device = name.startswith("device")
     contenders = {"jaxglm": Contender(partial(ours, on_device)), PEER: Contender(partial(by_hand, on_device))}
-    return Workload(name, target, data, reference, error, contenders)
+    return Workload(name, data, reference, error, contenders)
 
 
 def with_adam(batch_size: int, problem: Problem, _: None) -> Call:
@@ -189,7 +189,6 @@ def of_minibatches(n: int, widths: tuple[int, ...], runs: int, steps: int, batch
     return Workload(
         f"sweep Adam on batches of {batch_size}, {'-'.join(map(str, widths))} on {n:,} rows, "
         f"{runs} step sizes × {steps} steps",
-        "1×",
         partial(network, n, widths, runs, steps),
         lambda problem: mean_losses(problem, problem.w0),
         lambda problem, params, start: float(mean_losses(problem, params).min() > start / 2),
@@ -201,32 +200,32 @@ def of_minibatches(n: int, widths: tuple[int, ...], runs: int, steps: int, batch
 
 
 def of_objective(
-    title: str, target: str, n: int, p: int, runs: int, steps: int, family: str = "binomial", dtype: str = "float64"
+    title: str, n: int, p: int, runs: int, steps: int, family: str = "binomial", dtype: str = "float64"
 ) -> Workload:
     name = f"{title} {n:,} × {p}, {runs} step sizes × {steps} steps" + ", float32" * (dtype == "float32")
-    return workload(name, target, partial(linear, n, p, runs, steps, family, dtype))
+    return workload(name, partial(linear, n, p, runs, steps, family, dtype))
 
 
-def of_network(title: str, target: str, n: int, widths: tuple[int, ...], runs: int, steps: int) -> Workload:
+def of_network(title: str, n: int, widths: tuple[int, ...], runs: int, steps: int) -> Workload:
     name = f"{title} {'-'.join(map(str, widths))} on {n:,} rows, {runs} step sizes × {steps} steps"
-    return workload(name, target, partial(network, n, widths, runs, steps))
+    return workload(name, partial(network, n, widths, runs, steps))
 
 
 LARGE = (500_000, 100, 512, 200) if HAS_GPU else (20_000, 100, 16, 100)
 WORKLOADS = [
-    of_objective("sweep logistic", "4×", 20_000, 50, 64, 200),
-    of_objective("sweep least squares", "30×", 20_000, 50, 64, 200, "gaussian"),
-    of_objective("sweep small logistic", "none", 500, 30, 32, 500),
-    of_objective("sweep tall logistic", "none", 200_000, 10, 20, 100),
-    of_network("sweep tiny network", "1×", 150, (4, 8, 3), 8, 500),
-    of_network("sweep small network", "1×", 150, (4, 8, 3), 32, 200),
-    of_network("sweep medium network", "1×", 1000, (20, 32, 32, 3), 16, 200),
-    of_network("sweep large network", "1×", 1000, (64, 256, 128, 10), 8, 100),
+    of_objective("sweep logistic", 20_000, 50, 64, 200),
+    of_objective("sweep least squares", 20_000, 50, 64, 200, "gaussian"),
+    of_objective("sweep small logistic", 500, 30, 32, 500),
+    of_objective("sweep tall logistic", 200_000, 10, 20, 100),
+    of_network("sweep tiny network", 150, (4, 8, 3), 8, 500),
+    of_network("sweep small network", 150, (4, 8, 3), 32, 200),
+    of_network("sweep medium network", 1000, (20, 32, 32, 3), 16, 200),
+    of_network("sweep large network", 1000, (64, 256, 128, 10), 8, 100),
     of_minibatches(1797, (64, 32, 10), 8, 500, 32),
     of_minibatches(20_000, (64, 32, 10), 8, 500, 32),
     of_minibatches(20_000, (64, 32, 10), 16, 2000, 64),
-    of_objective("device sweep large", "0.88 s on an H100", *LARGE),
-    of_objective("device sweep large", "0.3 s on an H100", *LARGE, dtype="float32"),
-    of_objective("device sweep small", "0.014 s on an H100", 20_000, 50, 64, 200),
-    of_network("device sweep network", "0.25 s on an H100", 20_000 if HAS_GPU else 500, (64, 128, 10), 32, 200),
+    of_objective("device sweep large", *LARGE),
+    of_objective("device sweep large", *LARGE, dtype="float32"),
+    of_objective("device sweep small", 20_000, 50, 64, 200),
+    of_network("device sweep network", 20_000 if HAS_GPU else 500, (64, 128, 10), 32, 200),
 ]

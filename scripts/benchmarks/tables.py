@@ -137,23 +137,22 @@ def statsmodels(data: Data, tol: float) -> Call:
     return lambda: logit(data.formula, data.frame).fit(disp=False, tol=tol).params.to_numpy()
 
 
-def workload(name: str, target: str, data: Callable[[int], Data], **peers: Contender) -> Workload:
+def workload(name: str, data: Callable[[int], Data], **peers: Contender) -> Workload:
     glums = {
         "glum": Contender(partial(glum, False), TOLERANCES),
         "glum, by formula": Contender(partial(glum, True), TOLERANCES),
     }
-    return Workload(name, target, data, reference, error, {"jaxglm": Contender(ours), **glums, **peers})
+    return Workload(name, data, reference, error, {"jaxglm": Contender(ours), **glums, **peers})
 
 
 WORKLOADS = [
-    workload("flights, text columns", "2.5× glum", flights),
-    workload("flights, categorical columns", "2.5× glum", partial(flights, dtype="category")),
-    workload("births, five factors, 373k rows", "2.5× glum", births),
-    workload("five factors of 7 to 600 levels, 370k rows", "2.5× glum", partial(five_factors, (600, 250, 50, 12, 7))),
-    workload("factor of 5,000 levels, 1M rows", "modest memory", partial(one_factor, 10**6, 5000)),
+    workload("flights, text columns", flights),
+    workload("flights, categorical columns", partial(flights, dtype="category")),
+    workload("births, five factors, 373k rows", births),
+    workload("five factors of 7 to 600 levels, 370k rows", partial(five_factors, (600, 250, 50, 12, 7))),
+    workload("factor of 5,000 levels, 1M rows", partial(one_factor, 10**6, 5000)),
     workload(
         "small formula, 1,000 rows",
-        "ahead of statsmodels",
         partial(one_factor, 1000, 5),
         statsmodels=Contender(statsmodels, TOLERANCES),
     ),

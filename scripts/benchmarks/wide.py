@@ -84,7 +84,7 @@ def exact_lasso(X: np.ndarray, y: np.ndarray, penalty: float, start: np.ndarray)
     return w * np.nan
 
 
-def lasso_path(name: str, target: str, n: int, p: int) -> Workload:
+def lasso_path(name: str, n: int, p: int) -> Workload:
     # Looser tolerances miss by a wide margin, and each try takes many seconds. adelie's are on squared changes.
     plain = (1e-8, 1e-9, 1e-10) if n < p else (1e-6, 1e-7, 1e-8)
     squared = (1e-17, 1e-18, 1e-20) if n < p else (1e-13, 1e-14, 1e-15, 1e-16)
@@ -94,7 +94,7 @@ def lasso_path(name: str, target: str, n: int, p: int) -> Workload:
         "adelie": Contender(partial(adelie_path, 1), squared, needs="adelie"),
         "adelie, two threads": Contender(partial(adelie_path, 2), squared, needs="adelie"),
     }
-    return Workload(name, target, partial(lasso_problem, n=n, p=p), lambda data: None, path_error, contenders)
+    return Workload(name, partial(lasso_problem, n=n, p=p), lambda data: None, path_error, contenders)
 
 
 def word_counts(seed: int, n: int = 100_000, p: int = 50_000, stored: int = 5_000_000) -> tuple[Any, ...]:
@@ -158,11 +158,10 @@ def scikit_learn_bootstrap(solver: str, data: Any, tol: float) -> Call:
 
 
 WORKLOADS = [
-    lasso_path("tall lasso path 50k × 300", "5× glum, and ahead of adelie", 50_000, 300),
-    lasso_path("wide lasso path 500 × 10k", "20× glum, and 0.5× adelie", 500, 10_000),
+    lasso_path("tall lasso path 50k × 300", 50_000, 300),
+    lasso_path("wide lasso path 500 × 10k", 500, 10_000),
     Workload(
         "sparse ridge 100k × 50k",
-        "1.5×",
         word_counts,
         lambda data: scikit_learn_ridge("newton-cg", data, 1e-12)(),
         sparse_error,
@@ -177,7 +176,6 @@ WORKLOADS = [
     ),
     Workload(
         "bootstrap 500 of 5,000 × 20",
-        "10×",
         partial(table, n=5000, p=20, family="binomial"),
         lambda data: scikit_learn_bootstrap("newton-cholesky", data, 1e-12)(),
         lambda data, coefs, reference: relative_error(data[0].std(axis=0), coefs, reference),
