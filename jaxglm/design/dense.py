@@ -15,12 +15,13 @@ from jaxglm.arrays import Array, PyTree, as_float, even_slices, matmul, namespac
 from jaxglm.design import compiled, devices
 from jaxglm.design.base import Design, rows_of
 from jaxglm.design.passes import Pass, add
-from jaxglm.design.threads import WORKERS
+from jaxglm.design.threads import WORKERS, single_threaded_blas
 
 # A block is read twice, so it should stay in the last-level cache; smaller ones cost more calls into XLA.
 _BLOCK_ENTRIES = 2**20
 # The weighted copy that `gram` makes should stay in a core's own cache.
 _GRAM_ENTRIES = 2**16
+_WAKING_ENTRIES = 2**18  # BLAS spreads a larger product over its threads
 _FEW_ROWS = 2**15
 # An accelerator keeps more of its cores busy on a batch of such products than on one tall one.
 _BATCH_ROWS, _MOST_PARTIAL_SUMS = 8192, 2**24
@@ -68,7 +69,9 @@ class Dense(Design):
         if not self.on_host:
             return compiled.launch(self, task, row_arrays)
         if not compiled.is_worth_fusing(task, self.values):
-            return super().run(task, row_arrays)
+            # Once woken, BLAS's own threads spin for a tenth of a second, on the cores that the next job needs.
+            with single_threaded_blas() if self.values.size > _WAKING_ENTRIES else nullcontext():
+                return super().run(task, row_arrays)
         total, rest = compiled.sum_in_place(task, Partial(_block_of, self.shift), self.values, row_arrays)
         return add(total, self.take_rows(rest).run(task, rows_of(row_arrays, rest)))
 
